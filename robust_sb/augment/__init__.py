@@ -1,0 +1,1 @@
+"""Augmentation, at the same paths as in ``speechbrain.augment``."""

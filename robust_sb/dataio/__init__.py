@@ -1,0 +1,1 @@
+"""Data loading, at the same paths as in ``speechbrain.dataio``."""

@@ -1,0 +1,1 @@
+"""Inference interfaces, at the same paths as in ``speechbrain.inference``."""

@@ -1,0 +1,64 @@
+"""Conversions between relative lengths, frame counts and masks.
+
+``lengths`` are SpeechBrain's relative floats and ``num_frames`` are integer counts. A public entry
+point checks ``lengths`` once; layers hand each other ``num_frames``, which never waits on a device.
+"""
+
+import torch
+from torch import Tensor
+
+
+def is_capturing() -> bool:
+    """Whether the call is being compiled, exported or traced, which would freeze a branch."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def check_lengths(lengths: Tensor, batch_size: int) -> None:
+    """Raise ``ValueError`` unless ``lengths`` holds one number from 0 to 1 for each row."""
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript must see this test alone)
+        if is_capturing():
+            return
+    if lengths.dim() != 1 or lengths.size(0) != batch_size:
+        raise ValueError(
+            f"lengths has shape {list(lengths.shape)} for a batch of {batch_size} rows. "
+            "Pass one relative length per row."
+        )
+    # Lengths that were rescaled after augmentation can pass 1 by a rounding error.
+    bad = ~((lengths >= 0) & (lengths <= 1 + 1e-6))
+    if not lengths.is_meta and bool(bad.any()):
+        row = int(bad.nonzero()[0])
+        raise ValueError(
+            f"lengths[{row}] is {float(lengths[row])}, but lengths are relative and lie between "
+            "0 and 1. Divide each row's length by the padded length."
+        )
+
+
+def to_num_frames(lengths: Tensor, size: int, batch_size: int) -> Tensor:
+    """Check relative ``lengths`` and round them to counts out of ``size`` frames."""
+    check_lengths(lengths, batch_size)
+    if lengths.dtype != torch.float64:
+        lengths = lengths.float()
+    return (lengths.clamp(max=1.0) * size).round().long()
+
+
+def to_lengths(num_frames: Tensor, size: int) -> Tensor:
+    """Relative lengths that round back to ``num_frames`` out of ``size`` frames."""
+    return num_frames.float() / (num_frames.new_zeros(()) + size).clamp(min=1)
+
+
+def frame_mask(num_frames: Tensor, size: int) -> Tensor:
+    """A ``[batch, size]`` mask that is True on each row's own frames."""
+    return torch.arange(size, device=num_frames.device) < num_frames.unsqueeze(1)
+
+
+def along(rows: Tensor, x: Tensor, dim: int) -> Tensor:
+    """Reshape ``[batch, time]`` values to broadcast against ``x``, whose time axis is ``dim``."""
+    for axis in range(1, x.dim()):
+        if axis != dim:
+            rows = rows.unsqueeze(axis)
+    return rows
+
+
+def fill_padding(x: Tensor, num_frames: Tensor, dim: int = 1, value: float = 0.0) -> Tensor:
+    """Replace what lies past each row's end. It selects, so NaN there cannot spread."""
+    return torch.where(along(frame_mask(num_frames, x.size(dim)), x, dim), x, value)

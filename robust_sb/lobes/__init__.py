@@ -1,0 +1,1 @@
+"""Model parts, at the same paths as in ``speechbrain.lobes``."""

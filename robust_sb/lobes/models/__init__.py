@@ -1,0 +1,1 @@
+"""Models, at the same paths as in ``speechbrain.lobes.models``."""

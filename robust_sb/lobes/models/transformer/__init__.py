@@ -1,0 +1,1 @@
+"""Attention models, at the same paths as in ``speechbrain.lobes.models.transformer``."""

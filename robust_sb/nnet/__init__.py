@@ -1,0 +1,1 @@
+"""Layers, at the same paths as in ``speechbrain.nnet``."""

@@ -1,0 +1,1 @@
+"""Signal processing, at the same paths as in ``speechbrain.processing``."""
