@@ -1,0 +1,56 @@
+"""CTC beam searchers that read each row's own frames."""
+
+from typing import Any
+
+import torch
+from speechbrain.decoders import ctc as stock
+from torch import Tensor
+
+from robust_sb.conversion import Robust, drop_in
+from robust_sb.decoders.dead_ends import is_dead_end, warn_of_dead_ends
+from robust_sb.lengths import frame_mask, to_num_frames
+
+
+class _CTCSearch(Robust, stock.CTCBaseSearcher):
+    def decode_beams(
+        self, log_probs: Tensor, wav_lens: Tensor | None = None, lm_start_state: Any = None
+    ) -> list[list[stock.CTCHypothesis]]:
+        """Return the best hypotheses for each row of ``[batch, time, vocabulary]`` scores."""
+        batch_size, time, _ = log_probs.shape
+        wav_lens = torch.ones(batch_size) if wav_lens is None else wav_lens.cpu()
+        num_frames = to_num_frames(wav_lens, time, batch_size)
+        if not self.length_aware:
+            # Stock truncates. So does this, but not where 13 / 22 * 22 is a hair under 13.
+            num_frames = num_frames.minimum((wav_lens.double() * time * (1 + 1e-6)).long())
+
+        log_probs = log_probs.detach().cpu()
+        if log_probs.dtype == torch.bfloat16:  # NumPy has no such type.
+            log_probs = log_probs.float()
+        dead = is_dead_end(log_probs) & frame_mask(num_frames, time)
+        warn_of_dead_ends(self._path, dead.any(1))
+        num_frames = num_frames.minimum((dead.cumsum(1) == 0).sum(1))
+
+        # The middle of a frame survives stock's truncation whichever way floats round.
+        midpoints = (num_frames.double() + 0.5) / max(time, 1)
+        return super().decode_beams(log_probs, midpoints, lm_start_state)
+
+
+@drop_in
+class CTCBeamSearcher(_CTCSearch, stock.CTCBeamSearcher):
+    """SpeechBrain's ``CTCBeamSearcher``, which never loses a row's last frame to float error.
+
+    With ``length_aware=True``, a length between two frame counts is rounded, as it is by masks and
+    ``ctc_loss``, where stock truncates it.
+
+    Example
+    -------
+    >>> log_probs = torch.eye(3)[[0] * 12 + [1] + [2] * 9].log().unsqueeze(0)
+    >>> searcher = CTCBeamSearcher(blank_index=0, vocab_list=["-", "a", " "])
+    >>> searcher(log_probs, torch.tensor([13 / 22]))[0][0].text
+    'a'
+    """
+
+
+@drop_in
+class CTCPrefixBeamSearcher(_CTCSearch, stock.CTCPrefixBeamSearcher):
+    """SpeechBrain's ``CTCPrefixBeamSearcher``, with the lengths of our ``CTCBeamSearcher``."""

@@ -1,0 +1,105 @@
+"""The CTC scorer of joint CTC/attention search."""
+
+from typing import Any
+
+import torch
+from speechbrain.decoders import scorer as stock
+from speechbrain.decoders.ctc import CTCPrefixScore
+from torch import Tensor
+
+from robust_sb.conversion import Robust, drop_in
+from robust_sb.lengths import frame_mask
+
+
+@drop_in
+class CTCScorer(Robust, stock.CTCScorer):
+    """SpeechBrain's ``CTCScorer`` for any blank index, any lengths and a prefix of any length.
+
+    A prefix with more tokens than frames is impossible and is scored so. With
+    ``length_aware=True``, each row gets its own ``ctc_window_size`` window, where stock takes one
+    window around the attention peaks of the whole batch.
+    """
+
+    def reset_mem(self, x: Tensor, enc_lens: Tensor) -> None:
+        """Start on encoder states ``x``, of which each row has ``enc_lens`` frames."""
+        if enc_lens.shape != x.shape[:1] or not ((enc_lens >= 0) & (enc_lens <= x.size(1))).all():
+            raise ValueError(
+                f"enc_lens is {enc_lens.tolist()}, but must hold one frame count from 0 to "
+                f"{x.size(1)} for each of {len(x)} rows."
+            )
+        by_row = self.length_aware and self.ctc_window_size != 0
+        self.ctc_score = (_PrefixScoreByRow if by_row else _PrefixScore)(
+            self.softmax(self.ctc_fc(x)),
+            enc_lens,
+            self.blank_index,
+            self.eos_index,
+            self.ctc_window_size,
+        )
+
+    def permute_mem(self, memory: Any, index: Tensor) -> Any:
+        """Keep the states of the ``[batch, beam]`` candidates in ``index``."""
+        return self.ctc_score.permute_mem(memory, index)
+
+
+class _PrefixScore(CTCPrefixScore):
+    """Stock's prefix scores, with every frame of padding a certain blank."""
+
+    prefix_length: int
+
+    def __init__(self, x: Tensor, enc_lens: Tensor, *settings: int) -> None:
+        # Stock needs the longest row to fill the batch, and a last frame in every row.
+        time = max(int(enc_lens.max()), 1)
+        x = torch.nn.functional.pad(x, (0, 0, 0, time - x.size(1)))
+        super().__init__(x, enc_lens.clamp(min=1), *settings)
+
+        padding = ~frame_mask(enc_lens, time).T
+        token_scores, blank_scores = self.x.detach()
+        token_scores[padding] = self.minus_inf
+        token_scores[:, :, self.blank_index][padding] = 0
+        blank_scores[padding] = 0
+
+    def forward_step(
+        self,
+        inp_tokens: Tensor,
+        states: Any,
+        candidates: Tensor | None = None,
+        attn: Tensor | None = None,
+    ) -> tuple[Tensor, Any]:
+        if self.prefix_length + 1 >= self.max_enc_len:
+            # No frame is left for another token, however long the prefix grows.
+            self.prefix_length, attn = self.max_enc_len - 1, None
+        return super().forward_step(inp_tokens, states, candidates, attn)
+
+
+class _PrefixScoreByRow:
+    """One ``_PrefixScore`` for each row, so that its window depends on no other row."""
+
+    def __init__(self, x: Tensor, enc_lens: Tensor, *settings: int) -> None:
+        self.rows = [
+            _PrefixScore(*row, *settings) for row in zip(x.split(1), enc_lens.split(1), strict=True)
+        ]
+        self.minus_inf = self.rows[0].minus_inf
+
+    def forward_step(
+        self, inp_tokens: Tensor, states: Any, candidates: Tensor | None, attn: Tensor | None
+    ) -> tuple[Tensor, Any]:
+        beam_size = len(inp_tokens) // len(self.rows)
+        results = []
+        for index, row in enumerate(self.rows):
+            beams = slice(index * beam_size, (index + 1) * beam_size)
+            results.append(
+                row.forward_step(
+                    inp_tokens[beams],
+                    None if states is None else states[index],
+                    None if candidates is None else candidates[beams],
+                    None if attn is None else attn[beams, ..., : row.max_enc_len],
+                )
+            )
+        scores, new_states = zip(*results, strict=True)
+        return torch.cat(scores), new_states
+
+    def permute_mem(self, memory: Any, index: Tensor) -> Any:
+        return [
+            row.permute_mem(state, chosen)
+            for row, state, chosen in zip(self.rows, memory, index.split(1), strict=True)
+        ]
