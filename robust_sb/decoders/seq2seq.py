@@ -50,7 +50,9 @@ class _Search(Robust, stock.S2SBaseSearcher):
         num_frames = to_num_frames(wav_len, time, batch_size).to(enc_states.device)
         self._num_frames = num_frames
         if not num_frames.all():
-            self._say_once("empty", "got a row with no frames, whose hypothesis is empty.")
+            self._say_once(
+                "no frames to search", "got a row with no frames, whose hypothesis is empty."
+            )
 
         # Decoders need the longest row to fill the batch, and a frame to attend to in every row.
         longest = max(int(num_frames.max()), 1)
@@ -70,7 +72,7 @@ class _Search(Robust, stock.S2SBaseSearcher):
     def _warn_if_cut(self, cut: Tensor) -> None:
         if cut.any():
             self._say_once(
-                "cut",
+                "step limit",
                 "cut a hypothesis at the step limit. If the model is trained, raise "
                 "min_step_limit or max_decode_ratio.",
             )
