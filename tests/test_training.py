@@ -1,0 +1,176 @@
+import json
+
+import pytest
+import speechbrain as sb
+import torch
+from speechbrain.dataio.dataloader import SaveableDataLoader
+from speechbrain.dataio.dataset import DynamicItemDataset
+from speechbrain.utils.checkpoints import Checkpointer
+from speechbrain.utils.epoch_loop import EpochCounter
+from torch.utils.data import DataLoader
+
+from robust_sb.dataio.batch import PaddedBatch
+from robust_sb.dataio.sampler import DynamicBatchSampler, MinLengthSampler
+from robust_sb.training import ResumableMixin
+
+
+class Stop(Exception):
+    pass
+
+
+class Plain(sb.Brain):
+    """Written as SpeechBrain's recipes are: it saves after validation, and uses `train_stats`."""
+
+    def compute_forward(self, batch, stage):
+        if (stage, self.hparams.counter.current, self.step) == self.hparams.stop_at:
+            raise Stop
+        if stage == sb.Stage.TRAIN:
+            self.hparams.seen.append(batch.id)
+        return self.modules.model(batch.duration.float()[:, None])
+
+    def compute_objectives(self, predictions, batch, stage):
+        return (predictions - 1).square().mean()
+
+    def on_stage_end(self, stage, stage_loss, epoch=None):
+        if stage == sb.Stage.TRAIN:
+            self.train_stats = stage_loss
+            self.optimizer.param_groups[0]["lr"] *= 0.5
+        elif stage == sb.Stage.VALID:
+            self.hparams.log.append((epoch, self.train_stats, stage_loss))
+            self.checkpointer.save_and_keep_only()
+
+
+class Resumable(ResumableMixin, Plain):
+    pass
+
+
+def make_dataset(count=14):
+    data = {f"u{index}": {"duration": 0.1 * (index + 1)} for index in range(count)}
+    return DynamicItemDataset(data, output_keys=["id", "duration"])
+
+
+def by_item(dataset, min_length=0.25):
+    return {"sampler": MinLengthSampler(dataset, min_length, shuffle=True), "batch_size": 2}
+
+
+def by_bucket(dataset, min_length=0.25):
+    sampler = DynamicBatchSampler(dataset, 2, bucket_boundaries=[0.8], min_length=min_length)
+    return {"batch_sampler": sampler}
+
+
+def run(folder, batching=by_item, stop_at=None, cls=Resumable, dataset=None, build=None, **options):
+    torch.manual_seed(0)
+    model, counter = torch.nn.Linear(1, 1), EpochCounter(3)
+    brain = cls(
+        {"model": model},
+        lambda parameters: torch.optim.Adam(parameters, 0.1),
+        {"counter": counter, "stop_at": stop_at, "seen": [], "log": []},
+        {"device": "cpu", "noprogressbar": True, **options},
+        Checkpointer(folder, {"model": model, "counter": counter}),
+    )
+    dataset = dataset or make_dataset()
+    loader_options = batching(dataset)
+    train = build(dataset, collate_fn=PaddedBatch, **loader_options) if build else dataset
+    if stop_at is None:
+        brain.fit(counter, train, dataset, train_loader_kwargs=loader_options)
+    else:
+        with pytest.raises(Stop):
+            brain.fit(counter, train, dataset, train_loader_kwargs=loader_options)
+    return brain
+
+
+def assert_same_run(whole, first, second):
+    assert first.hparams.seen + second.hparams.seen == whole.hparams.seen
+    assert first.hparams.log + second.hparams.log == whole.hparams.log
+    torch.testing.assert_close(
+        second.modules.state_dict(), whole.modules.state_dict(), rtol=0, atol=0
+    )
+
+
+def test_stock_brain_loses_the_epoch_before_a_failed_validation(tmp_path):
+    first = run(tmp_path, cls=Plain, stop_at=(sb.Stage.VALID, 1, 1))
+    assert len(first.hparams.seen) == 6
+    assert len(run(tmp_path, cls=Plain).hparams.seen) == 18
+
+
+@pytest.mark.parametrize("epoch", [1, 3])
+@pytest.mark.parametrize("build", [None, SaveableDataLoader, DataLoader])
+@pytest.mark.parametrize("batching", [by_item, by_bucket])
+def test_restart_goes_on_with_the_validation_that_failed(tmp_path, batching, build, epoch):
+    whole = run(tmp_path / "whole", batching, build=build)
+    first = run(tmp_path / "run", batching, (sb.Stage.VALID, epoch, 2), build=build)
+    assert_same_run(whole, first, run(tmp_path / "run", batching, build=build))
+
+
+def test_validation_can_fail_twice(tmp_path):
+    whole = run(tmp_path / "whole")
+    first = run(tmp_path / "run", stop_at=(sb.Stage.VALID, 2, 1))
+    assert run(tmp_path / "run", stop_at=(sb.Stage.VALID, 2, 3)).hparams.seen == []
+    assert_same_run(whole, first, run(tmp_path / "run"))
+
+
+@pytest.mark.parametrize("step", [1, 2, 6])
+@pytest.mark.parametrize("build", [None, SaveableDataLoader])
+@pytest.mark.parametrize("batching", [by_item, by_bucket])
+def test_each_remaining_batch_is_seen_once_after_a_kill(tmp_path, batching, build, step):
+    whole = run(tmp_path / "whole", batching, build=build)
+    options = {"build": build, "ckpt_interval_steps": 1}
+    first = run(tmp_path / "run", batching, (sb.Stage.TRAIN, 2, step), **options)
+    assert_same_run(whole, first, run(tmp_path / "run", batching, **options))
+
+
+def test_accumulated_gradients_are_not_lost_to_a_kill(tmp_path):
+    options = {"grad_accumulation_factor": 2, "ckpt_interval_steps": 1}
+    whole = run(tmp_path / "whole", **options)
+    first = run(tmp_path / "run", stop_at=(sb.Stage.TRAIN, 2, 4), **options)
+    del first.hparams.seen[-1]  # Its gradient had not been applied, so it is due again.
+    assert_same_run(whole, first, run(tmp_path / "run", **options))
+
+
+def test_an_epoch_ended_by_the_step_limit_is_saved_before_validation(tmp_path):
+    whole = run(tmp_path / "whole", optimizer_step_limit=8)
+    first = run(tmp_path / "run", stop_at=(sb.Stage.VALID, 2, 1), optimizer_step_limit=8)
+    assert_same_run(whole, first, run(tmp_path / "run", optimizer_step_limit=8))
+
+
+@pytest.mark.parametrize("batching", [by_item, by_bucket])
+def test_resuming_with_another_threshold_or_manifest_is_refused(tmp_path, batching):
+    run(tmp_path, batching, (sb.Stage.VALID, 1, 1))
+    with pytest.raises(ValueError, match=r"min_length was 0\.25 and is 0\.5"):
+        run(tmp_path, lambda dataset: batching(dataset, 0.5))
+    with pytest.raises(ValueError, match="14 utterances then, 13 now"):
+        run(tmp_path, batching, dataset=make_dataset(13))
+
+
+@pytest.mark.filterwarnings("ignore:.*missing a load path")
+def test_a_run_begun_without_the_mixin_resumes_with_it(tmp_path):
+    run(tmp_path, cls=Plain, stop_at=(sb.Stage.TRAIN, 3, 1))
+    assert [epoch for epoch, *_ in run(tmp_path).hparams.log] == [3]
+
+
+def test_a_checkpoint_cut_short_is_passed_over_with_a_stock_checkpointer(tmp_path):
+    whole = run(tmp_path / "whole")
+    first = run(tmp_path / "run", stop_at=(sb.Stage.VALID, 2, 1))
+    newest = first.checkpointer.find_checkpoint()
+    assert json.loads(newest.paramfiles["sampler-TRAIN"].read_text())["epoch"] == 2
+    newest.paramfiles["model"].write_bytes(b"PK")
+    del first.hparams.seen[6:]
+    assert_same_run(whole, first, run(tmp_path / "run"))
+
+
+def test_the_test_loss_ignores_the_step_of_a_checkpoint_from_before_validation(tmp_path):
+    brain, dataset = run(tmp_path, stop_at=(sb.Stage.VALID, 1, 1)), make_dataset()
+    durations = torch.tensor([[dataset[index]["duration"]] for index in range(len(dataset))])
+    expected = (brain.modules.model(durations) - 1).square().mean().item()
+    assert brain.evaluate(dataset) == pytest.approx(expected)
+
+
+def test_a_brain_with_no_checkpointer_is_refused():
+    with pytest.raises(ValueError, match="checkpointer="):
+        Resumable({}, run_opts={"device": "cpu"})
+
+
+def test_a_speechbrain_without_the_hooks_fails_with_the_supported_versions(monkeypatch):
+    monkeypatch.delattr(sb.Brain, "_fit_train")
+    with pytest.raises(RuntimeError, match=r"1\.0\.0 to 1\.1"):
+        Resumable({})
