@@ -232,7 +232,7 @@ class MinLengthSampler(_Filtering, Sampler[int]):
         shuffle: bool = False,
         seed: int = 42,
     ) -> None:
-        ids, records = _entries(dataset)
+        ids, records = manifest_entries(dataset)
         lengths = _read_lengths(ids, records, itemgetter(length_key))
         self._shuffle, self._seed, self._epoch = bool(shuffle), int(seed), 0
         self._filter(ids, lengths, min_length, _unit(records, lengths))
@@ -293,7 +293,7 @@ class DynamicBatchSampler(_Filtering, stock.DynamicBatchSampler):
         if max_batch_ex is not None and not max_batch_ex >= 1:
             raise ValueError(f"max_batch_ex must be at least 1, or None, not {max_batch_ex!r}.")
         if lengths_list is None:
-            ids, records = _entries(dataset)
+            ids, records = manifest_entries(dataset)
             lengths = _read_lengths(ids, records, length_func)
         else:
             if len(lengths_list) != len(dataset):
@@ -371,10 +371,10 @@ class DynamicBatchSampler(_Filtering, stock.DynamicBatchSampler):
         return self._batches
 
 
-def _entries(dataset: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+def manifest_entries(dataset: Any) -> tuple[Sequence[Any], Sequence[Any]]:
     """Each item's ID and manifest entry, by index, without running the dataset's pipeline."""
     if isinstance(dataset, Subset):
-        ids, records = _entries(dataset.dataset)
+        ids, records = manifest_entries(dataset.dataset)
         return [ids[i] for i in dataset.indices], [records[i] for i in dataset.indices]
     if not hasattr(dataset, "data_ids"):
         raise TypeError(

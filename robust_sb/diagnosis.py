@@ -1,0 +1,96 @@
+"""Say what went wrong in a forward pass, and in which module."""
+
+import re
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from robust_sb.errors import InputTooShortError
+
+_TOO_SHORT = re.compile(
+    r"Padding size should be less than|Padding value causes wrapping|Kernel size can't be greater"
+    r"|Output size is too small|Invalid computed output size|Calculated padded input size"
+    r"|Expected more than 1 (value per channel|spatial element)|maximum size for tensor at dim"
+    r"|cannot reshape tensor of 0 elements|non-zero (size|dim)|expected 0 < n_fft"
+    r"|Length of all samples has to be greater than 0|sequence length to be larger than 0"
+)
+
+
+class NotFiniteError(ValueError):
+    """A result holds NaN or infinity, which first appeared in ``module`` if that is known."""
+
+    def __init__(self, message: str, module: str | None = None) -> None:
+        super().__init__(message)
+        self.module = module
+
+
+def is_too_short(error: BaseException) -> bool:
+    """Whether ``error`` is one of torch's ways, or ours, of saying that an axis is too short."""
+    return isinstance(error, InputTooShortError) or bool(_TOO_SHORT.search(str(error)))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether the host or the device ran out of memory."""
+    return isinstance(error, MemoryError) or bool(re.search("out of memory|allocate", str(error)))
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """The tensors in nested tuples, lists and dicts."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
+
+
+def is_finite(value: Any) -> bool:
+    """Whether every tensor in ``value`` is free of NaN and infinity."""
+    return all(bool(tensor.isfinite().all()) for tensor in tensors_in(value))
+
+
+def module_that_raised(error: BaseException, root: Module) -> str | None:
+    """The path in ``root`` of the innermost module that was running when ``error`` was raised."""
+    paths = {id(module): path for path, module in root.named_modules() if path}
+    owners = [id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return next((paths[owner] for owner in reversed(owners) if owner in paths), None)
+
+
+@contextmanager
+def watch_for_nan(root: Module) -> Iterator[list[str]]:
+    """Yield a list that gets the path of the first module in ``root`` with non-finite output."""
+    found: list[str] = []
+
+    def watch(path: str) -> Callable[..., None]:
+        def hook(module: Module, args: Any, output: Any) -> None:
+            if not found and not is_finite(output):
+                found.append(path)
+
+        return hook
+
+    hooks = [
+        module.register_forward_hook(watch(path))
+        for path, module in root.named_modules()
+        if path and not isinstance(module, torch.jit.ScriptModule)
+    ]
+    try:
+        yield found
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def describe(error: BaseException) -> str:
+    """The error's type and message on one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a user's text cannot act on the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
