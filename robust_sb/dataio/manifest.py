@@ -35,6 +35,10 @@ class ManifestError(ValueError):
     """A manifest cannot be read, or can be read in more than one way."""
 
 
+class MissingReplacementError(ManifestError):
+    """An audio path holds a variable that was given no value."""
+
+
 class Entry(NamedTuple):
     """One utterance. ``line`` is where its row starts in a CSV file, and None in JSON."""
 
@@ -94,6 +98,8 @@ def read_manifest(
     """Read what ``load_dataset`` reads, but keep line numbers and entries with a repeated ID."""
     name = os.fspath(path)
     text = _read_text(name)
+    if not text or text.isspace():
+        raise ManifestError(f"{name} is empty.")
     suffix = Path(name).suffix.lower()
     if suffix == ".json" or (suffix not in (".csv", ".tsv") and re.match(r"\s*[{\[]", text)):
         manifest, delimiter = Manifest(name, "json", _json_entries(name, text)), None
@@ -108,7 +114,7 @@ def read_manifest(
         try:
             _resolve(entry.fields, manifest.format, replacements or {})
         except ManifestError as error:
-            raise ManifestError(f"{manifest.where(entry)}: {error}") from None
+            raise type(error)(f"{manifest.where(entry)}: {error}") from None
     return manifest
 
 
@@ -199,6 +205,10 @@ def _csv_entries(path: str, text: str, skip: int, delimiter: str) -> list[Entry]
         fields.pop("", None)
         if not (name := fields.pop("id")):
             raise ManifestError(f"{path}, line {line}: the ID is empty. Fill it in.")
+        if name.lower() in ("total", "sum") and not any(
+            map(fields.get, AUDIO_COLUMNS + TEXT_COLUMNS)
+        ):
+            continue  # A spreadsheet's footer.
         entries.append(Entry(name, fields, line))
     return entries
 
@@ -322,7 +332,7 @@ def _replace(value: Any, format: str, replacements: Mapping[str, Any], is_path: 
         if name in replacements:
             return str(replacements[name])
         if is_path and _VARIABLE[format].match(match[0]):
-            raise ManifestError(
+            raise MissingReplacementError(
                 f"{match[0]} in {value[:200]!r} has no replacement. Give one for {name!r}."
             )
         return match[0]

@@ -1,0 +1,118 @@
+"""Read a HyperPyYAML file, and build only the keys that are asked for."""
+
+import io
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from hyperpyyaml import load_hyperpyyaml
+from hyperpyyaml.core import recursive_update
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap
+
+from robust_sb.check.result import CheckError
+from robust_sb.diagnosis import describe
+
+_REFERENCE = re.compile(r"<([^>\[.]*)[^>]*>")
+_BUILDS = ("!new:", "!apply:", "!applyref:", "!include:")
+_CONVERT = ("!apply:robust_sb.convert", "!apply:robust_sb.conversion.convert")
+_DOWNLOADS = re.compile(r"huggingface|from_hparams|from_pretrained|Pretrainer|fetch|torch\.hub")
+
+
+class Hparams:
+    """A recipe's YAML with its overrides applied. Nothing in it has run yet."""
+
+    def __init__(self, path: str, overrides: str = "") -> None:
+        self.path = path
+        try:
+            self.text = Path(path).read_text(encoding="utf-8-sig")
+            self._tree = YAML().load(self.text)
+            changes = YAML().load(overrides) or {}
+        except Exception as error:
+            raise CheckError(f"Cannot read {path} and its overrides. {describe(error)}") from error
+        if not isinstance(self._tree, dict):
+            raise CheckError(f"{path} is not a HyperPyYAML file: it has no keys.")
+        if not isinstance(changes, dict):
+            raise CheckError(f"Overrides take the form --key value, not {overrides!r}.")
+        for key in changes.keys() - self._tree.keys():
+            raise CheckError(f"--{key} is neither an option nor a key of {path}.")
+        self.overridden = set(changes)
+        recursive_update(self._tree, changes)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._tree
+
+    def tag(self, key: str) -> str:
+        """The tag on the key's own value, such as ``!new:torch.nn.ReLU``, or an empty string."""
+        return _tag(self._tree[key])
+
+    def line(self, key: str) -> int:
+        """The index of the line on which the key is defined."""
+        return self._tree.lc.key(key)[0]
+
+    def needs(self, keys: Iterable[str]) -> set[str]:
+        """These keys and all those that they refer to, directly or not."""
+        found: set[str] = set()
+        todo = list(keys)
+        while todo:
+            if (key := todo.pop()) in self._tree and key not in found:
+                found.add(key)
+                for node in _nodes(self._tree[key]):
+                    if _tag(node) in ("!ref", "!copy"):
+                        todo += _REFERENCE.findall(str(node.value))
+        return found
+
+    def is_object(self, key: str) -> bool:
+        """Whether loading the key would run code."""
+        return any(tag.startswith(_BUILDS) for _, tag in self._tags(self.needs([key])))
+
+    def value(self, key: str) -> Any:
+        """A plain setting, or None if it is absent, an object or still a placeholder."""
+        tags = [tag for _, tag in self._tags(self.needs([key]))]
+        if key not in self or self.is_object(key) or "!PLACEHOLDER" in tags:
+            return None
+        return self.build([key])[key]
+
+    def build(self, keys: list[str]) -> dict[str, Any]:
+        """Build these keys and what they refer to, with any ``robust_sb.convert`` of them."""
+        needed = self.needs(keys)
+        tree = CommentedMap((key, node) for key, node in self._tree.items() if key in needed)
+        # A conversion of `modules` would pull in every model there, so it is done here instead.
+        for key in self._tree:
+            if self.tag(key) in _CONVERT and key not in needed:
+                targets = [name for name in self.needs([key]) & needed if self.is_object(name)]
+                if targets:
+                    tree[key] = YAML().load(f"{_CONVERT[0]} [[]]")
+                    tree[key][0] += [YAML().load(f"!ref <{name}>") for name in targets]
+        for key, tag in self._tags(needed):
+            if tag == "!PLACEHOLDER":
+                raise CheckError(f"{key} is a !PLACEHOLDER that the model needs. Pass --{key}.")
+            if tag.startswith(_BUILDS) and _DOWNLOADS.search(tag):
+                raise CheckError(
+                    f"{key} ({tag}) would download a model, so it is not built. Name other keys "
+                    "with --pipeline, or check the data alone with --pipeline none."
+                )
+        stream = io.StringIO()
+        stream.name = self.path  # For !include:, which is relative to the file.
+        try:
+            YAML().dump(tree, stream)
+            stream.seek(0)
+            return load_hyperpyyaml(stream)
+        except Exception as error:
+            names = ", ".join(keys)
+            raise CheckError(f"Cannot build {names} of {self.path}. {describe(error)}") from error
+
+    def _tags(self, keys: set[str]) -> Iterator[tuple[str, str]]:
+        return ((key, _tag(node)) for key in sorted(keys) for node in _nodes(self._tree[key]))
+
+
+def _tag(node: Any) -> str:
+    return str(getattr(getattr(node, "tag", None), "value", None) or "")
+
+
+def _nodes(node: Any) -> Iterator[Any]:
+    yield node
+    if isinstance(node, dict | list):
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from _nodes(child)

@@ -1,0 +1,148 @@
+"""A recipe's path from waveform to encoder output, and what can be measured on it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from robust_sb import diagnosis
+from robust_sb.check.hparams import Hparams
+from robust_sb.check.result import CheckError
+from robust_sb.min_length import (
+    call_with_lengths,
+    fill_in_statistics,
+    first_true,
+    run_at_length,
+    search_min_length,
+)
+
+USUAL_KEYS = (
+    "compute_features",
+    "normalize",
+    "mean_var_norm",
+    "CNN",
+    "Transformer",
+    "enc",
+    "encoder",
+    "embedding_model",
+)
+
+
+@dataclass(frozen=True)
+class FrameRate:
+    """Frame number ``frames`` first appears at ``samples``, and another every ``hop`` samples."""
+
+    samples: int
+    frames: int
+    hop: int
+
+    def __call__(self, num_samples: int) -> int:
+        return max(self.frames + (num_samples - self.samples) // self.hop, 1)
+
+
+def find_keys(hparams: Hparams) -> list[str]:
+    """The usual keys that the file has, in order. A container stands in for what it holds."""
+    present = [key for key in USUAL_KEYS if key in hparams and hparams.is_object(key)]
+    holds = {key: hparams.needs([key]) for key in present}
+    outer = [key for key in present if not any(key in holds[k] for k in present if k != key)]
+    if not outer:
+        raise CheckError(
+            f"{hparams.path} has none of the keys {', '.join(USUAL_KEYS)}. Name the modules from "
+            "waveform to encoder output with --pipeline, or use --pipeline none."
+        )
+    return sorted(outer, key=lambda key: min(i for i, k in enumerate(present) if k in holds[key]))
+
+
+class Pipeline:
+    """The modules under ``keys``, run one after the other in eval mode.
+
+    Attributes
+    ----------
+    root : torch.nn.Module
+        Every module that was built, under its key, the innermost definitions first.
+    sample_rate : int
+        The YAML's ``sample_rate``, else that of its features, else 16 kHz as in SpeechBrain.
+    """
+
+    def __init__(self, hparams: Hparams, keys: Sequence[str]) -> None:
+        for key in keys:
+            if key not in hparams:
+                raise CheckError(f"--pipeline names {key!r}, which is not a key of {hparams.path}.")
+        built = hparams.build(list(keys)) if keys else {}
+        self.keys = list(keys)
+        self.stages = [built[key] for key in keys]
+        self.root = torch.nn.Module()
+        for key in sorted(built, key=lambda key: len(hparams.needs([key]))):
+            if isinstance(built[key], torch.nn.Module):
+                self.root._modules[key] = built[key].eval()
+        fill_in_statistics(self.root.modules())
+        rates = [getattr(module, "sample_rate", None) for module in self.root.modules()]
+        rate = next(filter(None, [hparams.value("sample_rate"), *rates]), 16000)
+        if not isinstance(rate, int | float) or rate < 1:
+            raise CheckError(f"sample_rate must be a number of Hz, not {rate!r}.")
+        self.sample_rate = int(rate)
+        noise = torch.Generator().manual_seed(0)
+        self.example = 0.1 * torch.randn(1, self.sample_rate, generator=noise)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        for stage in self.stages:
+            x = _call(stage, x)
+        return x
+
+    def minimum(self) -> tuple[int, str | None]:
+        """The fewest samples that run, and the path of the layer that fails on one fewer."""
+        try:
+            samples = search_min_length(self, self.example)
+        except Exception as error:
+            where = diagnosis.module_that_raised(error, self.root) or "the pipeline"
+            raise CheckError(
+                f"{' -> '.join(self.keys)} does not run on a waveform of any length tried. In "
+                f"{where}: {diagnosis.describe(error)} Name the modules from waveform to encoder "
+                "output with --pipeline, or check the data alone with --pipeline none."
+            ) from error
+        culprit = None
+        with diagnosis.watch_for_nan(self.root) as not_finite:
+            try:
+                if samples > 1:
+                    run_at_length(self, self.example, samples - 1)
+            except Exception as error:
+                culprit = diagnosis.module_that_raised(error, self.root)
+        return samples, culprit or next(iter(not_finite), None)
+
+    @torch.no_grad()
+    def frame_rate(self, min_samples: int) -> FrameRate | None:
+        """How output frames follow from samples, or None if they do not come at a steady rate."""
+        base = max(min_samples, self.sample_rate // 10)
+        far = base + 2 * self.sample_rate
+        x = self.example.repeat(1, far // self.sample_rate + 1)[:, :far]
+        sizes = [far]
+        for stage in self.stages:
+            x = _call(stage, x)
+            sizes.append(x.size(1))
+        # The costly last stages usually keep the length, so the search can do without them.
+        front = self.stages[: sizes.index(sizes[-1])]
+
+        def frames(length: int, stages: list[Any] = front) -> int:
+            x = self.example[:, torch.arange(length) % self.sample_rate]
+            for stage in stages:
+                x = _call(stage, x)
+            return x.size(1)
+
+        count = frames(base) + 1
+        if not front or sizes[-1] < count + 2:
+            return None
+        first = first_true(lambda n: frames(n) >= count, far, base)
+        hop = first_true(lambda n: frames(n) > count, far, first) - first
+        rate = FrameRate(first, count, hop)
+        last = far - (far - first) % hop
+        holds = all(frames(n, self.stages) == rate(n) for n in (base, last - 1, last))
+        return rate if holds else None
+
+
+def _call(stage: Any, x: Tensor) -> Tensor:
+    """A Transformer's ``forward`` wants tokens too, so its ``encode`` is what gets called."""
+    has_decoder = isinstance(stage, torch.nn.Module) and hasattr(stage, "encode")
+    output = call_with_lengths(stage.encode if has_decoder else stage, x)
+    return output[0] if isinstance(output, tuple | list) else output
