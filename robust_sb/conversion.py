@@ -32,7 +32,7 @@ class Robust:
         options = {name: kwargs.pop(name) for name in DEFAULTS if name in kwargs}
         _check_options(options)
         self._build(*args, **kwargs)
-        _apply(self, options)
+        apply_options(self, options)
 
     def _build(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -64,6 +64,8 @@ def drop_in(cls: type[T]) -> type[T]:
     """
     stock: Any = cls.__bases__[-1]
     REGISTRY[stock] = cls
+    if hasattr(stock, "forward"):  # TorchScript cannot compile super().forward.
+        cls._stock_forward = stock.forward  # type: ignore[attr-defined]
     if "__init__" not in vars(cls):
 
         def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -140,7 +142,7 @@ def convert(model: T, fallback: str = "zeros", length_aware: bool = False) -> T:
             "In YAML, build it with !new: and pass it with !ref."
         )
     report = plan_conversion(model)
-    _apply(model, options)
+    apply_options(model, options)
     if report.unrecognised:
         logger.warning("%s\nTo make a class of yours robust, derive it from robust_sb's.", report)
     else:
@@ -156,14 +158,15 @@ def _check_options(options: dict[str, Any]) -> None:
         raise ValueError(f"length_aware must be True or False, not {settings['length_aware']!r}.")
 
 
-def _apply(model: Any, options: dict[str, Any]) -> None:
-    """Swap classes. For an option that is not given, a robust layer keeps its own setting."""
+def apply_options(model: Any, options: dict[str, Any], defaults: dict[str, Any] = DEFAULTS) -> None:
+    """Swap classes. Where ``options`` is silent, robust layers keep their setting and new ones get
+    ``defaults``."""
     said: set[str] = set()
     for path, part in _walk(model, "", set()):
         if type(part) in REGISTRY:
             part.__class__ = REGISTRY[type(part)]
         if isinstance(part, Robust):
-            current = {name: vars(part).get(name, value) for name, value in DEFAULTS.items()}
+            current = {name: vars(part).get(name, value) for name, value in defaults.items()}
             part._configure(**current | options)
             part._place(path, said)
 
@@ -194,3 +197,6 @@ def _is_at_risk(part: Any) -> bool:
         isinstance(part, (torch.jit.ScriptModule, *REGISTRY))
         or getattr(part, "padding_mode", None) == "reflect"
     )
+
+
+_apply = apply_options

@@ -62,3 +62,26 @@ def along(rows: Tensor, x: Tensor, dim: int) -> Tensor:
 def fill_padding(x: Tensor, num_frames: Tensor, dim: int = 1, value: float = 0.0) -> Tensor:
     """Replace what lies past each row's end. It selects, so NaN there cannot spread."""
     return torch.where(along(frame_mask(num_frames, x.size(dim)), x, dim), x, value)
+
+
+def inside_lengths(num_frames: Tensor, size: int) -> Tensor:
+    """Relative lengths that give ``num_frames`` whether a stock layer rounds them or rounds up."""
+    return (num_frames - 0.25).clamp(min=0) / size
+
+
+def full_frames(x: Tensor, dim: int) -> Tensor:
+    """The counts of a batch in which every row fills the time axis ``dim``."""
+    return torch.zeros(x.size(0), dtype=torch.long, device=x.device) + x.size(dim)
+
+
+def mask_to_num_frames(mask: Tensor, true_is_padding: bool = False) -> Tensor:
+    """Count each row's frames in a ``[batch, time]`` padding mask of either polarity.
+
+    Frame 0 is valid, so whatever equals it is too. That reads an empty row as a full one, which
+    ``true_is_padding`` corrects as long as the batch has a row that starts with False.
+    """
+    num_frames = (mask == mask[:, :1]).sum(1)
+    if true_is_padding:
+        starts_masked = mask[:, 0] != 0
+        num_frames = num_frames.masked_fill(starts_masked & ~starts_masked.all(), 0)
+    return num_frames

@@ -1,0 +1,11 @@
+"""CRDNN from one frame up."""
+
+from speechbrain.lobes.models import CRDNN as stock
+
+from robust_sb.conversion import drop_in
+from robust_sb.nnet.containers import Chain
+
+
+@drop_in
+class CRDNN(Chain, stock.CRDNN):
+    """Stock's, with ``fallback`` and ``length_aware``. ``forward`` also takes ``lengths``."""

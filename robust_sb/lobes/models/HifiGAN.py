@@ -1,0 +1,42 @@
+"""HiFi-GAN from one frame up. It takes no lengths, so its output depends on the batch."""
+
+from typing import Any
+
+from speechbrain.lobes.models import HifiGAN as stock
+from torch import Tensor
+
+from robust_sb.conversion import Robust, drop_in
+from robust_sb.layer import Layer
+from robust_sb.padding import Geometry, frames_for_stock, pad
+
+
+@drop_in
+class HifiganGenerator(Robust, stock.HifiganGenerator):
+    """Stock's, with ``fallback``."""
+
+
+@drop_in
+class UnitHifiganGenerator(Robust, stock.UnitHifiganGenerator):
+    """Stock's, with ``fallback``."""
+
+
+@drop_in
+class DiscriminatorP(Layer, stock.DiscriminatorP):
+    """The period discriminator, which reflects its input up to a whole number of periods."""
+
+    def _find_time_dim(self) -> int:
+        return 2
+
+    def forward(self, x: Tensor) -> Any:  # type: ignore[override]
+        """As stock."""
+        self._require_frames(x)
+        geometry = Geometry(0, -x.size(2) % self.period, 1, 1, "reflect")
+        self._report_short(
+            x, None, frames_for_stock(geometry), f"pads with fallback='{self.fallback}'"
+        )
+        return self._stock_forward(pad(x, 2, geometry, self.fallback))
+
+
+@drop_in
+class HifiganDiscriminator(Robust, stock.HifiganDiscriminator):
+    """Stock's, with ``fallback``."""

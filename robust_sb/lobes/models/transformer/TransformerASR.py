@@ -1,0 +1,83 @@
+"""The ASR model that recipes name in their YAML."""
+
+from typing import Any
+
+import torch
+from speechbrain.lobes.models.transformer import TransformerASR as stock
+from torch import Tensor
+
+from robust_sb.conversion import Robust, drop_in
+from robust_sb.layer import Layer
+from robust_sb.lengths import fill_padding, to_lengths
+
+
+@drop_in
+class TransformerASR(Layer, stock.TransformerASR):
+    """Stock's, with any encoder, from one frame up and finite on empty rows.
+
+    If ``length_aware``, ``wav_len`` must be exact for ``src``: take it from the front end's
+    ``forward_with_lengths``, because the waveform's lengths are often one frame off by then.
+
+    Example
+    -------
+    >>> model = TransformerASR(
+    ...     10, 8, 16, 2, 1, 1, 32, encoder_module="branchformer", csgu_linear_units=32, causal=False
+    ... )
+    >>> model.encode(torch.rand(12, 13, 8), torch.ones(12)).shape
+    torch.Size([12, 13, 16])
+    """
+
+    def forward(  # type: ignore[override]
+        self,
+        src: Tensor,
+        tgt: Tensor | None = None,
+        wav_len: Tensor | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """As stock."""
+        run = stock.TransformerASR.forward
+        return run(self, self._clear_padding(src, wav_len), tgt, wav_len, *args, **kwargs)
+
+    def encode(self, src: Tensor, wav_len: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
+        """As stock."""
+        return super().encode(self._clear_padding(src, wav_len), wav_len, *args, **kwargs)
+
+    def decode(self, tgt: Tensor, encoder_out: Tensor, enc_len: Tensor | None = None) -> Any:
+        """As stock, also when no row fills the batch."""
+        if enc_len is None:
+            return super().decode(tgt, encoder_out)
+        size = encoder_out.size(1)
+        if self.length_aware:
+            encoder_out = fill_padding(encoder_out, enc_len)
+        enc_len = enc_len.clamp(min=1)
+        prediction, attention = super().decode(tgt, encoder_out[:, : int(enc_len.max())], enc_len)
+        return prediction, torch.nn.functional.pad(attention, (0, size - attention.size(-1)))
+
+    def _clear_padding(self, src: Tensor, wav_len: Tensor | None) -> Tensor:
+        self._require_frames(src)
+        num_frames = self._frames(src, wav_len, None)
+        return src if num_frames is None else fill_padding(src, num_frames)
+
+
+@drop_in
+class EncoderWrapper(Robust, stock.EncoderWrapper):
+    """Stock's wrapper, which converts the model that it is given and keeps its settings."""
+
+    def __init__(self, transformer: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+        if getattr(transformer, "length_aware", False):
+            kwargs.setdefault("length_aware", True)
+        super().__init__(transformer, *args, **kwargs)
+
+    def forward(
+        self,
+        x: Tensor,
+        wav_lens: Tensor | None = None,
+        *args: Any,
+        num_frames: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """As stock."""
+        if num_frames is not None:
+            wav_lens = to_lengths(num_frames, x.size(1))
+        return super().forward(x, wav_lens, *args, **kwargs)

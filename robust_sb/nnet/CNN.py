@@ -1,0 +1,109 @@
+"""Convolutions that run on any number of frames.
+
+Each takes stock's arguments and two more. ``fallback`` (``"zeros"`` or ``"replicate"``) pads input
+that is too short for ``padding_mode`` or for one window. With ``length_aware``, the ``lengths`` or
+``num_frames`` given to ``forward`` make each row be padded at its own end.
+"""
+
+import torch
+from speechbrain.nnet import CNN as stock
+from torch import Tensor
+
+from robust_sb.conversion import drop_in
+from robust_sb.following import follow_all, output_frames
+from robust_sb.layer import Layer
+from robust_sb.nnet._convolution import Convolution, Convolution2d
+from robust_sb.padding import Geometry, conv_geometry
+
+
+@drop_in
+class Conv1d(Convolution, stock.Conv1d):
+    """``[batch, time, channels]`` convolution from one frame up.
+
+    Example
+    -------
+    >>> conv = Conv1d(out_channels=8, kernel_size=31, in_channels=4)
+    >>> conv(torch.rand(12, 13, 4)).shape
+    torch.Size([12, 13, 8])
+    """
+
+    def _configure(self, fallback: str, length_aware: bool) -> None:
+        super()._configure(fallback, length_aware)
+        # What ``default_padding`` makes the inner convolution add, on both sides together.
+        self._inner_padding = sum(getattr(self.conv, "_reversed_padding_repeated_twice", ()))
+
+    def _find_time_dim(self) -> int:
+        return 2 if self.skip_transpose and not self.unsqueeze else 1
+
+    def _geometry(self) -> Geometry:
+        g = conv_geometry(
+            self.padding, self.padding_mode, self.kernel_size, self.stride, self.dilation
+        )
+        return Geometry(g.left, g.right, g.window - self._inner_padding, g.stride, g.mode)
+
+    def forward(
+        self, x: Tensor, lengths: Tensor | None = None, num_frames: Tensor | None = None
+    ) -> Tensor:
+        """As stock. If ``length_aware``, relative ``lengths`` or ``num_frames`` end each row."""
+        x = self._pad(x, self._frames(x, lengths, num_frames))
+        if self.unsqueeze:
+            y = self.conv(x.unsqueeze(1)).squeeze(1)
+        else:
+            y = self.conv(x if self.skip_transpose else x.transpose(1, -1))
+        return y if self.skip_transpose else y.transpose(1, -1)
+
+
+@drop_in
+class Conv2d(Convolution2d, stock.Conv2d):
+    """``[batch, time, frequency, channels]`` convolution from one frame up.
+
+    Example
+    -------
+    >>> conv = Conv2d(out_channels=8, kernel_size=3, input_shape=(2, 1, 40))
+    >>> conv(torch.rand(2, 1, 40)).shape
+    torch.Size([2, 1, 40, 8])
+    """
+
+    def forward(
+        self, x: Tensor, lengths: Tensor | None = None, num_frames: Tensor | None = None
+    ) -> Tensor:
+        """As stock. If ``length_aware``, relative ``lengths`` or ``num_frames`` end each row."""
+        x = self._pad(x, self._frames(x, lengths, num_frames))
+        if self.max_norm is not None:
+            weight = self.conv.weight
+            weight.data = weight.data.renorm(2, 0, self.max_norm)
+        if not self.skip_transpose:
+            x = x.transpose(1, -1)
+            x = x.transpose(-1, -2) if self.swap else x
+        y = self.conv(x.unsqueeze(1)).squeeze(1) if self.unsqueeze else self.conv(x)
+        if not self.skip_transpose:
+            y = y.transpose(1, -1)
+            y = y.transpose(1, 2) if self.swap else y
+        return y
+
+
+@drop_in
+class SincConv(Convolution, stock.SincConv):
+    """Sinc filters over ``[batch, time]`` or ``[batch, time, channels]``, from one sample up."""
+
+
+class _Separable(Layer):
+    depthwise: torch.nn.Module
+    pointwise: torch.nn.Module
+
+    def output_frames(self, num_frames: Tensor) -> Tensor:
+        """How many frames rows of ``num_frames`` give."""
+        return output_frames(self.depthwise, num_frames)
+
+    def _forward_frames(self, x: Tensor, num_frames: Tensor) -> Tensor:
+        return follow_all((self.depthwise, self.pointwise), x, num_frames)[0]
+
+
+@drop_in
+class DepthwiseSeparableConv1d(_Separable, stock.DepthwiseSeparableConv1d):
+    """A depthwise and a pointwise ``Conv1d``, from one frame up."""
+
+
+@drop_in
+class DepthwiseSeparableConv2d(_Separable, stock.DepthwiseSeparableConv2d):
+    """A depthwise and a pointwise ``Conv2d``, from one frame up."""

@@ -1,0 +1,81 @@
+"""What every convolution shares: its geometry, and padding before the kernel runs."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from robust_sb.layer import Layer
+from robust_sb.padding import Geometry, conv_geometry, frames_after, frames_for_stock, pad
+from robust_sb.proxy import Proxy
+
+
+class Convolution(Layer):
+    """Pads the time axis itself, then runs stock's ``forward`` with ``padding="valid"``."""
+
+    if TYPE_CHECKING:  # TorchScript would take these for the attributes' types.
+        padding: str
+        padding_mode: str
+        kernel_size: Any
+        stride: Any
+        dilation: Any
+
+    def forward(
+        self, x: Tensor, lengths: Tensor | None = None, num_frames: Tensor | None = None
+    ) -> Tensor:
+        """As stock. If ``length_aware``, relative ``lengths`` or ``num_frames`` end each row."""
+        x = self._pad(x, self._frames(x, lengths, num_frames))
+        return type(self)._stock_forward(Proxy(self, padding="valid"), x)
+
+    def output_frames(self, num_frames: Tensor) -> Tensor:
+        """How many frames rows of ``num_frames`` give."""
+        return frames_after(num_frames, self._geometry())
+
+    def _geometry(self) -> Geometry:
+        return conv_geometry(
+            self.padding, self.padding_mode, self.kernel_size, self.stride, self.dilation
+        )
+
+    def _pad(self, x: Tensor, num_frames: Tensor | None) -> Tensor:
+        geometry = self._geometry()
+        self._check(x, num_frames, geometry)
+        return pad(x, self._time_dim, geometry, self.fallback, num_frames)
+
+    def _check(self, x: Tensor, num_frames: Tensor | None, geometry: Geometry) -> None:
+        self._require_frames(x)
+        if not torch.jit.is_scripting():
+            remedy = f"pads with fallback='{self.fallback}'"
+            self._report_short(x, num_frames, frames_for_stock(geometry), remedy)
+
+
+class Convolution2d(Convolution):
+    """Pads frequency as well. Time is the second kernel entry, or the first with ``swap``."""
+
+    def _configure(self, fallback: str, length_aware: bool) -> None:
+        self._time_entry = 0 if getattr(self, "swap", False) else 1
+        super()._configure(fallback, length_aware)
+        self._frequency_dim = 2
+        if getattr(self, "skip_transpose", False):
+            first = 1 if getattr(self, "unsqueeze", False) else 2
+            self._time_dim = first + self._time_entry
+            self._frequency_dim = first + 1 - self._time_entry
+
+    def _geometry(self) -> Geometry:
+        return self._axis_geometry(self._time_entry)
+
+    def _axis_geometry(self, entry: int) -> Geometry:
+        i = entry == 1  # TorchScript indexes tuples by constants only.
+        kernel = self.kernel_size[1] if i else self.kernel_size[0]
+        stride = self.stride[1] if i else self.stride[0]
+        dilation = self.dilation[1] if i else self.dilation[0]
+        g = conv_geometry(self.padding, self.padding_mode, kernel, stride, dilation)
+        if self.padding == "causal":  # Stock pads the first entry's axis, by the second's dilation.
+            left = 0 if i else (kernel - 1) * self.dilation[1]
+            return Geometry(left, 0, g.window, g.stride, g.mode)
+        return g
+
+    def _pad(self, x: Tensor, num_frames: Tensor | None) -> Tensor:
+        time, other = self._geometry(), self._axis_geometry(1 - self._time_entry)
+        self._check(x, num_frames, time)
+        x = pad(x, self._time_dim, time, self.fallback, num_frames)
+        return pad(x, self._frequency_dim, other, self.fallback)

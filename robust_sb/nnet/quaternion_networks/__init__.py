@@ -1,0 +1,1 @@
+"""Quaternion-valued layers."""

@@ -1,0 +1,16 @@
+"""Quaternion convolutions that run on any number of frames."""
+
+from speechbrain.nnet.quaternion_networks import q_CNN as stock
+
+from robust_sb.conversion import drop_in
+from robust_sb.nnet._convolution import Convolution, Convolution2d
+
+
+@drop_in
+class QConv1d(Convolution, stock.QConv1d):
+    """Stock's, with the ``fallback`` and ``length_aware`` of ``Conv1d``."""
+
+
+@drop_in
+class QConv2d(Convolution2d, stock.QConv2d):
+    """Stock's, with the ``fallback`` and ``length_aware`` of ``Conv2d``."""
