@@ -1,0 +1,66 @@
+"""The recipe's network, from waveforms to log-probabilities."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Outputs(NamedTuple):
+    """The encoder's states and their relative lengths, then CTC and decoder log-probabilities."""
+
+    encoded: Tensor
+    lengths: Tensor
+    ctc: Tensor
+    seq: Tensor | None
+
+
+class Recognizer(torch.nn.Module):
+    """Joins the YAML's layers, stock or robust, into one module for DDP to wrap."""
+
+    def __init__(self, hparams: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.compute_features = hparams["compute_features"]
+        self.normalize = hparams["normalize"]
+        self.CNN = hparams["CNN"]
+        self.Transformer = hparams["Transformer"]
+        self.ctc_lin = hparams["ctc_lin"]
+        self.seq_lin = hparams.get("seq_lin")
+        self.speed_perturb = hparams["speed_perturb"]
+        self.mask_features = hparams["mask_features"]
+        self.augment = hparams["augment"]
+
+    def forward(
+        self,
+        wavs: Tensor,
+        lengths: Tensor | None = None,
+        tokens_bos: Tensor | None = None,
+        epoch: int | None = None,
+    ) -> Outputs:
+        """Run ``[batch, samples]`` waveforms. The decoder runs if it is given ``tokens_bos``."""
+        if lengths is None:
+            lengths = wavs.new_ones(len(wavs))
+        if wavs.size(1) == 0:
+            wavs, lengths = wavs.new_zeros(len(wavs), 1), torch.zeros_like(lengths)
+        augment = self.training and self.augment
+        if augment:
+            wavs = self.speed_perturb(wavs).to(lengths.device)
+        feats, lengths = _with_lengths(self.compute_features, wavs, lengths)
+        feats = self.normalize(feats, lengths, epoch=epoch)
+        if augment:
+            feats, _ = self.mask_features(feats, lengths)
+        src, lengths = _with_lengths(self.CNN, feats, lengths)
+        if tokens_bos is None:
+            encoded, seq = self.Transformer.encode(src, lengths), None
+        else:
+            encoded, decoded = self.Transformer(src, tokens_bos, lengths)
+            seq = self.seq_lin(decoded).float().log_softmax(-1)
+        return Outputs(encoded, lengths, self.ctc_lin(encoded).float().log_softmax(-1), seq)
+
+
+def _with_lengths(layer: Any, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """A length-aware layer gives exact new lengths. Others keep the old ones, as stock does."""
+    if getattr(layer, "length_aware", False):
+        return layer.forward_with_lengths(x, lengths)
+    return layer(x), lengths

@@ -1,0 +1,75 @@
+import csv
+import shutil
+
+import pytest
+import soundfile
+
+from tests.recipes.support import RATE, noise, run, scored_ids
+
+
+@pytest.fixture
+def recordings(tmp_path):
+    folder = tmp_path / "home" / "dataset-1.0.10" / "recordings"
+    folder.mkdir(parents=True)
+    for digit, seconds in [(1, 0.3), (2, 0.7)]:
+        for take in (0, 4, 5, 9, 10, 49):
+            soundfile.write(folder / f"{digit}_voice_{take}.wav", noise(seconds), RATE)
+    return folder
+
+
+@pytest.fixture
+def url(recordings, tmp_path):
+    (recordings.parent / "README.md").write_text("not a clip")
+    shutil.make_archive(tmp_path / "fsdd", "zip", tmp_path / "home")
+    return (tmp_path / "fsdd.zip").as_uri()
+
+
+def test_a_missing_dataset_is_downloaded_once_and_split_by_take(url, tmp_path, output):
+    settings = {"data_url": url, "number_of_epochs": 1}
+    run(tmp_path / "data", output, "fsdd.yaml", **settings)
+    assert [path.name for path in (tmp_path / "data").iterdir()] == ["recordings"]
+    assert scored_ids(output) == ["1_voice_0", "1_voice_4", "2_voice_0", "2_voice_4"]
+    for split, takes in [("valid", ("5", "9")), ("train", ("10", "49"))]:
+        rows = csv.DictReader((output / f"{split}.csv").read_text().splitlines())
+        assert {(row["ID"], row["duration"], row["wrd"]) for row in rows} == {
+            (f"{digit}_voice_{take}", seconds, word)
+            for digit, seconds, word in [(1, "0.3", "one"), (2, "0.7", "two")]
+            for take in takes
+        }
+    (tmp_path / "fsdd.zip").unlink()
+    run(tmp_path / "data", output, "fsdd.yaml", **settings)
+
+
+def test_the_recordings_are_found_from_their_folder_and_the_two_above(recordings):
+    from prepare_fsdd import find_recordings
+
+    for folder in (recordings, *recordings.parents[:2]):
+        assert find_recordings(folder) == recordings
+
+
+@pytest.mark.parametrize("kept", [None, 500])
+def test_a_failed_download_says_what_to_do_and_leaves_nothing(url, tmp_path, kept):
+    from prepare_fsdd import download
+
+    archive = tmp_path / "fsdd.zip"
+    archive.unlink() if kept is None else archive.write_bytes(archive.read_bytes()[:kept])
+    with pytest.raises(RuntimeError, match="--data_folder"):
+        download(url, tmp_path / "data")
+    assert list((tmp_path / "data").iterdir()) == []
+
+
+def test_the_batching_table_counts_crashes_and_reuses_finished_runs(recordings, tmp_path, capsys):
+    from benchmarks import batching
+
+    for kind, options in batching.TRAINING.items():
+        pairs = zip(options[::2], options[1::2], strict=True)
+        settings = {name.lstrip("-"): value for name, value in pairs}
+        run(recordings, tmp_path / f"{kind}-1", "fsdd.yaml", number_of_epochs=1, **settings)
+    capsys.readouterr()
+    batching.main(["--runs", str(tmp_path), "--seeds", "1", "--no_such_setting", "1"])
+    lines = capsys.readouterr().out.splitlines()
+    rows = {line.split(" | ")[0][2:]: line.split(" | ")[1:] for line in lines if " | " in line}
+    assert rows["Stock padding"][0] == "2 crash"
+    assert rows["Stock padding"][1:4] == rows["Fallback alone"][1:4]
+    assert rows["Trained length-aware"][-1] == "0 |"
+    assert batching.count_changed([{0: "a", 1: "b", 2: "c"}, {0: "a", 1: "x"}]) == 1
