@@ -11,7 +11,7 @@ import torch
 from speechbrain.decoders import seq2seq as stock
 from torch import Tensor
 
-from robust_sb.conversion import DEFAULTS, Robust, _apply, _check_options, drop_in
+from robust_sb.conversion import DEFAULTS, Robust, _check_options, apply_options, drop_in
 from robust_sb.decoders.dead_ends import force_token, is_dead_end, warn_of_dead_ends
 from robust_sb.lengths import fill_padding, to_lengths, to_num_frames
 
@@ -36,7 +36,7 @@ class _Search(Robust, stock.S2SBaseSearcher):
         # A searcher only borrows the model that is being trained, so it must not convert it.
         self._configure(**DEFAULTS | options)
         self._place("", set())
-        _apply(dict(self._parts()), {"length_aware": True} if self.length_aware else {})
+        apply_options(dict(self._parts()), {"length_aware": True} if self.length_aware else {})
 
     def _parts(self) -> Iterator[tuple[str, Any]]:
         builder = getattr(self, "scorer", None)
@@ -170,10 +170,11 @@ class _BeamSearch(_Search):
         return super()._update_sequences_and_log_probs(log_probs, *args)
 
     def _get_topk_prediction(self, finished: Any) -> tuple[Tensor, ...]:
+        best = [max(row, key=lambda entry: entry[-1])[0] for row in finished]
+        self._warn_if_cut(torch.stack([tokens[-1] for tokens in best]) != self.eos_index)
         hyps, lengths, *rest = super()._get_topk_prediction(finished)
-        ends = (lengths[:, :1] * hyps.size(2)).round().long()
-        self._warn_if_cut(hyps[:, 0].gather(1, ends) != self.eos_index)
-        return hyps, lengths, *rest
+        # Some releases of SpeechBrain count the end token, even in a row with no frames.
+        return hyps, lengths * (self._num_frames > 0).unsqueeze(1), *rest
 
 
 @drop_in

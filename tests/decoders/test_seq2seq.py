@@ -224,6 +224,20 @@ def test_four_frames_are_enough_for_six(caplog):
     assert not caplog.records
 
 
+def test_lengths_that_count_the_end_token_are_accepted(monkeypatch, caplog):
+    """SpeechBrain 1.0.1 and 1.0.2 return such lengths."""
+    rank = stock.S2SBeamSearcher._get_topk_prediction
+
+    def rank_with_end_token(self, finished):
+        hyps, lengths, *rest = rank(self, finished)
+        return hyps, lengths + 1 / hyps.size(2), *rest
+
+    monkeypatch.setattr(stock.S2SBeamSearcher, "_get_topk_prediction", rank_with_end_token)
+    searcher = speller("transformer-beam", text=" six" * 4, min_step_limit=4)
+    assert spell(searcher(*padded([4, 0]))[0]) == [" six", ""]
+    assert "step limit" in caplog.text
+
+
 def test_an_end_that_is_certain_passes_the_eos_threshold():
     batch = padded([12])
     assert spell(speller("transformer-beam", robust=False)(*batch)[0]) != [" six"]
