@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from speechbrain.decoders import ctc_greedy_decode
 from speechbrain.utils.distributed import if_main_process
-from speechbrain.utils.metric_stats import ErrorRateStats
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -16,6 +15,7 @@ from model import Outputs
 from oddities import find_oddities, log_ids
 from robust_sb.lengths import to_lengths, to_num_frames
 from robust_sb.training import ResumableMixin
+from scoring import score
 
 
 class ASR(ResumableMixin, sb.Brain):
@@ -104,9 +104,7 @@ class ASR(ResumableMixin, sb.Brain):
     def _score(self, loss: float) -> dict[str, Any]:
         parts = _gather((self.results, loss))
         self.results = dict(sorted(item for results, _ in parts for item in results.items()))
-        self.wer = ErrorRateStats()
-        for name, (reference, hypothesis) in self.results.items():
-            self.wer.append([name], [hypothesis.split()], [reference.split()])
+        self.wer = score(self.results)
         return {
             "loss": sum(loss * len(results) for results, loss in parts) / len(self.results),
             "WER": self.wer.summarize("error_rate"),

@@ -26,7 +26,7 @@ class Recognizer(torch.nn.Module):
         self.CNN = hparams["CNN"]
         self.Transformer = hparams["Transformer"]
         self.ctc_lin = hparams["ctc_lin"]
-        self.seq_lin = hparams.get("seq_lin")
+        self.seq_lin: Any = hparams.get("seq_lin")
         self.speed_perturb = hparams["speed_perturb"]
         self.mask_features = hparams["mask_features"]
         self.augment = hparams["augment"]
@@ -45,16 +45,18 @@ class Recognizer(torch.nn.Module):
             wavs, lengths = wavs.new_zeros(len(wavs), 1), torch.zeros_like(lengths)
         augment = self.training and self.augment
         if augment:
-            wavs = self.speed_perturb(wavs).to(lengths.device)
+            with torch.autocast(wavs.device.type, enabled=False):  # bf16 would add audible noise.
+                wavs = self.speed_perturb(wavs)
         feats, lengths = _with_lengths(self.compute_features, wavs, lengths)
         feats = self.normalize(feats, lengths, epoch=epoch)
         if augment:
             feats, _ = self.mask_features(feats, lengths)
         src, lengths = _with_lengths(self.CNN, feats, lengths)
+        visible = lengths.clamp(min=1 / src.size(1))  # Stock attention needs a frame in each row.
         if tokens_bos is None:
-            encoded, seq = self.Transformer.encode(src, lengths), None
+            encoded, seq = self.Transformer.encode(src, visible), None
         else:
-            encoded, decoded = self.Transformer(src, tokens_bos, lengths)
+            encoded, decoded = self.Transformer(src, tokens_bos, visible)
             seq = self.seq_lin(decoded).float().log_softmax(-1)
         return Outputs(encoded, lengths, self.ctc_lin(encoded).float().log_softmax(-1), seq)
 

@@ -3,18 +3,17 @@
 import io
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import sentencepiece
 
 # The YAML files give the first three to the losses and searchers. CTC's blank doubles as padding.
-SPECIAL_IDS = {"pad_id": 0, "bos_id": 1, "eos_id": 2, "unk_id": 3}
+SPECIAL_IDS: dict[str, Any] = {"pad_id": 0, "bos_id": 1, "eos_id": 2, "unk_id": 3}
 TOKEN_TYPES = ("char", "bpe", "unigram")
 
 
 def train_tokenizer(texts: Sequence[str], path: Path, token_type: str, size: int) -> None:
-    """Write a model of exactly ``size`` units to ``path``, unless one is there already."""
-    if path.exists():
-        return
+    """Write a model of exactly ``size`` units to ``path``."""
     if token_type not in TOKEN_TYPES:
         raise ValueError(f"token_type must be one of {TOKEN_TYPES}, not {token_type!r}.")
     texts = [" ".join(text.split()) for text in texts if text.strip()]
@@ -31,9 +30,7 @@ def train_tokenizer(texts: Sequence[str], path: Path, token_type: str, size: int
     spare = size - len(sentencepiece.SentencePieceProcessor(model_proto=model))
     if spare:
         model = _train(texts, token_type, size, spare)
-    partial = path.with_suffix(".partial")
-    partial.write_bytes(model)
-    partial.replace(path)
+    path.write_bytes(model)
 
 
 def _train(texts: Sequence[str], token_type: str, size: int, spare: int) -> bytes:

@@ -23,8 +23,7 @@ from brain import ASR
 from data import add_pipelines, read_split, transcripts
 from export import export
 from model import Recognizer
-from robust_sb.dry_run import preflight
-from robust_sb.min_length import min_input_length
+from robust_sb import min_input_length, preflight
 from tokenizer import train_tokenizer
 
 logger = logging.getLogger("train")
@@ -47,9 +46,15 @@ def prepare(hparams: dict[str, Any]) -> None:
     """Write the manifests and the tokenizer. One process does this for all."""
     if hparams.get("data_preparation"):
         importlib.import_module(hparams["data_preparation"]).prepare(hparams)
-    texts = list(transcripts(read_split(hparams, "train"), hparams["text_key"]).values())
     path = Path(hparams["tokenizer_file"])
-    train_tokenizer(texts, path, hparams["token_type"], hparams["output_neurons"])
+    if hparams["checkpointer"].find_checkpoint() is None:
+        texts = list(transcripts(read_split(hparams, "train"), hparams["text_key"]).values())
+        train_tokenizer(texts, path, hparams["token_type"], hparams["output_neurons"])
+    elif not path.exists():
+        raise FileNotFoundError(
+            f"There is no {path}, so the checkpoints were trained on other units. Go back to their "
+            "token_type and output_neurons, or start a new run in another --output_folder."
+        )
 
 
 def min_duration(hparams: dict[str, Any], split: str, recognizer: Recognizer) -> float:
@@ -61,7 +66,10 @@ def min_duration(hparams: dict[str, Any], split: str, recognizer: Recognizer) ->
     example = torch.randn(1, 2 * rate, generator=torch.Generator().manual_seed(0))
     samples = min_input_length(recognizer, example)
     logger.info(
-        "min_%s_duration is %g s: the model needs %d samples.", split, samples / rate, samples
+        "min_%s_duration is %g s: the model runs from %d sample(s) up.",
+        split,
+        samples / rate,
+        samples,
     )
     return samples / rate
 

@@ -10,19 +10,23 @@ from tests.recipes.support import RECIPE, arguments, clips, log, run, scored_ids
 # Starting the processes is most of the cost, so one launch makes all the runs.
 LAUNCHED = """
 import json, os, sys
+import speechbrain as sb
 import torch
 import train
 
-init, prepare, forward = train.ddp_init_group, train.prepare, train.ASR.compute_forward
+init, prepare = train.ddp_init_group, train.prepare
 
-def watched(self, batch, stage):
-    if self.hparams.epoch_counter.current > 0:  # Epoch 0 is preflight.
-        seen[stage.name].append(batch.id)
-    return forward(self, batch, stage)
+def fit_batch(self, batch):
+    seen["TRAIN"].append(batch.id)
+    return sb.Brain.fit_batch(self, batch)
+
+def evaluate_batch(self, batch, stage):
+    seen[stage.name].append(batch.id)
+    return sb.Brain.evaluate_batch(self, batch, stage)
 
 train.ddp_init_group = lambda options: torch.distributed.is_initialized() or init(options)
 train.prepare = lambda hparams: seen["prepared"].append(prepare(hparams))
-train.ASR.compute_forward = watched
+train.ASR.fit_batch, train.ASR.evaluate_batch = fit_batch, evaluate_batch
 report = []
 for argv in json.loads(sys.argv[1]):
     seen = {"TRAIN": [], "VALID": [], "TEST": [], "prepared": []}

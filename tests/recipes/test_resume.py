@@ -1,6 +1,7 @@
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import speechbrain as sb
@@ -35,21 +36,26 @@ def watch(monkeypatch):
     """Records the (epoch, step) of each training batch, and stops the run at `watch.stop_at`."""
     from brain import ASR
 
-    compute_forward = ASR.compute_forward
+    watch = SimpleNamespace(stop_at=None, trained=[])
 
-    def watched(self, batch, stage):
-        place = (self.hparams.epoch_counter.current, self.step)
-        if (stage, *place) == watched.stop_at:
-            watched.stop_at = None
-            watched.trained.clear()
-            raise Stop(self.checkpointer.find_checkpoint())
-        if stage == sb.Stage.TRAIN and place[0] > 0:  # Epoch 0 is preflight.
-            watched.trained.append(place)
-        return compute_forward(self, batch, stage)
+    def visit(brain, stage):
+        place = (brain.hparams.epoch_counter.current, brain.step)
+        if (stage, *place) == watch.stop_at:
+            watch.stop_at, watch.trained = None, []
+            raise Stop(brain.checkpointer.find_checkpoint())
+        return place
 
-    watched.stop_at, watched.trained = None, []
-    monkeypatch.setattr(ASR, "compute_forward", watched)
-    return watched
+    def fit_batch(self, batch):
+        watch.trained.append(visit(self, sb.Stage.TRAIN))
+        return sb.Brain.fit_batch(self, batch)
+
+    def evaluate_batch(self, batch, stage):
+        visit(self, stage)
+        return sb.Brain.evaluate_batch(self, batch, stage)
+
+    monkeypatch.setattr(ASR, "fit_batch", fit_batch)
+    monkeypatch.setattr(ASR, "evaluate_batch", evaluate_batch)
+    return watch
 
 
 def assert_ends_as_an_uninterrupted_run(corpus, output, **settings):
@@ -115,6 +121,23 @@ def test_a_finished_run_is_only_tested_again(corpus, output, watch):
     watch.trained.clear()
     assert run(corpus, output).results == results
     assert watch.trained == []
+
+
+def test_test_only_scores_the_best_checkpoint_and_trains_nothing(corpus, output, watch):
+    import train
+
+    results = run(corpus, output, number_of_epochs=1).results
+    assert train.main([*arguments(corpus, output), "--test_only"]).results == results
+    assert watch.trained == [(1, 1), (1, 2), (1, 3)]
+
+
+def test_units_can_change_until_there_is_a_checkpoint(corpus, output):
+    with pytest.raises(ValueError, match="drops all"):
+        run(corpus, output, min_valid_duration=9, token_type="unigram")
+    tokenizer = run(corpus, output, number_of_epochs=1).hparams.tokenizer
+    assert tokenizer.encode("go no", out_type=str) == list("go▁no")
+    with pytest.raises(FileNotFoundError, match="trained on other units"):
+        run(corpus, output, token_type="bpe")
 
 
 def test_another_training_threshold_is_refused_with_the_reason(corpus, output):

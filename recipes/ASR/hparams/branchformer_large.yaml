@@ -7,7 +7,7 @@ __set_seed: !apply:torch.manual_seed [!ref <seed>]
 output_folder: !ref results/branchformer_large/<seed>
 save_folder: !ref <output_folder>/save
 pretrained_folder: !ref <output_folder>/pretrained
-tokenizer_file: !ref <save_folder>/tokenizer.model
+tokenizer_file: !ref <save_folder>/<token_type>_<output_neurons>.model
 wer_file: !ref <output_folder>/wer_test.txt
 
 # Data. A manifest has ID, duration, wav and the field text_key; $data_root means data_folder.

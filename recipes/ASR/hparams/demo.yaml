@@ -6,7 +6,7 @@ __set_seed: !apply:torch.manual_seed [!ref <seed>]
 output_folder: !ref results/demo/<seed>
 save_folder: !ref <output_folder>/save
 pretrained_folder: !ref <output_folder>/pretrained
-tokenizer_file: !ref <save_folder>/tokenizer.model
+tokenizer_file: !ref <save_folder>/<token_type>_<output_neurons>.model
 wer_file: !ref <output_folder>/wer_test.txt
 
 # Data
