@@ -50,7 +50,13 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 def is_finite(value: Any) -> bool:
     """Whether every tensor in ``value`` is free of NaN and infinity."""
-    return all(bool(tensor.isfinite().all()) for tensor in tensors_in(value))
+    for tensor in tensors_in(value):
+        tensor = tensor.detach().to_dense()
+        if tensor.is_floating_point() and tensor.numel():
+            tensor = torch.stack(tensor.aminmax())  # Keeps NaN, and is faster than testing each.
+        if not tensor.isfinite().all():
+            return False
+    return True
 
 
 def module_that_raised(error: BaseException, root: Module) -> str | None:

@@ -2,15 +2,18 @@
 
 import logging
 import traceback
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from speechbrain import Brain, Stage
 from speechbrain.dataio.dataloader import LoopedLoader
+from speechbrain.decoders.seq2seq import S2SBaseSearcher
 from speechbrain.utils import distributed
+from speechbrain.utils.epoch_loop import EpochCounter
 from torch.utils.data import DataLoader
 
 from robust_sb import diagnosis
@@ -22,6 +25,7 @@ from robust_sb.snapshot import preserved
 
 logger = logging.getLogger(__name__)
 
+SEARCH_STEPS = 4
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _SHOWN_IDS = 12
 
@@ -72,7 +76,8 @@ def preflight(
 
     Each goes through the recipe's ``on_stage_start``, ``compute_forward`` and
     ``compute_objectives``, at its precision, with a backward pass for training. No optimiser steps
-    and no checkpoint is read or written. Under DDP, call it on every rank.
+    and no checkpoint is read or written. On the longest batches, a seq2seq search stops after
+    ``SEARCH_STEPS`` steps. Under DDP, call it on every rank.
 
     Arguments
     ---------
@@ -103,16 +108,19 @@ def preflight(
     errors: list[tuple[Failure, Exception]] = []
     notes: list[str] = []
     with preserved(brain, splits, losses.report), _alone(), brain.no_sync():
-        root = _recipe_modules(brain)
+        root, epoch = _recipe_modules(brain), _enter_first_epoch(brain)
         for stage, data, options in splits:
             if stage == Stage.TRAIN:
-                brain.on_stage_start(stage, _first_epoch(brain))
+                brain.on_stage_start(stage, epoch)
                 brain.modules.train()
             else:
-                brain.on_stage_start(stage, _first_epoch(brain) if stage == Stage.VALID else None)
+                brain.on_stage_start(stage, epoch if stage == Stage.VALID else None)
                 brain.modules.eval()
                 fill_in_statistics(root.modules())
-            errors += _try_split(brain, root, stage, _loader(brain, stage, data, options), notes)
+            loader = _loader(brain, stage, data, options)
+            if stage == Stage.TRAIN and hasattr(brain.train_sampler, "set_epoch"):
+                brain.train_sampler.set_epoch(epoch)
+            errors += _try_split(brain, root, stage, loader, notes)
     for note in notes:
         logger.warning("preflight: %s", note)
     failures = _from_all_ranks([failure for failure, _ in errors])
@@ -136,7 +144,8 @@ def _try_split(
             yield Failure(stage.name, name, ids, None, diagnosis.describe(error), remedy), error
             continue
         try:
-            _step(brain, root, stage, batch)
+            with _brief_searches(root) if name == "longest" else nullcontext():
+                _step(brain, root, stage, batch)
         except Exception as error:
             module = getattr(error, "module", None) or diagnosis.module_that_raised(error, root)
             cause = diagnosis.describe(error)
@@ -160,8 +169,7 @@ def _step(brain: Brain, root: torch.nn.Module, stage: Stage, batch: Any) -> None
         torch.autograd.backward(terms)
         # Backward runs from the last layer to the first, so the last bad gradient is the source.
         for path, parameter in reversed(list(root.named_parameters())):
-            grad = parameter.grad
-            if grad is not None and not diagnosis.is_finite(grad.to_dense()):
+            if not diagnosis.is_finite(parameter.grad):
                 module = path.rpartition(".")[0]
                 raise diagnosis.NotFiniteError(f"The gradient of {path} is not finite.", module)
 
@@ -194,14 +202,32 @@ def _loader(brain: Brain, stage: Stage, data: Any, options: Mapping[str, Any] | 
         launch, brain.distributed_launch = brain.distributed_launch, False
         data = brain.make_dataloader(data, stage, **{**(options or {}), "ckpt_prefix": None})
         brain.distributed_launch = launch
-    if stage == Stage.TRAIN and hasattr(brain.train_sampler, "set_epoch"):
-        brain.train_sampler.set_epoch(_first_epoch(brain))
     return data.loader if isinstance(data, LoopedLoader) else data
 
 
-def _first_epoch(brain: Brain) -> int:
+def _enter_first_epoch(brain: Brain) -> int:
     counter = getattr(getattr(brain, "hparams", None), "epoch_counter", None)
-    return getattr(counter, "current", 0) + 1
+    if not isinstance(counter, EpochCounter):
+        return 1
+    counter.current += 1
+    return counter.current
+
+
+@contextmanager
+def _brief_searches(root: torch.nn.Module) -> Iterator[None]:
+    """Stop searches early. An untrained decoder never ends, so it would take minutes."""
+
+    def limit(steps_of: Callable[..., tuple[int, int]], *args: Any) -> tuple[int, int]:
+        return 0, min(steps_of(*args)[1], SEARCH_STEPS)
+
+    searchers: list[Any] = [m for m in root.modules() if isinstance(m, S2SBaseSearcher)]
+    for searcher in searchers:
+        searcher.change_max_decoding_length = partial(limit, searcher.change_max_decoding_length)
+    try:
+        yield
+    finally:
+        for searcher in searchers:
+            del searcher.change_max_decoding_length
 
 
 def _recipe_modules(brain: Brain) -> torch.nn.Module:
