@@ -25,6 +25,9 @@ class Hparams:
 
     def __init__(self, path: str, overrides: str = "") -> None:
         self.path = path
+        # Its first load teaches ruamel to read "(3, 3)" as a tuple. A tree that was read before
+        # that would have its tuples written back as quoted text.
+        load_hyperpyyaml("{}")
         try:
             self.text = Path(path).read_text(encoding="utf-8-sig")
             self._tree = YAML().load(self.text)

@@ -1,11 +1,14 @@
 """A recipe's path from waveform to encoder output, and what can be measured on it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.parameter import is_lazy
 
 from robust_sb import diagnosis
 from robust_sb.check.hparams import Hparams
@@ -70,7 +73,8 @@ class Pipeline:
         for key in keys:
             if key not in hparams:
                 raise CheckError(f"--pipeline names {key!r}, which is not a key of {hparams.path}.")
-        built = hparams.build(list(keys)) if keys else {}
+        with _shared_weights():
+            built = hparams.build(list(keys)) if keys else {}
         self.keys = list(keys)
         self.stages = [built[key] for key in keys]
         self.root = torch.nn.Module()
@@ -98,9 +102,9 @@ class Pipeline:
         except Exception as error:
             where = diagnosis.module_that_raised(error, self.root) or "the pipeline"
             raise CheckError(
-                f"{' -> '.join(self.keys)} does not run on a waveform of any length tried. In "
-                f"{where}: {diagnosis.describe(error)} Name the modules from waveform to encoder "
-                "output with --pipeline, or check the data alone with --pipeline none."
+                f"{' -> '.join(self.keys)} does not run on a waveform. In {where}: "
+                f"{diagnosis.describe(error).rstrip('.')}. Name the modules from waveform to "
+                "encoder output with --pipeline, or check the data alone with --pipeline none."
             ) from error
         culprit = None
         with diagnosis.watch_for_nan(self.root) as not_finite:
@@ -139,6 +143,23 @@ class Pipeline:
         last = far - (far - first) % hop
         holds = all(frames(n, self.stages) == rate(n) for n in (base, last - 1, last))
         return rate if holds else None
+
+
+@contextmanager
+def _shared_weights() -> Iterator[None]:
+    """Let large weights of one role and shape share memory, since lengths depend on shapes alone.
+
+    A stack of equal layers then takes the memory of one.
+    """
+    pool: dict[tuple[Any, ...], Tensor] = {}
+
+    def share(module: torch.nn.Module, name: str, weight: Tensor | None) -> None:
+        if weight is not None and not is_lazy(weight) and weight.numel() >= 2**16:
+            role = (type(module), name, weight.shape, weight.dtype, weight.device)
+            weight.data = pool.setdefault(role, weight.data)
+
+    with register_module_parameter_registration_hook(share):
+        yield
 
 
 def _call(stage: Any, x: Tensor) -> Tensor:
