@@ -8,15 +8,19 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
+
+from robust_sb.upstream import check_class
 
 logger = logging.getLogger(__name__)
 
 FALLBACKS = ("zeros", "replicate")
 DEFAULTS: dict[str, Any] = {"fallback": "zeros", "length_aware": False}
 REGISTRY: dict[type, type] = {}
+REFLECTION_PADS = (torch.nn.ReflectionPad1d, torch.nn.ReflectionPad2d, torch.nn.ReflectionPad3d)
 
 T = TypeVar("T")
 
@@ -64,8 +68,8 @@ def drop_in(cls: type[T]) -> type[T]:
     """
     stock: Any = cls.__bases__[-1]
     REGISTRY[stock] = cls
-    if hasattr(stock, "forward"):  # TorchScript cannot compile super().forward.
-        cls._stock_forward = stock.forward  # type: ignore[attr-defined]
+    if hasattr(stock, "forward"):
+        cls._stock_forward = _renamed(stock.forward, "_stock_forward")  # type: ignore[attr-defined]
     if "__init__" not in vars(cls):
 
         def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -80,6 +84,15 @@ def drop_in(cls: type[T]) -> type[T]:
         vars(__init__)["__signature__"] = signature
         cls.__init__ = __init__  # type: ignore[method-assign]
     return cls
+
+
+def _renamed(function: Any, name: str) -> Any:
+    """TorchScript cannot compile ``super().forward``, but it can compile a copy by another name."""
+    twin = FunctionType(
+        function.__code__, function.__globals__, name, function.__defaults__, function.__closure__
+    )
+    twin.__kwdefaults__, twin.__annotations__ = function.__kwdefaults__, function.__annotations__
+    return twin
 
 
 @dataclass
@@ -161,8 +174,12 @@ def _check_options(options: dict[str, Any]) -> None:
 def apply_options(model: Any, options: dict[str, Any], defaults: dict[str, Any] = DEFAULTS) -> None:
     """Swap classes. Where ``options`` is silent, robust layers keep their setting and new ones get
     ``defaults``."""
+    parts = list(_walk(model, "", set()))
+    for kind in {type(part) for _, part in parts}:  # Before anything is changed.
+        for stock in filter(REGISTRY.__contains__, kind.__mro__):
+            check_class(stock, REGISTRY[stock])
     said: set[str] = set()
-    for path, part in _walk(model, "", set()):
+    for path, part in parts:
         if type(part) in REGISTRY:
             part.__class__ = REGISTRY[type(part)]
         if isinstance(part, Robust):
@@ -194,9 +211,6 @@ def _walk(part: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
 
 def _is_at_risk(part: Any) -> bool:
     return (
-        isinstance(part, (torch.jit.ScriptModule, *REGISTRY))
+        isinstance(part, (torch.jit.ScriptModule, *REFLECTION_PADS, *REGISTRY))
         or getattr(part, "padding_mode", None) == "reflect"
     )
-
-
-_apply = apply_options

@@ -1,7 +1,7 @@
 """Carry exact frame counts through a chain of layers whose time axis is 1.
 
-A layer takes part by duck typing. If its ``length_aware`` is true, it is called with ``num_frames``.
-If it changes the number of frames, ``output_frames(num_frames)`` says how.
+A layer takes part by duck typing. If its ``length_aware`` is true, it is called with
+``num_frames``. If it changes the number of frames, ``output_frames(num_frames)`` says how.
 """
 
 from collections.abc import Callable, Iterable
@@ -11,7 +11,8 @@ import torch
 from speechbrain.nnet import containers
 from torch import Tensor
 
-from robust_sb.lengths import is_capturing, to_lengths
+from robust_sb.conversion import Robust
+from robust_sb.lengths import frame_mask, is_capturing, to_lengths
 
 LENGTHS_ARGUMENTS = ("lengths", "wav_lens", "lens")
 
@@ -35,8 +36,7 @@ def follow(layer: Any, x: Tensor, num_frames: Tensor) -> tuple[Tensor, Tensor]:
             f"Cannot follow lengths through {type(layer).__name__}, whose time axis is not 1. "
             "Build it with skip_transpose=False, or pass it the lengths yourself."
         )
-    aware = getattr(layer, "length_aware", False)
-    y = layer(x, **({"num_frames": num_frames} if aware else _lengths_for(layer, x, num_frames)))
+    y = layer(x, **_lengths_for(layer, x, num_frames))
     y = y[0] if isinstance(y, tuple) else y
     if not is_capturing():
         _check_followed(layer, x, y)
@@ -68,8 +68,14 @@ def _links(layer: Any) -> list[Any] | None:
 
 
 def _lengths_for(layer: Any, x: Tensor, num_frames: Tensor) -> dict[str, Tensor]:
+    """The keyword by which ``layer`` takes lengths, in the form that it takes them."""
     code = getattr(getattr(type(layer), "forward", None), "__code__", None)
     arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if code else ()
+    if getattr(layer, "length_aware", False):
+        if "num_frames" in arguments or not isinstance(layer, Robust):  # A wrapper, for one.
+            return {"num_frames": num_frames}
+        if "src_key_padding_mask" in arguments:
+            return {"src_key_padding_mask": ~frame_mask(num_frames, x.size(1))}
     for name in LENGTHS_ARGUMENTS:
         if name in arguments:
             return {name: to_lengths(num_frames, x.size(1))}

@@ -41,7 +41,8 @@ class Layer(Robust):
 
     def forward_with_lengths(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """Return the output and its relative lengths, which round to exact frame counts."""
-        y, num_frames = follow(self, x, to_num_frames(lengths, x.size(1), x.size(0)))
+        num_frames = to_num_frames(lengths, x.size(1), x.size(0))
+        y, num_frames = follow(self, x, num_frames)
         return y, to_lengths(num_frames, y.size(1))
 
     def _forward_frames(self, x: Tensor, num_frames: Tensor) -> Tensor:

@@ -162,8 +162,10 @@ def pad(
 def _pad_axis(x: Tensor, dim: int, left: int, right: int, mode: str) -> Tensor:
     if left == 0 and right == 0:
         return x
-    # torch's non-constant modes want amounts for every axis after the second.
-    amounts = [left, right] + [0, 0] * (x.dim() - 3)
-    if dim == x.dim() - 1:
-        return F.pad(x, amounts, mode)
-    return F.pad(x.transpose(dim, -1), amounts, mode).transpose(dim, -1)
+    if mode == "constant":
+        return F.pad(x, [0, 0] * (x.dim() - dim - 1) + [left, right])
+    if dim == x.dim() - 1:  # torch's other modes want amounts for every axis after the second.
+        return F.pad(x, [left, right] + [0, 0] * (x.dim() - 3), mode)
+    # They cannot pad an inner axis, so pad its positions and copy the frames in their own layout.
+    positions = torch.arange(x.size(dim), dtype=torch.float32, device=x.device).unsqueeze(0)
+    return x.index_select(dim, F.pad(positions, [left, right], mode)[0].long())

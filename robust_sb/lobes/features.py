@@ -15,23 +15,27 @@ class _Extractor(Layer):
         compute_STFT: Any
 
     def forward(
-        self, wav: Tensor, lengths: Tensor | None = None, num_frames: Tensor | None = None
+        self,
+        wav: Tensor,
+        lengths: Tensor | None = None,
+        num_frames: Tensor | None = None,
+        **kwargs: Any,
     ) -> Tensor:
         """As stock. If ``length_aware``, ``lengths`` or sample counts end each row."""
-        return super().forward(wav, lengths, num_frames)
-
-    def output_frames(self, num_frames: Tensor) -> Tensor:
-        """How many frames rows of ``num_frames`` samples give."""
-        return self.compute_STFT.output_frames(num_frames)
-
-    def _forward_frames(self, x: Tensor, num_frames: Tensor) -> Tensor:
-        frames = self.output_frames(num_frames)
+        num_samples = self._frames(wav, lengths, num_frames)
+        if num_samples is None:
+            return self._stock_forward(wav, **kwargs)
+        frames = self.output_frames(num_samples)
         steps = {
             name: bind(getattr(self, name), frames)
             for name in ("compute_fbanks", "compute_deltas", "context_window")
         }
-        proxy = Proxy(self, compute_STFT=bind(self.compute_STFT, num_frames), **steps)
-        return type(self)._stock_forward(proxy, x)
+        proxy = Proxy(self, compute_STFT=bind(self.compute_STFT, num_samples), **steps)
+        return type(self)._stock_forward(proxy, wav, **kwargs)
+
+    def output_frames(self, num_frames: Tensor) -> Tensor:
+        """How many frames rows of ``num_frames`` samples give."""
+        return self.compute_STFT.output_frames(num_frames)
 
 
 @drop_in

@@ -5,12 +5,16 @@ that is too short for ``padding_mode`` or for one window. With ``length_aware``,
 ``num_frames`` given to ``forward`` make each row be padded at its own end.
 """
 
+from typing import TYPE_CHECKING
+
 import torch
 from speechbrain.nnet import CNN as stock
 from torch import Tensor
 
 from robust_sb.conversion import drop_in
 from robust_sb.following import follow_all, output_frames
+from robust_sb.kernels.convolution import conv2d, depthwise
+from robust_sb.kernels.dispatch import can_replace, is_depthwise
 from robust_sb.layer import Layer
 from robust_sb.nnet._convolution import Convolution, Convolution2d
 from robust_sb.padding import Geometry, conv_geometry
@@ -41,11 +45,16 @@ class Conv1d(Convolution, stock.Conv1d):
         )
         return Geometry(g.left, g.right, g.window - self._inner_padding, g.stride, g.mode)
 
-    def forward(
-        self, x: Tensor, lengths: Tensor | None = None, num_frames: Tensor | None = None
-    ) -> Tensor:
-        """As stock. If ``length_aware``, relative ``lengths`` or ``num_frames`` end each row."""
-        x = self._pad(x, self._frames(x, lengths, num_frames))
+    def _is_tuned_for(self, x: Tensor) -> bool:
+        conv = self.conv
+        time_major = not self.skip_transpose and not self.unsqueeze
+        return time_major and can_replace(conv, x) and is_depthwise(conv)
+
+    def _convolve_tuned(self, x: Tensor, num_frames: Tensor | None) -> Tensor:
+        conv = self.conv
+        return depthwise(self._pad(x, num_frames), conv.weight, conv.bias, conv.padding[0])
+
+    def _convolve(self, x: Tensor) -> Tensor:
         if self.unsqueeze:
             y = self.conv(x.unsqueeze(1)).squeeze(1)
         else:
@@ -64,11 +73,17 @@ class Conv2d(Convolution2d, stock.Conv2d):
     torch.Size([2, 1, 40, 8])
     """
 
-    def forward(
-        self, x: Tensor, lengths: Tensor | None = None, num_frames: Tensor | None = None
-    ) -> Tensor:
-        """As stock. If ``length_aware``, relative ``lengths`` or ``num_frames`` end each row."""
-        x = self._pad(x, self._frames(x, lengths, num_frames))
+    def _is_tuned_for(self, x: Tensor) -> bool:
+        plain = self.skip_transpose or self.max_norm is not None
+        return not plain and x.dim() == 4 - self.unsqueeze and can_replace(self.conv, x)
+
+    def _convolve_tuned(self, x: Tensor, num_frames: Tensor | None) -> Tensor:
+        x = self._pad(x, num_frames)
+        if self.unsqueeze:
+            return conv2d(x.unsqueeze(3), self.conv, self.swap).squeeze(3)
+        return conv2d(x, self.conv, self.swap)
+
+    def _convolve(self, x: Tensor) -> Tensor:
         if self.max_norm is not None:
             weight = self.conv.weight
             weight.data = weight.data.renorm(2, 0, self.max_norm)
@@ -88,8 +103,9 @@ class SincConv(Convolution, stock.SincConv):
 
 
 class _Separable(Layer):
-    depthwise: torch.nn.Module
-    pointwise: torch.nn.Module
+    if TYPE_CHECKING:
+        depthwise: torch.nn.Module
+        pointwise: torch.nn.Module
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
         """How many frames rows of ``num_frames`` give."""

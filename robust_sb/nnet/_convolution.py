@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from robust_sb.layer import Layer
+from robust_sb.lengths import is_capturing
 from robust_sb.padding import Geometry, conv_geometry, frames_after, frames_for_stock, pad
 from robust_sb.proxy import Proxy
 
 
 class Convolution(Layer):
-    """Pads the time axis itself, then runs stock's ``forward`` with ``padding="valid"``."""
+    """Picks the route: a tuned kernel, stock's ``forward``, or our padding and then stock's sum."""
 
     if TYPE_CHECKING:  # TorchScript would take these for the attributes' types.
         padding: str
@@ -24,8 +25,13 @@ class Convolution(Layer):
         self, x: Tensor, lengths: Tensor | None = None, num_frames: Tensor | None = None
     ) -> Tensor:
         """As stock. If ``length_aware``, relative ``lengths`` or ``num_frames`` end each row."""
-        x = self._pad(x, self._frames(x, lengths, num_frames))
-        return type(self)._stock_forward(Proxy(self, padding="valid"), x)
+        num_frames = self._frames(x, lengths, num_frames)
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if self._is_tuned_for(x):
+                return self._convolve_tuned(x, num_frames)
+        if num_frames is None and self._stock_can_pad(x):
+            return self._stock_forward(x)
+        return self._convolve(self._pad(x, num_frames))
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
         """How many frames rows of ``num_frames`` give."""
@@ -35,6 +41,24 @@ class Convolution(Layer):
         return conv_geometry(
             self.padding, self.padding_mode, self.kernel_size, self.stride, self.dilation
         )
+
+    def _is_tuned_for(self, x: Tensor) -> bool:
+        return False
+
+    def _convolve_tuned(self, x: Tensor, num_frames: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+    def _convolve(self, padded: Tensor) -> Tensor:
+        return type(self)._stock_forward(Proxy(self, padding="valid"), padded)
+
+    def _stock_can_pad(self, x: Tensor) -> bool:
+        return self._stock_can_pad_axis(x.size(self._time_dim), self._geometry())
+
+    def _stock_can_pad_axis(self, size: int, geometry: Geometry) -> bool:
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if is_capturing():
+                return False
+        return self.padding_mode != "zeros" and size >= frames_for_stock(geometry)
 
     def _pad(self, x: Tensor, num_frames: Tensor | None) -> Tensor:
         geometry = self._geometry()
@@ -73,6 +97,11 @@ class Convolution2d(Convolution):
             left = 0 if i else (kernel - 1) * self.dilation[1]
             return Geometry(left, 0, g.window, g.stride, g.mode)
         return g
+
+    def _stock_can_pad(self, x: Tensor) -> bool:
+        time, other = self._geometry(), self._axis_geometry(1 - self._time_entry)
+        fits = self._stock_can_pad_axis(x.size(self._time_dim), time)
+        return fits and self._stock_can_pad_axis(x.size(self._frequency_dim), other)
 
     def _pad(self, x: Tensor, num_frames: Tensor | None) -> Tensor:
         time, other = self._geometry(), self._axis_geometry(1 - self._time_entry)

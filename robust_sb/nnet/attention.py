@@ -1,6 +1,6 @@
 """Attention that stays finite when a query has nothing to attend to.
 
-``RelPosMHAXL``, ``RoPEMHA`` and ``HyperMixing`` already do, and have no class here.
+``RelPosMHAXL``, ``RoPEMHA`` and ``HyperMixing`` already do. The first is here for export alone.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -57,10 +57,36 @@ class MultiheadAttention(Robust, stock.MultiheadAttention):
         )
         if blind is None:
             return result
+        output, *weights = result if return_attn_weights else [result]
         blind = blind.unsqueeze(-1)
-        if isinstance(result, tuple):
-            return tuple(part if part is None else torch.where(blind, 0, part) for part in result)
-        return torch.where(blind, 0, result)
+        # A clone keeps the memory layout, and with it the dropout mask that a seed gives next.
+        output = output.clone().masked_fill_(blind, 0)
+        return (output, weights[0].masked_fill(blind, 0)) if weights else output
+
+
+@drop_in
+class RelPosEncXL(Robust, stock.RelPosEncXL):
+    """Stock's, in a form that ``torch.export`` can keep valid down to one frame."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        """As stock."""
+        if not torch.compiler.is_compiling():
+            return super().forward(x)
+        # Stock cuts a piece of time - 1 frames, and export would then rule out a time of 1 or 2.
+        return super().forward(x.new_empty(1, x.size(1) + 2, x.size(2)))[:, 2:-2]
+
+
+@drop_in
+class RelPosMHAXL(Robust, stock.RelPosMHAXL):
+    """Stock's, in a form that ``torch.export`` can keep valid down to one frame."""
+
+    def rel_shift(self, x: Tensor) -> Tensor:
+        """Turn scores by relative position into scores by key."""
+        if not torch.compiler.is_compiling():
+            return super().rel_shift(x)
+        queries = torch.arange(x.size(2), device=x.device)  # Stock's views would bind the length.
+        index = queries + (x.size(2) - 1 - queries).unsqueeze(1)
+        return x.gather(3, index.expand(x.size(0), x.size(1), -1, -1))
 
 
 class _DecoderAttention(Robust):

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from robust_sb.conversion import drop_in
 from robust_sb.following import followed, output_frames
+from robust_sb.lengths import full_frames, is_capturing
 from robust_sb.nnet.containers import BuiltByRunning, Chain
 from robust_sb.nnet.pooling import masked_mean
 from robust_sb.proxy import Proxy, bind
@@ -13,6 +14,13 @@ from robust_sb.proxy import Proxy, bind
 @drop_in
 class SEmodule(BuiltByRunning, stock.SEmodule):
     """Squeeze and excitation. If ``length_aware``, it averages each row's own frames."""
+
+    def _frames(
+        self, x: Tensor, lengths: Tensor | None, num_frames: Tensor | None
+    ) -> Tensor | None:
+        num_frames = super()._frames(x, lengths, num_frames)
+        # Stock's adaptive pooling would rule out one frame in an exported graph.
+        return full_frames(x, 1) if num_frames is None and is_capturing() else num_frames
 
     def _forward_frames(self, x: Tensor, num_frames: Tensor) -> Tensor:
         conv = followed(self.conv, num_frames)

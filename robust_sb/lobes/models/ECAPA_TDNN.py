@@ -6,7 +6,7 @@ from torch import Tensor
 
 from robust_sb.conversion import drop_in
 from robust_sb.layer import Composite, Layer
-from robust_sb.lengths import fill_padding, inside_lengths
+from robust_sb.lengths import fill_padding, frame_mask, full_frames, is_capturing
 from robust_sb.nnet import CNN, normalization
 
 
@@ -48,21 +48,45 @@ class _Masking(_ChannelsFirst):
         """As stock, but an empty row counts as one frame, and ``length_aware`` rounds lengths."""
         self._require_frames(x)
         num_frames = self._frames(x, lengths, num_frames)
-        if num_frames is not None:
-            x, lengths = fill_padding(x, num_frames, 2), inside_lengths(num_frames, x.size(2))
-        if lengths is not None:
-            lengths = lengths.clamp(min=0.5 / x.size(2))
-        return self._stock_forward(x, lengths)
+        if num_frames is None:
+            if not is_capturing():  # Stock's mask would fix the batch size in an exported graph.
+                floor = 0.5 / x.size(2)
+                return self._stock_forward(x, lengths if lengths is None else lengths.clamp(floor))
+            num_frames = full_frames(x, 2) if lengths is None else (lengths * x.size(2)).ceil()
+        else:
+            x = fill_padding(x, num_frames, 2)
+        own = frame_mask(num_frames.clamp(min=1), x.size(2)).unsqueeze(1)
+        return self._forward_masked(x, own, own / own.sum(2, keepdim=True))
+
+    def _forward_masked(self, x: Tensor, own: Tensor, even: Tensor) -> Tensor:
+        """``own`` marks each row's frames, and ``even`` weighs them equally."""
+        raise NotImplementedError
 
 
 @drop_in
 class SEBlock(_Masking, stock.SEBlock):
     """Squeeze and excitation, finite on an empty row."""
 
+    def _forward_masked(self, x: Tensor, own: Tensor, even: Tensor) -> Tensor:
+        summary = (x * even).sum(2, keepdim=True).to(x.dtype)
+        return x * self.sigmoid(self.conv2(self.relu(self.conv1(summary))))
+
 
 @drop_in
 class AttentiveStatisticsPooling(_Masking, stock.AttentiveStatisticsPooling):
     """Attention-weighted mean and deviation, finite on an empty row."""
+
+    def _forward_masked(self, x: Tensor, own: Tensor, even: Tensor) -> Tensor:
+        seen = x
+        if self.global_context:
+            seen = torch.cat([x, self._moments(x, even).expand(-1, -1, x.size(2))], dim=1)
+        scores = self.conv(self.tanh(self.tdnn(seen)))
+        return self._moments(x, torch.where(own, scores, float("-inf")).softmax(2))
+
+    def _moments(self, x: Tensor, weights: Tensor) -> Tensor:
+        mean = (x * weights).sum(2, keepdim=True)
+        variance = ((x - mean).square() * weights).sum(2, keepdim=True)
+        return torch.cat([mean, variance.clamp(min=self.eps).sqrt()], dim=1).to(x.dtype)
 
 
 class _TakesLengths(Composite):

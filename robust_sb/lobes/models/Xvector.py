@@ -2,11 +2,13 @@
 
 import torch
 from speechbrain.lobes.models import Xvector as stock
+from speechbrain.nnet.pooling import StatisticsPooling
 from torch import Tensor
 
 from robust_sb.conversion import drop_in
 from robust_sb.following import follow_all
 from robust_sb.layer import Layer
+from robust_sb.lengths import is_capturing
 
 
 @drop_in
@@ -18,9 +20,15 @@ class Xvector(Layer, stock.Xvector):
     ) -> Tensor:
         """As stock. If ``length_aware``, the convolutions end at each row's end too."""
         num_frames = self._frames(x, lens, num_frames)
-        if num_frames is None:
+        if num_frames is not None:
+            return follow_all(self.blocks, x, num_frames)[0]
+        if not is_capturing():
             return self._stock_forward(x, lens)
-        return follow_all(self.blocks, x, num_frames)[0]
+        for (
+            layer
+        ) in self.blocks:  # Stock finds the pooling by catching errors, which export cannot.
+            x = layer(x, lens) if isinstance(layer, StatisticsPooling) else layer(x)
+        return x
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
         """One embedding for each row."""

@@ -1,6 +1,7 @@
 """Complex convolutions that run on any number of frames."""
 
 from speechbrain.nnet.complex_networks import c_CNN as stock
+from torch import Tensor
 
 from robust_sb.conversion import drop_in
 from robust_sb.nnet._convolution import Convolution, Convolution2d
@@ -14,3 +15,15 @@ class CConv1d(Convolution, stock.CConv1d):
 @drop_in
 class CConv2d(Convolution2d, stock.CConv2d):
     """Stock's, with the ``fallback`` and ``length_aware`` of ``Conv2d``."""
+
+    def forward(  # type: ignore[override]
+        self,
+        x: Tensor,
+        init_params: bool = False,
+        lengths: Tensor | None = None,
+        num_frames: Tensor | None = None,
+    ) -> Tensor:
+        """As stock. If ``length_aware``, relative ``lengths`` or ``num_frames`` end each row."""
+        if init_params:
+            return self._stock_forward(x, init_params)
+        return super().forward(x, lengths, num_frames)

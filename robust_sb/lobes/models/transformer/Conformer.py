@@ -6,6 +6,8 @@ from speechbrain.lobes.models.transformer import Conformer as stock
 from torch import Tensor
 
 from robust_sb.conversion import Robust, drop_in
+from robust_sb.kernels.convolution import depthwise
+from robust_sb.kernels.dispatch import can_replace, is_depthwise
 from robust_sb.layer import Layer
 from robust_sb.lengths import fill_padding, mask_to_num_frames
 from robust_sb.lobes.models.transformer._encoder_layer import EncoderLayer
@@ -17,18 +19,24 @@ class ConvolutionModule(Layer, stock.ConvolutionModule):
     """Stock's. If ``length_aware``, it masks before the depthwise convolution as well as after."""
 
     def forward(  # type: ignore[override]
-        self, x: Tensor, mask: Tensor | None = None, *args: Any, **kwargs: Any
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        dynchunktrain_config: Any = None,
     ) -> Tensor:
         """As stock."""
         self._require_frames(x)
-        module: Any = self
+        steps: dict[str, Any] = {}
         if mask is not None and self.length_aware:
-            num_frames = mask_to_num_frames(mask.flatten(1))
+            true_is_padding = getattr(self, "masked_false_or_true", True)  # SummaryMixing's switch.
+            num_frames = mask_to_num_frames(mask.flatten(1), true_is_padding)
             x = fill_padding(x, num_frames)
-            module = Proxy(
-                self, bottleneck=lambda y: fill_padding(self.bottleneck(y), num_frames, 2)
-            )
-        return stock.ConvolutionModule.forward(module, x, mask, *args, **kwargs)
+            steps["bottleneck"] = lambda y: fill_padding(self.bottleneck(y), num_frames, 2)
+        conv = self.conv
+        if dynchunktrain_config is None and can_replace(conv, x, 1) and is_depthwise(conv):
+            steps["conv"] = lambda y: depthwise(y.mT, conv.weight, conv.bias, conv.padding[0]).mT
+        module = Proxy(self, **steps) if steps else self
+        return stock.ConvolutionModule.forward(module, x, mask, dynchunktrain_config)
 
 
 @drop_in

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from robust_sb.conversion import Robust, drop_in
 from robust_sb.layer import Layer
-from robust_sb.lengths import fill_padding, to_lengths
+from robust_sb.lengths import fill_padding, frame_mask, is_capturing, to_lengths, to_num_frames
+from robust_sb.proxy import Proxy
 
 
 @drop_in
@@ -20,9 +21,7 @@ class TransformerASR(Layer, stock.TransformerASR):
 
     Example
     -------
-    >>> model = TransformerASR(
-    ...     10, 8, 16, 2, 1, 1, 32, encoder_module="branchformer", csgu_linear_units=32, causal=False
-    ... )
+    >>> model = TransformerASR(10, 8, 16, 2, 1, 1, encoder_module="branchformer", causal=False)
     >>> model.encode(torch.rand(12, 13, 8), torch.ones(12)).shape
     torch.Size([12, 13, 16])
     """
@@ -36,12 +35,15 @@ class TransformerASR(Layer, stock.TransformerASR):
         **kwargs: Any,
     ) -> Any:
         """As stock."""
-        run = stock.TransformerASR.forward
-        return run(self, self._clear_padding(src, wav_len), tgt, wav_len, *args, **kwargs)
+        model, src, wav_len = self._ready(src, wav_len)
+        return stock.TransformerASR.forward(model, src, tgt, wav_len, *args, **kwargs)
 
     def encode(self, src: Tensor, wav_len: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
         """As stock."""
-        return super().encode(self._clear_padding(src, wav_len), wav_len, *args, **kwargs)
+        if hasattr(self, "masked_false_or_true") and len(args) < 3:
+            # The SummaryMixing fork's encode otherwise inverts the mask that its layers expect.
+            kwargs.setdefault("masked_false_or_true", self.masked_false_or_true)
+        return stock.TransformerASR.encode(*self._ready(src, wav_len), *args, **kwargs)
 
     def decode(self, tgt: Tensor, encoder_out: Tensor, enc_len: Tensor | None = None) -> Any:
         """As stock, also when no row fills the batch."""
@@ -54,10 +56,25 @@ class TransformerASR(Layer, stock.TransformerASR):
         prediction, attention = super().decode(tgt, encoder_out[:, : int(enc_len.max())], enc_len)
         return prediction, torch.nn.functional.pad(attention, (0, size - attention.size(-1)))
 
-    def _clear_padding(self, src: Tensor, wav_len: Tensor | None) -> Tensor:
+    def _ready(self, src: Tensor, wav_len: Tensor | None) -> tuple[Any, Tensor, Tensor | None]:
+        """The model, input and lengths on which to run stock's method."""
         self._require_frames(src)
         num_frames = self._frames(src, wav_len, None)
-        return src if num_frames is None else fill_padding(src, num_frames)
+        if num_frames is not None:
+            src = fill_padding(src, num_frames)
+        if wav_len is None or not is_capturing() or hasattr(self, "masked_false_or_true"):
+            return self, src, wav_len
+
+        # Stock's mask would fix the batch size in an exported graph, so hand on one of our own.
+        mask = ~frame_mask(to_num_frames(wav_len, src.size(1), src.size(0)), src.size(1))
+
+        def encoder(**inputs: Any) -> Any:
+            return self.encoder(**{**inputs, "src_key_padding_mask": mask})
+
+        def decoder(**inputs: Any) -> Any:
+            return self.decoder(**{**inputs, "memory_key_padding_mask": mask})
+
+        return Proxy(self, encoder=encoder, decoder=decoder), src, None
 
 
 @drop_in

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
+DEVICE ?= cpu
+BIN := .venv/bin
+
+.PHONY: demo test test-oldest bench
+
+demo: .venv/installed
+	$(BIN)/python recipes/ASR/train.py recipes/ASR/hparams/demo.yaml
+
+test: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal --device $(DEVICE)
+
+test-oldest: .venv-oldest/installed
+	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest -q -n 2 --dist worksteal --device $(DEVICE)
+
+bench: .venv/installed
+	$(BIN)/python -m benchmarks.layers --device $(DEVICE)
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+# SpeechBrain 1.0.0 imports requests without declaring it, and predates huggingface_hub 1.
+.venv-oldest/installed: pyproject.toml
+	$(OLDEST_PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet --editable ".[test]" \
+		speechbrain==1.0.0 torch==2.6.0 torchaudio==2.6.0 \
+		requests "huggingface_hub<1"
+	touch $@

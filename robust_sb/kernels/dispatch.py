@@ -1,0 +1,50 @@
+"""When a tuned kernel may stand in for a module's own ``forward``."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules import module as torch_module
+
+from robust_sb.lengths import is_capturing
+
+MIN_ELEMENTS = 1 << 15  # For a lone convolution on less input, the extra calls outweigh the gain.
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def is_watched(module: torch.nn.Module) -> bool:
+    """Whether a hook, or a ``forward`` set on the instance, expects ``module`` to be called."""
+    state = vars(module)
+    return "forward" in state or any(
+        state[hooks] or getattr(torch_module, "_global" + hooks) for hooks in HOOKS
+    )
+
+
+def can_replace(conv: Any, x: Tensor, min_elements: int = MIN_ELEMENTS) -> bool:
+    """Whether a kernel of ours may stand in for a call of torch's ``conv``, and is faster."""
+    return (
+        not is_capturing()
+        and type(x) is Tensor
+        and x.is_cpu
+        and x.dtype == torch.float32
+        and x.numel() >= min_elements
+        and type(conv).forward in (torch.nn.Conv1d.forward, torch.nn.Conv2d.forward)
+        and conv.padding_mode == "zeros"
+        and not is_watched(conv)
+        and not torch.is_autocast_enabled("cpu")
+        and torch.backends.mkldnn.is_available()
+        and bool(torch.backends.mkldnn.enabled)
+        and not torch._C._are_functorch_transforms_active()
+        and torch.autograd.forward_ad._current_level < 0
+    )
+
+
+def is_depthwise(conv: Any) -> bool:
+    """Whether ``conv`` is a ``Conv1d`` that ``depthwise`` computes."""
+    return (
+        getattr(conv, "stride", None) == getattr(conv, "dilation", None) == (1,)
+        and conv.in_channels == conv.out_channels == conv.groups >= 16
+        and conv.kernel_size[0] > 1
+        and isinstance(conv.padding, tuple)
+        and conv.padding[0] < conv.kernel_size[0]
+    )

@@ -1,0 +1,192 @@
+"""The gating unit's norm, padding, convolution and product, a cache-sized block at a time.
+
+Only the result is allocated at full size, and padding frames are skipped.
+"""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from robust_sb.kernels.convolution import correlate, depthwise, weight_gradient
+from robust_sb.lengths import fill_padding
+from robust_sb.padding import Geometry, pad, source_frames
+
+BLOCK_ELEMENTS = 1 << 19  # Smaller blocks spend their time preparing the kernel anew for each.
+
+
+class Block(NamedTuple):
+    """A rectangle of the output. Its index tensors count frames through the flattened batch."""
+
+    where: tuple[slice, slice]  # Its rows and frames.
+    sources: Tensor | slice  # The input frames that it reads, each once.
+    padded: Tensor  # For each frame under the kernel, its place among the sources.
+    zeros: Tensor | None  # The frames under the kernel that are zero instead.
+    unused: Tensor | None  # The block's frames that lie past their row's end.
+
+
+class Job(NamedTuple):
+    """All that one call needs besides the tensors that it differentiates."""
+
+    counts: tuple[int, ...]
+    geometry: Geometry
+    fallback: str
+    eps: float
+
+
+def gate(
+    x: Tensor,
+    weights: tuple[Tensor, ...],
+    eps: float,
+    geometry: Geometry,
+    fallback: str,
+    num_frames: Tensor | None = None,
+) -> Tensor:
+    """Multiply the first half of the channels by the normalised and convolved second half.
+
+    ``weights`` are the norm's weight and bias, then the convolution's. ``geometry`` must keep the
+    number of frames. The result is zero past each row's end.
+    """
+    size = x.size(1)
+    counts = [size] * len(x) if num_frames is None else [min(n, size) for n in num_frames.tolist()]
+    job = Job(tuple(counts), geometry, fallback, eps)
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *weights)):
+        return _Gate.apply(job, x.contiguous(), *weights)
+    return _forward(job, (x.contiguous(), *weights))
+
+
+def _positions(flags: np.ndarray) -> Tensor | None:
+    return torch.from_numpy(np.flatnonzero(flags)) if flags.any() else None
+
+
+@lru_cache(maxsize=16)  # Every layer of an encoder asks for the same plan.
+def _plan(job: Job, size: int, channels: int) -> tuple[list[Block], Tensor | None]:
+    """The blocks, and all the frames that lie past their row's end."""
+    num_frames = torch.tensor(job.counts, device="cpu")
+    index, keep = (t.numpy() for t in source_frames(num_frames, size, job.geometry, job.fallback))
+    counts = num_frames.numpy()[:, None]
+    index, past_end = index + np.arange(len(counts))[:, None] * size, np.arange(size) >= counts
+    overlap = job.geometry.window - 1
+    budget = max(BLOCK_ELEMENTS // channels, 4 * overlap)
+    step = max(budget // size, 1)
+    blocks = []
+    for row in range(0, len(counts), step):
+        rows = slice(row, row + step)
+        longest = max(job.counts[rows])
+        pieces = max(round(longest / budget), 1)
+        for piece in range(pieces if longest else 0):
+            start, stop = piece * longest // pieces, (piece + 1) * longest // pieces
+            window, kept = (a[rows, start : stop + overlap].ravel() for a in (index, keep))
+            sources = np.unique(window[kept])  # So garbage in the padding is never read.
+            padded = np.searchsorted(sources, window) * kept
+            first, end = int(sources[0]), int(sources[-1]) + 1
+            blocks.append(
+                Block(
+                    (rows, slice(start, stop)),
+                    slice(first, end) if end - first == len(sources) else torch.from_numpy(sources),
+                    torch.from_numpy(padded),
+                    _positions(~kept),
+                    _positions(past_end[rows, start:stop]),
+                )
+            )
+    return blocks, _positions(past_end)
+
+
+def _zero(x: Tensor, frames: Tensor | None) -> Tensor:
+    if frames is not None:
+        x.view(-1, x.size(-1)).index_fill_(0, frames, 0)
+    return x
+
+
+def _read(frames: Tensor, sources: Tensor | slice) -> Tensor:
+    return (
+        frames[sources].contiguous()
+        if isinstance(sources, slice)
+        else frames.index_select(0, sources)
+    )
+
+
+def _forward(job: Job, inputs: tuple[Tensor, ...], saved: list[Tensor] | None = None) -> Tensor:
+    x, scale, shift, weight, bias = inputs
+    batch, size, channels = x.size(0), x.size(1), x.size(2) // 2
+    gates = x.view(batch * size, -1)[:, channels:]
+    blocks, past_end = _plan(job, size, channels)
+    y = x.new_empty(batch, size, channels)
+    for block in blocks:
+        content = x[(*block.where, slice(channels))]
+        raw = _read(gates, block.sources)
+        normed, mean, rstd = torch.native_layer_norm(raw, (channels,), scale, shift, job.eps)
+        padded = _zero(normed.index_select(0, block.padded), block.zeros)
+        padded = padded.view(content.size(0), -1, channels)
+        convolved = correlate(padded, weight, bias, 0)
+        torch.mul(convolved, content, out=y[block.where])
+        if saved is not None:
+            saved += mean, rstd, padded, convolved
+    return _zero(y, past_end)
+
+
+def _backward(job: Job, grad: Tensor, tensors: tuple[Tensor, ...]) -> list[Tensor | None]:
+    x, scale, shift, weight, bias, *saved = tensors
+    batch, size, channels = grad.shape
+    gates = x.view(batch * size, -1)[:, channels:]
+    blocks, past_end = _plan(job, size, channels)
+    grad_x = torch.empty_like(x)
+    grad_gates = grad_x.view(batch * size, -1)[:, channels:].zero_()
+    totals = [None if w is None else torch.zeros_like(w) for w in (scale, shift, weight, bias)]
+    flipped, wanted = weight.flip(2), [True, scale is not None, shift is not None]
+    for i, block in enumerate(blocks):
+        mean, rstd, padded, convolved = saved[4 * i : 4 * i + 4]
+        content, own_grad = (*block.where, slice(channels)), grad[block.where]
+        torch.mul(convolved, own_grad, out=grad_x[content])
+        grad_convolved = _zero((x[content] * own_grad).contiguous(), block.unused)
+        grad_padded = correlate(grad_convolved, flipped, None, weight.size(2) - 1)
+        grad_padded = _zero(grad_padded.reshape(-1, channels), block.zeros)
+        raw = _read(gates, block.sources)
+        grad_normed = torch.zeros_like(raw).index_add_(0, block.padded, grad_padded)
+        grad_raw, *parts = torch.ops.aten.native_layer_norm_backward.default(
+            grad_normed, raw, (channels,), mean, rstd, scale, shift, wanted
+        )
+        if isinstance(block.sources, slice):
+            grad_gates[block.sources].add_(grad_raw)
+        else:
+            grad_gates.index_add_(0, block.sources, grad_raw)
+        parts += weight_gradient(padded, grad_convolved, 0), grad_convolved.sum((0, 1))
+        for total, part in zip(totals, parts, strict=True):
+            if total is not None:
+                total.add_(part)
+    return [_zero(grad_x, past_end), *totals]
+
+
+def _unblocked(
+    job: Job, x: Tensor, scale: Tensor, shift: Tensor, weight: Tensor, bias: Tensor
+) -> Tensor:
+    """The same function in operators that autograd can follow, for higher derivatives."""
+    num_frames = torch.tensor(job.counts, device=x.device)
+    content, gates = fill_padding(x, num_frames).chunk(2, dim=-1)
+    normed = F.layer_norm(gates, gates.shape[-1:], scale, shift, job.eps)
+    return depthwise(pad(normed, 1, job.geometry, job.fallback, num_frames), weight, bias) * content
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, job: Job, *inputs: Tensor) -> Tensor:
+        saved: list[Tensor] = []
+        y = _forward(job, inputs, saved)
+        ctx.job = job
+        ctx.save_for_backward(*inputs, *saved)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        tensors, needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        with torch.autocast("cpu", enabled=False):
+            if not torch.is_grad_enabled():
+                return None, *_backward(ctx.job, grad, tensors)
+            inputs = tensors[: len(needs)]
+            wanted = [tensor for tensor, needed in zip(inputs, needs, strict=True) if needed]
+            y = _unblocked(ctx.job, *inputs)
+            grads = iter(torch.autograd.grad(y, wanted, grad, create_graph=True))
+        return None, *(next(grads) if needed else None for needed in needs)

@@ -1,0 +1,192 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from speechbrain.lobes.models.convolution import ConvolutionalSpatialGatingUnit
+from speechbrain.lobes.models.transformer.Conformer import ConvolutionModule
+from speechbrain.nnet.CNN import Conv1d, Conv2d
+from torch.autograd import gradcheck, gradgradcheck
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from robust_sb import convert
+from robust_sb.kernels import convolution, gating
+from robust_sb.padding import conv_geometry
+from robust_sb.testing import assert_batch_invariant
+from tests.draws import draws
+
+
+def units(width=64, **kwargs):
+    theirs = ConvolutionalSpatialGatingUnit(width, **kwargs)
+    for parameter in theirs.parameters():
+        parameter.data.normal_(std=0.5)
+    return theirs, convert(copy.deepcopy(theirs), length_aware=True)
+
+
+def results(model, x, *args):
+    torch.manual_seed(1)
+    x = x.clone().requires_grad_()
+    y = model(x, *args)
+    weights = torch.arange(y.numel()).view(y.shape).sin() + 0.5
+    return y, *torch.autograd.grad((y * weights).sum(), [x, *model.parameters()])
+
+
+def assert_within_rounding(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_close(
+            ours, theirs, rtol=0, atol=1e-5 * max(float(theirs.detach().abs().max()), 1e-3)
+        )
+
+
+def is_fused(y):
+    return "_Gate" in type(y.grad_fn).__name__
+
+
+@pytest.mark.parametrize("shape", [(12, 16), (5, 100), (1, 600)])
+def test_full_width_gating_unit_is_within_rounding_of_stock(shape):
+    (theirs, ours), x = units(3072), torch.randn(*shape, 3072)
+    found = results(ours, x)
+    assert is_fused(found[0])
+    assert_within_rounding(found, results(theirs, x))
+    with torch.inference_mode():
+        assert torch.equal(ours(x), found[0])
+
+
+@draws(
+    60,
+    counts=lambda rng: rng.choices([0, 1, 2, 15, 16, *range(3, 70, 9)], k=rng.randint(1, 5)),
+    kernel=[3, 7, 31],
+    fallback=["zeros", "replicate"],
+    block=[1, 3000, 1 << 19],
+)
+def test_any_blocking_gives_the_plain_paths_results_under_nan_padding(
+    counts, kernel, fallback, block
+):
+    ours = convert(units(kernel_size=kernel)[1], fallback, length_aware=True)
+    counts, size = torch.tensor(counts), max(*counts, 1)
+    x = torch.randn(len(counts), size, 64)
+    x[torch.arange(size) >= counts.unsqueeze(1)] = float("nan")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gating, "BLOCK_ELEMENTS", block)
+        patch.setattr(convolution, "BLOCK_ELEMENTS", block)
+        gating._plan.cache_clear()
+        found = results(ours, x, counts / size)
+        patch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+        expected = results(ours, x, counts / size)
+    assert is_fused(found[0])
+    assert not is_fused(expected[0])
+    assert_within_rounding(found, expected)
+
+
+def doubles(*shapes):
+    return [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+
+
+@pytest.mark.parametrize("check", [gradcheck, gradgradcheck])
+@pytest.mark.parametrize("padding", [0, 2, 4])
+def test_depthwise_derivatives_match_finite_differences(check, padding):
+    assert check(convolution.depthwise, (*doubles((2, 7, 3), (3, 1, 5), (3,)), padding))
+
+
+@pytest.mark.parametrize("check", [gradcheck, gradgradcheck])
+def test_gating_derivatives_match_finite_differences(check):
+    geometry, counts = conv_geometry("same", "reflect", 5, 1, 1), torch.tensor([5, 3, 2, 0])
+    assert check(
+        lambda x, *weights: gating.gate(x, weights, 1e-5, geometry, "zeros", counts),
+        doubles((4, 5, 6), (3,), (3,), (3, 1, 5), (3,)),
+        fast_mode=True,
+    )
+
+
+def test_a_gradient_penalty_equals_stocks():
+    def penalty(model, x):
+        (first,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), list(model.parameters()))
+
+    (theirs, ours), x = units(), torch.randn(2, 20, 64, requires_grad=True)
+    assert_within_rounding(penalty(ours, x), penalty(theirs, x))
+
+
+def test_dropout_draws_stocks_mask_from_the_same_seed():
+    (theirs, ours), x = units(dropout=0.3), torch.randn(3, 20, 64)
+    assert_within_rounding(results(ours, x), results(theirs, x))
+
+
+@pytest.mark.parametrize(
+    "norm", [torch.nn.utils.weight_norm, torch.nn.utils.parametrizations.weight_norm]
+)
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_weight_norm_on_the_inner_convolution_is_applied(norm):
+    (theirs, ours), x = units(), torch.randn(3, 20, 64)
+    for unit in theirs, ours:
+        for parameter in norm(unit.conv.conv).parameters():
+            parameter.data.mul_(2)
+    assert_within_rounding(results(ours, x), results(theirs, x))
+
+
+@pytest.mark.parametrize(
+    "path", ["conv.conv", "conv", "norm", "norm.norm", "activation", "dropout"]
+)
+def test_a_hook_inside_the_unit_still_runs(path):
+    (theirs, ours), x = units(), torch.randn(30, 20, 64)
+    for unit in theirs, ours:
+        unit.get_submodule(path).register_forward_hook(lambda module, inputs, y: y * 2)
+    assert_within_rounding(results(ours, x), results(theirs, x))
+
+
+def test_autocast_gives_stocks_type_and_values():
+    (theirs, ours), x = units(), torch.randn(3, 20, 64)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(ours(x), theirs(x), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_function_transforms_and_forward_mode_take_the_plain_path():
+    (theirs, ours), x = units(), torch.randn(3, 20, 64)
+    assert_close(torch.vmap(ours)(x[None]), theirs(x)[None], rtol=1e-4, atol=1e-4)
+    dual = torch.autograd.forward_ad
+    with dual.dual_level():
+        x = dual.make_dual(x, torch.randn_like(x))
+        assert_close(dual.unpack_dual(ours(x)).tangent, dual.unpack_dual(theirs(x)).tangent)
+
+
+def test_tuned_unit_is_batch_invariant_under_checkpointing():
+    assert_batch_invariant(
+        units()[1],
+        torch.randn(3, 40, 64),
+        torch.tensor([1.0, 0.4, 0.1]),
+        run=lambda *call: checkpoint(*call, use_reentrant=False),
+        fill=float("nan"),
+    )
+
+
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (lambda s: Conv1d(64, 9, s, groups=64), (4, 600, 64)),
+        (lambda s: Conv1d(64, 5, s, groups=64, padding="causal", bias=False), (8, 70, 64)),
+        (lambda s: Conv1d(64, 5, s, groups=64, padding="valid", default_padding=1), (8, 70, 64)),
+        (lambda s: Conv2d(8, (3, 5), s, stride=(1, 2)), (8, 130, 80)),
+        (lambda s: Conv2d(1, (3, 5), s, swap=True), (8, 130, 80)),
+        (lambda s: Conv2d(8, (5, 3), s, dilation=(2, 1), groups=2), (8, 60, 20, 8)),
+        (
+            lambda s: Conv2d(8, (5, 3), s, stride=(2, 1), swap=True, padding="causal"),
+            (8, 60, 20, 8),
+        ),
+        (lambda s: ConvolutionModule(32), (3, 40, 32)),
+        (lambda s: ConvolutionModule(32, causal=True), (3, 40, 32)),
+    ],
+)
+def test_other_tuned_convolutions_are_within_rounding_of_stock(build, shape, monkeypatch):
+    theirs, x = build(shape), torch.randn(shape)
+    ours, expected = convert(copy.deepcopy(theirs)), results(theirs, x)
+    monkeypatch.setattr(ours.conv, "_conv_forward", None)  # The plain path would call it.
+    assert_within_rounding(results(ours, x), expected)
+
+
+def test_depthwise_output_may_be_changed_in_place():
+    x, weight = (t.float() for t in doubles((2, 9, 3), (3, 1, 5)))
+    y = convolution.depthwise(x, weight, None).relu_()
+    expected = F.conv1d(x.mT, weight, groups=3).mT.relu()
+    assert_close(torch.autograd.grad(y.sum(), x), torch.autograd.grad(expected.sum(), x))

@@ -1,0 +1,128 @@
+"""Every class against the promises: drop-in, any length, any batch, nothing silent."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import robust_sb
+from robust_sb.testing import assert_batch_invariant
+from tests.zoo import CASES, INVARIANT
+
+every_case = pytest.mark.parametrize("name", CASES)
+invariant_cases = pytest.mark.parametrize("name", INVARIANT)
+
+
+def output_and_gradients(case, model, x, lengths=None):
+    torch.manual_seed(1)  # The same dropout and pooling noise for both packages.
+    model.zero_grad()
+    x = x.clone().requires_grad_()
+    y = case.run(model, x, lengths)
+    (y * torch.linspace(-1, 2, y.numel(), device=y.device).view(y.shape)).sum().backward()
+    gradients = {key: p.grad for key, p in model.named_parameters() if p.grad is not None}
+    return {"output": y, **({} if x.grad is None else {"input": x.grad}), **gradients}
+
+
+def tolerance(name):
+    """Decibels run to 100, so float rounding is coarser there."""
+    return 1e-3 if name == "STFT" else 1e-4
+
+
+@every_case
+def test_same_seed_gives_stocks_weights_and_checkpoints_load_both_ways(name):
+    stock, ours = CASES[name].build("speechbrain"), CASES[name].build(length_aware=True)
+    assert isinstance(ours, type(stock))
+    assert type(ours).__name__ == type(stock).__name__
+    assert list(ours.state_dict()) == list(stock.state_dict())
+    assert_close(ours.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    stock.load_state_dict(ours.state_dict(), strict=True)
+    ours.load_state_dict(stock.state_dict(), strict=True)
+
+
+@every_case
+@pytest.mark.parametrize("training", [False, True])
+def test_defaults_give_stocks_outputs_and_gradients_on_long_input(name, training, device):
+    case = CASES[name]
+    stock, ours = (model.to(device).train(training) for model in case.pair())
+    x = case.input(3, case.sizes[0]).to(device)
+    expected = output_and_gradients(case, stock, x)
+    assert_close(output_and_gradients(case, ours, x), expected, rtol=1e-4, atol=1e-4)
+
+
+@every_case
+@pytest.mark.parametrize("fallback", ["zeros", "replicate"])
+def test_converted_model_trains_from_one_frame_up(name, fallback, device):
+    case = CASES[name]
+    model = robust_sb.convert(case.pair()[0], fallback).to(device).train()
+    for size in sorted(case.sizes)[:-2] if fallback == "zeros" else (1, 3):
+        for batch in (1, 2) if size == 1 else (1,):
+            results = output_and_gradients(case, model, case.input(batch, size).to(device))
+            assert all(value.isfinite().all() for value in results.values()), size
+    assert all(value.isfinite().all() for value in model.state_dict().values())
+
+
+@invariant_cases
+def test_rows_and_gradients_are_the_same_in_a_batch_with_nan_in_its_padding(name, device):
+    case = CASES[name]
+    _, model = case.pair(length_aware=True)
+    x, lengths = case.batch()
+    assert_batch_invariant(
+        model.to(device),
+        x.to(device),
+        lengths.to(device),
+        run=case.run,
+        time_dim=case.time_dim,
+        fill=float("nan"),
+        atol=tolerance(name),
+    )
+
+
+@invariant_cases
+@torch.no_grad()
+def test_rows_of_a_batch_equal_stock_alone_wherever_stock_runs(name):
+    case = CASES[name]
+    stock, ours = case.pair(length_aware=True, fallback="replicate")
+    x, lengths = case.batch()
+    batched = case.run(ours, x, lengths)
+    compared = 0
+    for row, size in enumerate(case.sizes):
+        try:
+            alone = case.run(stock, x[row : row + 1].narrow(case.time_dim, 0, size), None)[0]
+        except RuntimeError:
+            continue
+        if alone.isfinite().all():
+            own = batched[row][tuple(slice(n) for n in alone.shape)]
+            assert_close(own, alone, rtol=0, atol=tolerance(name))
+            compared += 1
+    assert compared >= 4
+
+
+@invariant_cases
+def test_an_empty_row_is_finite_and_leaves_its_batch_mates_alone(name):
+    case = CASES[name]
+    _, model = case.pair(length_aware=True)
+    size = case.sizes[0]
+    x, lengths = case.input(3, size), torch.tensor([1.0, 0.0, (size // 2) / size])
+    checked = {"run": case.run, "time_dim": case.time_dim, "atol": tolerance(name)}
+    assert_batch_invariant(model, x, lengths, fill=float("nan"), **checked)
+    results = output_and_gradients(case, model.train(), x, lengths)
+    assert all(value.isfinite().all() for value in results.values())
+    assert all(value.isfinite().all() for value in model.state_dict().values())
+
+
+@pytest.mark.parametrize(
+    "name", [n for n in INVARIANT if hasattr(CASES[n].build(), "output_frames")]
+)
+@torch.no_grad()
+def test_output_lengths_are_those_of_each_row_alone(name):
+    case = CASES[name]
+    _, model = case.pair(length_aware=True)
+    x, lengths = case.batch()
+    y, y_lengths = model.forward_with_lengths(x, lengths)
+    expected = [model(x[:1, :size]).size(1) for size in case.sizes]
+    assert (y_lengths * y.size(1)).round().tolist() == expected
+
+
+@every_case
+def test_unknown_fallback_is_refused_at_construction(name):
+    with pytest.raises(ValueError, match="'zeros' or 'replicate', not 'mirror'"):
+        CASES[name].build(fallback="mirror")

@@ -1,0 +1,53 @@
+import pytest
+import speechbrain as sb
+import torch
+
+from robust_sb import Conv1d
+from robust_sb.nnet.containers import LengthsCapableSequential
+from robust_sb.testing import assert_batch_invariant
+
+X, LENGTHS = torch.arange(80.0).view(2, 10, 4).sin(), torch.tensor([1.0, 0.5])
+
+
+class Centre(torch.nn.Module):
+    def forward(self, x):
+        return x - x.mean(1, keepdim=True)
+
+
+class CentreOnlyGradients(torch.nn.Module):
+    def forward(self, x):
+        return x + (x.mean() - x.mean().detach())
+
+
+def test_the_first_module_that_differs_is_named():
+    model = LengthsCapableSequential(
+        fine=Conv1d(4, 3, in_channels=4, length_aware=True), culprit=Centre(), later=Centre()
+    )
+    with pytest.raises(AssertionError, match=r"Row 1 \(5 of 10 frames\).* at culprit \(Centre\)"):
+        assert_batch_invariant(model, X, LENGTHS)
+
+
+def test_a_stock_convolution_fails_and_keeps_its_mode_hooks_and_gradients():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), sb.nnet.CNN.Conv1d(4, 3, in_channels=4))
+    model[0].eval()
+    with pytest.raises(AssertionError, match=r"at 1\.conv"):
+        assert_batch_invariant(model, X, LENGTHS)
+    assert [model.training, model[0].training, model[1].training] == [True, False, True]
+    assert not any(module._forward_hooks for module in model.modules())
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_gradients_that_differ_under_equal_outputs_are_found():
+    assert_batch_invariant(CentreOnlyGradients(), X, LENGTHS, gradients=False)
+    with pytest.raises(AssertionError, match="gradient of the input"):
+        assert_batch_invariant(CentreOnlyGradients(), X, LENGTHS)
+
+
+def test_nan_never_counts_as_equal():
+    with pytest.raises(AssertionError, match="differs by nan"):
+        assert_batch_invariant(torch.nn.Identity(), X.log(), LENGTHS)
+
+
+def test_a_batch_without_padding_is_refused_because_it_would_prove_nothing():
+    with pytest.raises(ValueError, match="padding"):
+        assert_batch_invariant(Centre(), X, torch.ones(2))
