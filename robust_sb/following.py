@@ -4,7 +4,9 @@ A layer takes part by duck typing. If its ``length_aware`` is true, it is called
 ``num_frames``. If it changes the number of frames, ``output_frames(num_frames)`` says how.
 """
 
+import inspect
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import torch
@@ -67,10 +69,22 @@ def _links(layer: Any) -> list[Any] | None:
     return None
 
 
+@cache
+def _inspect_arguments(kind: type) -> tuple[str, ...]:
+    return tuple(inspect.signature(getattr(kind, "forward", lambda: None)).parameters)
+
+
+def _arguments(kind: type) -> tuple[str, ...]:
+    return _inspect_arguments(kind)
+
+
+# What torch.compiler.assume_constant_result does, without the seconds that its import takes.
+vars(_arguments)["_dynamo_marked_constant"] = True
+
+
 def _lengths_for(layer: Any, x: Tensor, num_frames: Tensor) -> dict[str, Tensor]:
     """The keyword by which ``layer`` takes lengths, in the form that it takes them."""
-    code = getattr(getattr(type(layer), "forward", None), "__code__", None)
-    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if code else ()
+    arguments = _arguments(type(layer))
     if getattr(layer, "length_aware", False):
         if "num_frames" in arguments or not isinstance(layer, Robust):  # A wrapper, for one.
             return {"num_frames": num_frames}

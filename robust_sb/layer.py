@@ -8,7 +8,7 @@ from torch import Tensor
 from robust_sb.conversion import Robust
 from robust_sb.errors import InputTooShortError
 from robust_sb.following import follow
-from robust_sb.lengths import is_capturing, to_lengths, to_num_frames
+from robust_sb.lengths import is_capturing, is_plain_cpu, to_lengths, to_num_frames
 from robust_sb.proxy import Proxy, bind
 
 
@@ -69,7 +69,7 @@ class Layer(Robust):
         shortest = x.size(self._time_dim)
         once = "This is said once per model."
         if num_frames is not None and shortest >= needed:
-            if num_frames.device.type != "cpu":  # Looking at the counts would wait on the device.
+            if not is_plain_cpu(num_frames):  # Looking at the counts would wait on the device.
                 self._say_once("fallback", f"{remedy} for any row under {needed} frames. {once}")
                 return
             shortest = min(num_frames.tolist(), default=shortest)

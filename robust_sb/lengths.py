@@ -4,6 +4,7 @@
 point checks ``lengths`` once; layers hand each other ``num_frames``, which never waits on a device.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +12,16 @@ from torch import Tensor
 def is_capturing() -> bool:
     """Whether the call is being compiled, exported or traced, which would freeze a branch."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def is_plain_cpu(x: Tensor) -> bool:
+    """Whether ``x`` is an ordinary tensor in main memory, whose values can be read at no cost."""
+    return (
+        not is_capturing()
+        and type(x) is Tensor
+        and x.is_cpu
+        and not torch._C._are_functorch_transforms_active()
+    )
 
 
 def check_lengths(lengths: Tensor, batch_size: int) -> None:
@@ -61,7 +72,17 @@ def along(rows: Tensor, x: Tensor, dim: int) -> Tensor:
 
 def fill_padding(x: Tensor, num_frames: Tensor, dim: int = 1, value: float = 0.0) -> Tensor:
     """Replace what lies past each row's end. It selects, so NaN there cannot spread."""
-    return torch.where(along(frame_mask(num_frames, x.size(dim)), x, dim), x, value)
+    return fill_frames(x, frame_mask(num_frames, x.size(dim)), dim, value)
+
+
+def fill_frames(x: Tensor, keep: Tensor, dim: int, value: float) -> Tensor:
+    """Set the frames outside a ``[batch, time]`` mask to ``value``."""
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        # The CPU selects element by element, several times slower than it copies and fills frames.
+        if dim == 1 and is_plain_cpu(keep) and x.dim() > 2 and x.is_contiguous():
+            others = torch.from_numpy(np.flatnonzero(~keep.numpy()))
+            return x.flatten(0, 1).index_fill(0, others, value).view(x.shape)
+    return torch.where(along(keep, x, dim), x, value)
 
 
 def inside_lengths(num_frames: Tensor, size: int) -> Tensor:

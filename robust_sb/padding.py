@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from speechbrain.nnet.CNN import get_padding_elem
 from torch import Tensor
 
-from robust_sb.lengths import along, full_frames, is_capturing
+from robust_sb.lengths import along, fill_frames, full_frames, is_capturing
 
 
 class Geometry(NamedTuple):
@@ -60,12 +60,12 @@ def frames_after(num_frames: Tensor, g: Geometry) -> Tensor:
 
 def at_least(size: int, floor: int) -> int:
     """``max`` for the size of an axis, in a form that tracing and export keep dynamic."""
-    if torch.jit.is_scripting():
+    if torch.jit.is_scripting() or torch.compiler.is_dynamo_compiling():
         return max(size, floor)
     elif torch.jit.is_tracing():  # Sizes are tensors while tracing.
         return torch.as_tensor(size).clamp(min=floor)  # type: ignore[return-value]
     else:
-        return torch.sym_max(size, floor)
+        return torch.sym_max(size, floor)  # type: ignore[return-value]
 
 
 def extend(x: Tensor, dim: int, size: int, value: float = 0.0) -> Tensor:
@@ -115,7 +115,10 @@ def take_frames(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """Pick frames along ``dim`` by a ``[batch, frames]`` index."""
     shape = list(x.shape)
     shape[dim] = index.size(1)
-    if dim != 1:
+    by_rows = dim == 1  # Copying whole frames is faster, but export would bind their layout.
+    if not torch.jit.is_scripting():
+        by_rows = by_rows and not torch.compiler.is_compiling()
+    if not by_rows:
         return x.gather(dim, along(index, x, dim).expand(shape))
     first = torch.arange(x.size(0), device=x.device).unsqueeze(1) * x.size(1)
     return x.flatten(0, 1).index_select(0, (index + first).flatten()).view(shape)
@@ -147,7 +150,7 @@ def pad(
             num_frames = full_frames(x, dim)
     if num_frames is not None:
         index, keep = source_frames(num_frames, x.size(dim), g, fallback)
-        return take_frames(x, dim, index).masked_fill_(along(~keep, x, dim), 0)
+        return fill_frames(take_frames(x, dim, index), keep, dim, 0.0)
 
     spare_mode = "constant" if fallback == "zeros" else fallback
     needed = frames_for_mode(g)

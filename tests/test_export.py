@@ -72,6 +72,8 @@ def exported(model, example, how, folder):
     ],
 )
 def test_exported_branchformer_agrees_with_eager_from_one_frame_up(how, length_aware, tmp_path):
+    if how == "onnx" and not hasattr(shape_config, "backed_size_oblivious"):
+        pytest.skip("This torch's dynamo exporter is a preview. Its default is to trace.")
     model = Encoder(length_aware=length_aware).eval()
     run = exported(model, masked_batch(3, 50), how, tmp_path)
     for shape in SHAPES:
@@ -84,8 +86,9 @@ def test_stocks_export_fails_under_16_frames(tmp_path):
     model.encoder = CASES["BranchformerEncoder"].pair()[0]
     run = exported(model, masked_batch(3, 50), "onnx by tracing", tmp_path)
     assert run(*masked_batch(1, 16)).shape == (1, 16, 8)
-    with pytest.raises(Exception, match="Pad"):
-        run(*masked_batch(1, 15))
+    batch = masked_batch(1, 15)
+    with pytest.raises(Exception, match=r"Pad|not close"):  # An older runtime reads past the end.
+        assert_close(run(*batch), Encoder().eval()(*batch), rtol=0, atol=1e-4)
 
 
 class WithLengths(torch.nn.Module):

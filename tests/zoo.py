@@ -68,7 +68,9 @@ def normalise(model, x, lengths):
 
 def speak(model, x, lengths):
     tokens = (x[..., 0].detach().abs() * 3).long().clamp(max=8) + 1
-    return model(tokens, durations=torch.ones_like(tokens))[1]
+    if lengths is not None:
+        tokens = tokens.masked_fill(padding_mask(x, lengths), 0)
+    return model(tokens, durations=(tokens > 0).long())[1]
 
 
 @dataclass

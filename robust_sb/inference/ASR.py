@@ -64,7 +64,7 @@ class EncoderDecoderASR(_Recogniser, stock.EncoderDecoderASR):
         ):  # The transducer search takes no lengths, so it gets one row at a time.
             encoded, lengths = self.encode_with_lengths(wavs, wav_lens)
             counts = (lengths * encoded.size(1)).round().long().tolist()
-            tokens = [
+            tokens: list[list[int]] = [
                 self.mods.decoder(row[None, :count])[0][0] if count else []
                 for row, count in zip(encoded, counts, strict=True)
             ]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules import module as torch_module
 
-from robust_sb.lengths import is_capturing
+from robust_sb.lengths import is_plain_cpu
 
 MIN_ELEMENTS = 1 << 15  # For a lone convolution on less input, the extra calls outweigh the gain.
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -23,9 +23,7 @@ def is_watched(module: torch.nn.Module) -> bool:
 def can_replace(conv: Any, x: Tensor, min_elements: int = MIN_ELEMENTS) -> bool:
     """Whether a kernel of ours may stand in for a call of torch's ``conv``, and is faster."""
     return (
-        not is_capturing()
-        and type(x) is Tensor
-        and x.is_cpu
+        is_plain_cpu(x)
         and x.dtype == torch.float32
         and x.numel() >= min_elements
         and type(conv).forward in (torch.nn.Conv1d.forward, torch.nn.Conv2d.forward)
@@ -34,7 +32,6 @@ def can_replace(conv: Any, x: Tensor, min_elements: int = MIN_ELEMENTS) -> bool:
         and not torch.is_autocast_enabled("cpu")
         and torch.backends.mkldnn.is_available()
         and bool(torch.backends.mkldnn.enabled)
-        and not torch._C._are_functorch_transforms_active()
         and torch.autograd.forward_ad._current_level < 0
     )
 

@@ -14,7 +14,7 @@ class _Extractor(Layer):
     if TYPE_CHECKING:
         compute_STFT: Any
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         wav: Tensor,
         lengths: Tensor | None = None,

@@ -14,7 +14,7 @@ def lacks_statistics(norm: Any, x: Tensor) -> bool:
     """Whether torch's ``norm`` would take its statistics from a single value per channel."""
     # A synchronised norm counts the other ranks' values too, and they would wait for this one.
     return (
-        isinstance(norm, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d)
+        isinstance(norm, (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d))
         and (norm.training or norm.running_mean is None)
         and x.numel() == norm.num_features
     )

@@ -1,5 +1,3 @@
-import copy
-
 import pytest
 import torch
 from speechbrain.lobes.models.HifiGAN import DiscriminatorP
@@ -35,7 +33,8 @@ def test_sepformer_output_is_as_long_as_its_input(size):
 
 def test_period_discriminator_takes_less_than_half_a_period():
     theirs = DiscriminatorP(11)
-    ours, x = convert(copy.deepcopy(theirs)), torch.randn(1, 1, 2000)
+    ours, x = convert(DiscriminatorP(11)), torch.randn(1, 1, 2000)
+    ours.load_state_dict(theirs.state_dict())
     assert_close(ours(x)[0], theirs(x)[0])
     with pytest.raises(RuntimeError, match=r"padding \(0, 8\)"):
         theirs(x[..., :3])

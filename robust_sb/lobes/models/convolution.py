@@ -64,11 +64,10 @@ class ConvolutionalSpatialGatingUnit(Layer, stock.ConvolutionalSpatialGatingUnit
         conv._check(x, num_frames, geometry)
         weights = norm.weight, norm.bias, inner.weight, inner.bias
         y = gate(x, weights, norm.eps, geometry, conv.fallback, num_frames)
-        if not (dropout.training and 0 < dropout.p < 1):
-            return y if dropout.p < 1 else dropout(y)
+        if not dropout.training or dropout.p == 0:
+            return y
         # Dropout draws in memory order. Drawing in stock's layout gives stock's mask for a seed.
-        keep = 1 - dropout.p
-        return y * y.new_empty(y.mT.shape).bernoulli_(keep).div_(keep).mT
+        return y * dropout(y.new_ones(y.mT.shape).mT)
 
 
 @drop_in

@@ -1,0 +1,154 @@
+"""Race robust_sb's layers against stock, and print the tables of docs/performance.md.
+
+python -m benchmarks.layers [--device cuda] [--only unit layer] [--plot docs/performance.png]
+"""
+
+import argparse
+import copy
+import logging
+import math
+from collections.abc import Iterable
+from statistics import geometric_mean
+
+import torch
+
+from benchmarks import contestants
+from benchmarks.contestants import Workload
+from benchmarks.timing import Result, machine_limits, peak_megabytes, race
+
+SHAPES = [(12, 16), (12, 100), (8, 400), (1, 250)]
+SMALL_SHAPES = [(32, 20, 256), (8, 40, 256), (1, 16, 256), (1, 16, 3072)]
+PASSES = {"forward": False, "with backward": True}
+Races = dict[str, dict[str, Result]]
+
+
+def print_table(title: str, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    header = list(header)
+    print(f"\n### {title}\n\n| {' | '.join(header)} |\n|---{'|--:' * (len(header) - 1)}|")
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def print_races(title: str, races: Races, mean: bool = False) -> None:
+    names = list(next(iter(races.values())))[1:]
+    rows: list[list[object]] = [
+        [label, f"{results['stock'].seconds * 1e3:.2f}", *(results[name] for name in names)]
+        for label, results in races.items()
+    ]
+    if mean:
+        means = (geometric_mean(r[name].ratio for r in races.values()) for name in names)
+        rows.append(["Geometric mean", "", *(f"**{value:.2f}**" for value in means)])
+    print_table(title, ["", "stock, ms", *names], rows)
+
+
+def race_all(
+    loads: dict[str, Workload], args: argparse.Namespace, passes: dict[str, bool]
+) -> Races:
+    return {
+        f"{label}, {name}": race(
+            load.steps(load.models(), args.device, train), args.device, args.seconds
+        )
+        for label, load in loads.items()
+        for name, train in passes.items()
+    }
+
+
+def unit(args: argparse.Namespace) -> None:
+    rate, bandwidth = machine_limits(args.device)
+    print(f"\nLimits: {rate / 1e9:.0f} G multiply-adds/s, {bandwidth / 1e9:.0f} GB/s")
+    tables: dict[str, Races] = {name: {} for name in PASSES}
+    costs = []
+    for name, train in PASSES.items():
+        for shape in SHAPES:
+            load = contestants.gating_unit(*shape, 3072)
+            rivals: dict[str, object] = {"stock": load.stock, "zero-padded": contestants.ZeroPaddedUnit(3072)}
+            if not args.no_compile:
+                torch.compiler.reset()
+                rivals["stock, compiled"] = torch.compile(copy.deepcopy(load.stock), dynamic=False)
+            steps = load.steps(rivals | load.models(), args.device, train)
+            results = tables[name][str(shape)] = race(steps, args.device, 2 * args.seconds)
+            # One convolution or three; 3 half-width tensors to read or write, or 8 with backward.
+            size = math.prod(shape) * 1536
+            limit = max(
+                size * 31 * (3 if train else 1) / rate, size * 4 * (8 if train else 3) / bandwidth
+            )
+            kinds = "stock", "ours"
+            costs.append(
+                [f"{shape}, {name}"]
+                + [f"{peak_megabytes(steps[kind], args.device):.0f}" for kind in kinds]
+                + [f"{results[kind].seconds / limit:.1f}" for kind in kinds]
+            )
+        print_races(f"Gating unit, {name}", tables[name], mean=True)
+    header = ["", "stock, MB", "ours, MB", "stock / limit", "ours / limit"]
+    print_table("Peak memory, and time over the machine's limit", header, costs)
+    if args.plot:
+        plot(tables, args.plot)
+
+
+def small(args: argparse.Namespace) -> None:
+    loads = {str(shape): contestants.gating_unit(*shape) for shape in SMALL_SHAPES}
+    print_races("Gating unit, small shapes", race_all(loads, args, PASSES))
+
+
+def layer(args: argparse.Namespace) -> None:
+    loads = {str(shape): contestants.branchformer_layer(*shape) for shape in SHAPES}
+    print_races("Branchformer layer", race_all(loads, args, {"training step": True}), mean=True)
+
+
+def others(args: argparse.Namespace) -> None:
+    print_races("Other tuned layers", race_all(contestants.other_tuned(), args, PASSES))
+    print_races("Layers off the tuned path", race_all(contestants.untuned(), args, PASSES))
+
+
+def growth(args: argparse.Namespace) -> None:
+    rows = []
+    for frames in (400, 1000, 2000, 4000):
+        races = race_all({"": contestants.gating_unit(2, frames, 3072)}, args, PASSES).values()
+        times = [results[kind].seconds for results in races for kind in ("stock", "ours")]
+        rows.append([frames, *(f"{seconds / (2 * frames) * 1e6:.1f}" for seconds in times)])
+    header = ["frames", *(f"{kind}, {name}" for name in PASSES for kind in ("stock", "ours"))]
+    print_table("Gating unit, microseconds a frame", header, rows)
+
+
+def plot(tables: dict[str, Races], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    for axes, (title, races) in zip(
+        figure.subplots(1, 2, sharey=True), tables.items(), strict=True
+    ):
+        names = list(next(iter(races.values())))[1:]
+        for i, name in enumerate(names):
+            bars = [results[name] for results in races.values()]
+            places = [j + (i - (len(names) - 1) / 2) * 0.2 for j in range(len(bars))]
+            spread = [[b.ratio - b.low for b in bars], [b.high - b.ratio for b in bars]]
+            axes.bar(places, [b.ratio for b in bars], 0.2, yerr=spread, label=name)
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set_xticks(range(len(races)), list(races))
+        axes.set(title=f"Gating unit, {title}", xlabel="(batch, frames)")
+    figure.axes[0].set_ylabel("times as fast as stock")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    sections = {section.__name__: section for section in (unit, small, layer, others, growth)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--seconds", type=float, default=2.0, help="least time for each race")
+    parser.add_argument("--only", nargs="+", choices=list(sections), default=list(sections))
+    parser.add_argument("--no-compile", action="store_true", help="for a machine with no compiler")
+    parser.add_argument("--plot", help="write the gating unit's plot to this PNG")
+    args = parser.parse_args()
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(args.threads)
+    torch.manual_seed(0)
+    print(f"torch {torch.__version__} on {args.device}, {args.threads} threads.")
+    print("Speeds are multiples of stock's: the median, then the quartiles.")
+    for name in args.only:
+        sections[name](args)
+
+
+if __name__ == "__main__":
+    main()
