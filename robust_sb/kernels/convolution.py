@@ -6,8 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-BLOCK_ELEMENTS = 1 << 18  # 1 MiB of float32: a block of work that stays in cache.
-
 
 def depthwise(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int = 0) -> Tensor:
     """Convolve ``[batch, time, channels]`` with ``[channels, 1, taps]``, zero-padded both sides."""
@@ -36,20 +34,21 @@ def correlate(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> T
     return y.squeeze(2).transpose(1, 2)
 
 
-def weight_gradient(x: Tensor, grad: Tensor, padding: int) -> Tensor:
-    """Slide ``grad`` over ``x`` as if it were the kernel, a block of rows at a time."""
-    batch, time, channels = grad.shape
-    rows = max(BLOCK_ELEMENTS // (time * channels), 1)
-    frames = min(time, 512)  # The convolution's code is unrolled over its kernel's width.
-    overlap = x.size(1) + 2 * padding - time
-    x = (F.pad(x, (0, 0, padding, padding)) if padding else x).contiguous()
-    total = grad.new_zeros(())
-    for row in range(0, batch, rows):
-        for start in range(0, time, frames):
-            image = x[None, row : row + rows, start : start + frames + overlap].permute(0, 3, 1, 2)
-            kernel = grad[None, row : row + rows, start : start + frames].permute(0, 3, 1, 2)
-            total = total + F.conv2d(image, kernel.contiguous().transpose(0, 1), groups=channels)
-    return total.reshape(channels, 1, -1)
+def weight_gradients(
+    x: Tensor, grad: Tensor, weight: Tensor, padding: int
+) -> tuple[Tensor, Tensor]:
+    """The gradients of ``depthwise`` for its weight and its bias.
+
+    oneDNN vectorises this only for kernels up to 3 wide, but of any height, so time is the height.
+    """
+    x = F.pad(x, (0, 0, padding, padding)) if padding else x
+    grad, x = (part.contiguous().unsqueeze(2).permute(0, 3, 1, 2) for part in (grad, x))
+    channels, ones, zeros = weight.size(0), (1, 1), (0, 0)
+    _, grad_weight, grad_bias = torch.ops.aten.convolution_backward.default(
+        *(grad, x, weight.unsqueeze(3), (channels,), ones, zeros, ones, False, zeros, channels),
+        (False, True, True),
+    )
+    return grad_weight.squeeze(3), grad_bias
 
 
 class _Depthwise(torch.autograd.Function):
@@ -68,9 +67,8 @@ class _Depthwise(torch.autograd.Function):
         grad = grad.contiguous()
         overhang = weight.size(2) - 1 - ctx.padding
         with torch.autocast("cpu", enabled=False):
-            return (
-                depthwise(grad, weight.flip(2), None, overhang) if needs_x else None,
-                weight_gradient(x, grad, ctx.padding) if needs_weight else None,
-                grad.sum((0, 1)) if needs_bias else None,
-                None,
-            )
+            grad_x = depthwise(grad, weight.flip(2), None, overhang) if needs_x else None
+            if not (needs_weight or needs_bias):
+                return grad_x, None, None, None
+            grad_weight, grad_bias = weight_gradients(x, grad, weight, ctx.padding)
+        return grad_x, grad_weight, grad_bias if needs_bias else None, None

@@ -11,20 +11,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from robust_sb.kernels.convolution import correlate, depthwise, weight_gradient
+from robust_sb.kernels.convolution import correlate, depthwise, weight_gradients
 from robust_sb.lengths import fill_padding
 from robust_sb.padding import Geometry, pad, source_frames
 
-BLOCK_ELEMENTS = 1 << 19  # Smaller blocks spend their time preparing the kernel anew for each.
+BLOCK_ELEMENTS = 400_000  # Of padded input. Smaller blocks spend their time preparing the kernel.
 
 
 class Block(NamedTuple):
-    """A rectangle of the output. Its index tensors count frames through the flattened batch."""
+    """A rectangle of the output, and the padded frames that the kernel slides over for it."""
 
-    where: tuple[slice, slice]  # Its rows and frames.
-    sources: Tensor | slice  # The input frames that it reads, each once.
-    padded: Tensor  # For each frame under the kernel, its place among the sources.
-    zeros: Tensor | None  # The frames under the kernel that are zero instead.
+    rows: slice
+    frames: slice
+    sources: Tensor  # Where each padded frame is in the input, counted in half-width frames.
+    zeros: Tensor | None  # The padded frames that are zero instead.
     unused: Tensor | None  # The block's frames that lie past their row's end.
 
 
@@ -71,7 +71,7 @@ def _plan(job: Job, size: int, channels: int) -> tuple[list[Block], Tensor | Non
     index, past_end = index + np.arange(len(counts))[:, None] * size, np.arange(size) >= counts
     overlap = job.geometry.window - 1
     budget = max(BLOCK_ELEMENTS // channels, 4 * overlap)
-    step = max(budget // size, 1)
+    step = max(budget // (size + overlap), 1)
     blocks = []
     for row in range(0, len(counts), step):
         rows = slice(row, row + step)
@@ -79,19 +79,11 @@ def _plan(job: Job, size: int, channels: int) -> tuple[list[Block], Tensor | Non
         pieces = max(round(longest / budget), 1)
         for piece in range(pieces if longest else 0):
             start, stop = piece * longest // pieces, (piece + 1) * longest // pieces
-            window, kept = (a[rows, start : stop + overlap].ravel() for a in (index, keep))
-            sources = np.unique(window[kept])  # So garbage in the padding is never read.
-            padded = np.searchsorted(sources, window) * kept
-            first, end = int(sources[0]), int(sources[-1]) + 1
-            blocks.append(
-                Block(
-                    (rows, slice(start, stop)),
-                    slice(first, end) if end - first == len(sources) else torch.from_numpy(sources),
-                    torch.from_numpy(padded),
-                    _positions(~kept),
-                    _positions(past_end[rows, start:stop]),
-                )
-            )
+            sources, kept = (a[rows, start : stop + overlap].ravel() for a in (index, keep))
+            sources = np.where(kept, sources, sources[kept][0])  # Padding is never read.
+            zeros, unused = _positions(~kept), _positions(past_end[rows, start:stop])
+            gates = torch.from_numpy(2 * sources + 1)
+            blocks.append(Block(rows, slice(start, stop), gates, zeros, unused))
     return blocks, _positions(past_end)
 
 
@@ -101,60 +93,60 @@ def _zero(x: Tensor, frames: Tensor | None) -> Tensor:
     return x
 
 
-def _read(frames: Tensor, sources: Tensor | slice) -> Tensor:
-    return (
-        frames[sources].contiguous()
-        if isinstance(sources, slice)
-        else frames.index_select(0, sources)
-    )
+def _gates(x: Tensor, block: Block) -> Tensor:
+    return x.view(-1, x.size(2) // 2).index_select(0, block.sources)
 
 
 def _forward(job: Job, inputs: tuple[Tensor, ...], saved: list[Tensor] | None = None) -> Tensor:
     x, scale, shift, weight, bias = inputs
     batch, size, channels = x.size(0), x.size(1), x.size(2) // 2
-    gates = x.view(batch * size, -1)[:, channels:]
     blocks, past_end = _plan(job, size, channels)
     y = x.new_empty(batch, size, channels)
-    for block in blocks:
-        content = x[(*block.where, slice(channels))]
-        raw = _read(gates, block.sources)
-        normed, mean, rstd = torch.native_layer_norm(raw, (channels,), scale, shift, job.eps)
-        padded = _zero(normed.index_select(0, block.padded), block.zeros)
-        padded = padded.view(content.size(0), -1, channels)
+
+    def run(block: Block) -> None:  # A function, so that each block frees its memory for the next.
+        content = x[block.rows, block.frames, :channels]
+        padded, mean, rstd = torch.native_layer_norm(
+            _gates(x, block), (channels,), scale, shift, job.eps
+        )
+        padded = _zero(padded, block.zeros).view(content.size(0), -1, channels)
         convolved = correlate(padded, weight, bias, 0)
-        torch.mul(convolved, content, out=y[block.where])
+        torch.mul(convolved, content, out=y[block.rows, block.frames])
         if saved is not None:
-            saved += mean, rstd, padded, convolved
+            saved.extend((mean, rstd, padded, convolved))
+
+    for block in blocks:
+        run(block)
     return _zero(y, past_end)
 
 
 def _backward(job: Job, grad: Tensor, tensors: tuple[Tensor, ...]) -> list[Tensor | None]:
     x, scale, shift, weight, bias, *saved = tensors
-    batch, size, channels = grad.shape
-    gates = x.view(batch * size, -1)[:, channels:]
+    _, size, channels = grad.shape
     blocks, past_end = _plan(job, size, channels)
     grad_x = torch.empty_like(x)
-    grad_gates = grad_x.view(batch * size, -1)[:, channels:].zero_()
-    totals = [None if w is None else torch.zeros_like(w) for w in (scale, shift, weight, bias)]
-    flipped, wanted = weight.flip(2), [True, scale is not None, shift is not None]
-    for i, block in enumerate(blocks):
-        mean, rstd, padded, convolved = saved[4 * i : 4 * i + 4]
-        content, own_grad = (*block.where, slice(channels)), grad[block.where]
-        torch.mul(convolved, own_grad, out=grad_x[content])
-        grad_convolved = _zero((x[content] * own_grad).contiguous(), block.unused)
-        grad_padded = correlate(grad_convolved, flipped, None, weight.size(2) - 1)
-        grad_padded = _zero(grad_padded.reshape(-1, channels), block.zeros)
-        raw = _read(gates, block.sources)
-        grad_normed = torch.zeros_like(raw).index_add_(0, block.padded, grad_padded)
-        grad_raw, *parts = torch.ops.aten.native_layer_norm_backward.default(
-            grad_normed, raw, (channels,), mean, rstd, scale, shift, wanted
+    flipped, wanted = weight.flip(2), (True, scale is not None, shift is not None)
+
+    def through_convolution(block: Block, padded: Tensor, convolved: Tensor) -> tuple[Tensor, ...]:
+        content, own = (block.rows, block.frames, slice(channels)), grad[block.rows, block.frames]
+        torch.mul(convolved, own, out=grad_x[content])
+        own = _zero((x[content] * own).contiguous(), block.unused)
+        grad_weights = weight_gradients(padded, own, weight, 0)
+        grad_padded = correlate(own, flipped, None, weight.size(2) - 1).reshape(-1, channels)
+        return _zero(grad_padded, block.zeros), *grad_weights
+
+    def run(block: Block, mean: Tensor, rstd: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
+        grad_padded, *grad_weights = through_convolution(block, *rest)
+        grad_gates, *grad_norm = torch.ops.aten.native_layer_norm_backward.default(
+            grad_padded, _gates(x, block), (channels,), mean, rstd, scale, shift, wanted
         )
-        if isinstance(block.sources, slice):
-            grad_gates[block.sources].add_(grad_raw)
-        else:
-            grad_gates.index_add_(0, block.sources, grad_raw)
-        parts += weight_gradient(padded, grad_convolved, 0), grad_convolved.sum((0, 1))
-        for total, part in zip(totals, parts, strict=True):
+        if block.frames.start == 0:
+            grad_x[block.rows, :, channels:].zero_()
+        grad_x.view(-1, channels).index_add_(0, block.sources, grad_gates)
+        return *grad_norm, *grad_weights
+
+    totals = [None if w is None else torch.zeros_like(w) for w in (scale, shift, weight, bias)]
+    for i, block in enumerate(blocks):
+        for total, part in zip(totals, run(block, *saved[4 * i : 4 * i + 4]), strict=True):
             if total is not None:
                 total.add_(part)
     return [_zero(grad_x, past_end), *totals]

@@ -69,7 +69,6 @@ def test_any_blocking_gives_the_plain_paths_results_under_nan_padding(
     x[torch.arange(size) >= counts.unsqueeze(1)] = float("nan")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gating, "BLOCK_ELEMENTS", block)
-        patch.setattr(convolution, "BLOCK_ELEMENTS", block)
         gating._plan.cache_clear()
         found = results(ours, x, counts / size)
         patch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
