@@ -16,7 +16,7 @@ from torch import Tensor
 from robust_sb.conversion import Robust
 from robust_sb.lengths import frame_mask, is_capturing, to_lengths
 
-LENGTHS_ARGUMENTS = ("lengths", "wav_lens", "lens")
+LENGTHS_ARGUMENTS = ("lengths", "wav_lens", "wav_len", "lens")
 
 
 def output_frames(layer: Any, num_frames: Tensor) -> Tensor:

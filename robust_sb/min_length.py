@@ -15,6 +15,7 @@ from robust_sb.diagnosis import (
     is_too_short,
     tensors_in,
 )
+from robust_sb.following import LENGTHS_ARGUMENTS
 from robust_sb.snapshot import preserved
 
 _MAX_ELEMENTS = 2**19
@@ -122,7 +123,7 @@ def call_with_lengths(function: Callable[..., Any], x: Tensor) -> Any:
         names = set(inspect.signature(getattr(function, "forward", function)).parameters)
     except ValueError:  # Built-ins and TorchScript have no signature.
         names = set()
-    name = next((name for name in ("lengths", "wav_lens", "wav_len") if name in names), None)
+    name = next((name for name in LENGTHS_ARGUMENTS if name in names), None)
     return function(x, **{name: torch.ones(len(x), device=x.device)}) if name else function(x)
 
 

@@ -105,7 +105,7 @@ def _run_by_signature(model: Any, x: Tensor, lengths: Tensor, time_dim: int) -> 
         size = x.size(time_dim)
         mask = ~frame_mask(to_num_frames(lengths, size, len(x)), size)
         return call(x, src_key_padding_mask=mask)
-    for name in (*LENGTHS_ARGUMENTS, "wav_len"):
+    for name in LENGTHS_ARGUMENTS:
         if name in arguments:
             return call(x, **{name: lengths})
     return call(x)

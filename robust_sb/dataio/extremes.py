@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from speechbrain.dataio.batch import PaddedBatch
 from torch.utils.data import DataLoader, IterableDataset
 
+from robust_sb.dataio.declared import manifest_entries
 from robust_sb.dataio.manifest import LENGTH_COLUMNS
-from robust_sb.dataio.sampler import manifest_entries
 from robust_sb.diagnosis import tensors_in
 
 MAX_LOADED_BATCHES = 500
