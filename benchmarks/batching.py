@@ -20,6 +20,7 @@ import torch
 from speechbrain.inference.ASR import EncoderASR
 from speechbrain.utils.edit_distance import accumulatable_wer_stats
 from torch import Tensor
+from tqdm import tqdm
 
 import robust_sb
 from robust_sb.dataio.audio import load_audio
@@ -30,7 +31,7 @@ RECIPE = Path(__file__).resolve().parents[1] / "recipes" / "ASR"
 SAMPLE_RATE = 8000
 COMPANION = -1  # The index of the 5 s waveform, which follows the test clips.
 
-# Stock cannot train on FSDD either: about one shuffled batch in 35 is too short. The "padded" runs
+# Stock cannot train on FSDD either: now and then a shuffled batch is too short. The "padded" runs
 # use the fallback for those batches, and stock's arithmetic for all others.
 TRAINING = {
     "padded": ["--length_aware", "False", "--dynamic_batching", "False"],
@@ -155,18 +156,19 @@ def main(argv: list[str] | None = None) -> None:
     batchings = make_batchings([len(wav) for wav in wavs])
     wavs.append(torch.cat(wavs)[: 5 * SAMPLE_RATE])
 
-    print(f"Test WER in % on {len(references)} clips: the mean, then seeds {args.seeds}.\n")
-    print(f"| Model | {' | '.join(batchings)} | Hypotheses changed |")
-    print("|---" * (len(batchings) + 2) + "|")
-    for name, (kind, options, min_samples) in ROWS.items():
+    table = [f"| Model | {' | '.join(batchings)} | Hypotheses changed |"]
+    table.append("|---" * (len(batchings) + 2) + "|")
+    for name, (kind, options, min_samples) in tqdm(ROWS.items(), "Decoding"):
         results = []
         for seed in args.seeds:
             transcribe = load(args.runs / f"{kind}-{seed}", options, min_samples)
             results.append([decode(transcribe, wavs, batches) for batches in batchings.values()])
         cells = [describe(list(runs), references) for runs in zip(*results, strict=True)]
         changed = ", ".join(str(count_changed(result)) for result in results)
-        print(f"| {name} | {' | '.join(cells)} | {changed} |", flush=True)
+        table.append(f"| {name} | {' | '.join(cells)} | {changed} |")
     timing = time_decoding(transcribe, wavs, batchings)
+    print(f"\nTest WER in % on {len(references)} clips: the mean, then seeds {args.seeds}.\n")
+    print("\n".join(table))
     print(f"\nLength-aware decoding, {torch.get_num_threads()} thread(s). {timing}")
 
 
