@@ -8,7 +8,7 @@ from torch import Tensor
 from robust_sb.conversion import Robust
 from robust_sb.errors import InputTooShortError
 from robust_sb.following import follow
-from robust_sb.lengths import is_capturing, is_plain_cpu, to_lengths, to_num_frames
+from robust_sb.lengths import check_rows, is_capturing, is_plain_cpu, to_lengths, to_num_frames
 from robust_sb.proxy import Proxy, bind
 
 
@@ -55,8 +55,10 @@ class Layer(Robust):
         if (lengths is None and num_frames is None) or not self.length_aware:
             return None
         if num_frames is None and lengths is not None:
-            return to_num_frames(lengths, x.size(self._time_dim), x.size(0))
-        return num_frames
+            return to_num_frames(lengths, x.size(self._time_dim), x.size(0)).to(x.device)
+        assert num_frames is not None
+        check_rows("num_frames", num_frames, x.size(0))
+        return num_frames.to(x.device)
 
     def _require_frames(self, x: Tensor) -> None:
         if x.size(self._time_dim) == 0:

@@ -24,16 +24,24 @@ def is_plain_cpu(x: Tensor) -> bool:
     )
 
 
-def check_lengths(lengths: Tensor, batch_size: int) -> None:
-    """Raise ``ValueError`` unless ``lengths`` holds one number from 0 to 1 for each row."""
+def check_rows(name: str, values: Tensor, batch_size: int) -> None:
+    """Raise ``ValueError`` unless there is one of ``values`` for each row."""
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript must see this test alone)
         if is_capturing():
             return
-    if lengths.dim() != 1 or lengths.size(0) != batch_size:
+    if values.dim() != 1 or values.size(0) != batch_size:
         raise ValueError(
-            f"lengths has shape {list(lengths.shape)} for a batch of {batch_size} rows. "
-            "Pass one relative length per row."
+            f"{name} has shape {list(values.shape)} for a batch of {batch_size} rows. "
+            "Pass one value per row."
         )
+
+
+def check_lengths(lengths: Tensor, batch_size: int) -> None:
+    """Raise ``ValueError`` unless ``lengths`` holds one number from 0 to 1 for each row."""
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if is_capturing():
+            return
+    check_rows("lengths", lengths, batch_size)
     # Lengths that were rescaled after augmentation can pass 1 by a rounding error.
     bad = ~((lengths >= 0) & (lengths <= 1 + 1e-6))
     if not lengths.is_meta and bool(bad.any()):

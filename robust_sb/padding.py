@@ -140,10 +140,10 @@ def pad(
 
     Example
     -------
-    >>> x = torch.tensor([[1, 2, 3], [4, 5, 9]])
+    >>> x = torch.tensor([[1.0, 2, 3], [4, 5, 9]])
     >>> pad(x, 1, Geometry(2, 2, 5, 1, "reflect"), "zeros", torch.tensor([3, 2]))
-    tensor([[3, 2, 1, 2, 3, 2, 1],
-            [0, 0, 4, 5, 0, 0, 0]])
+    tensor([[3., 2., 1., 2., 3., 2., 1.],
+            [0., 0., 4., 5., 0., 0., 0.]])
     """
     if not torch.jit.is_scripting():  # noqa: SIM102
         if num_frames is None and frames_for_stock(g) > 1 and is_capturing():

@@ -47,7 +47,7 @@ class Conv1d(Convolution, stock.Conv1d):
 
     def _is_tuned_for(self, x: Tensor) -> bool:
         conv = self.conv
-        time_major = not self.skip_transpose and not self.unsqueeze
+        time_major = not self.skip_transpose and x.dim() == 3
         return time_major and can_replace(conv, x) and is_depthwise(conv)
 
     def _convolve_tuned(self, x: Tensor, num_frames: Tensor | None) -> Tensor:

@@ -1,6 +1,8 @@
 """Small models are saved to a folder, loaded by ``from_hparams`` and converted."""
 
 import io
+import re
+from pathlib import Path
 
 import pytest
 import sentencepiece
@@ -137,6 +139,16 @@ def test_a_batch_is_transcribed_as_one_file_at_a_time(interface, rest, tmp_path,
     assert len(set(words)) > 2
     alone = model.encode_batch(clips[3][None], torch.ones(1))[0]
     assert_close(model.encode_batch(wavs, lengths)[3, : len(alone)], alone, rtol=0, atol=1e-4)
+
+
+def test_the_manuals_policy_for_silence_equals_stock_on_extended_clips(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "existing-checkpoints.md").read_text("utf-8")
+    asr = load(ASR.EncoderASR, ENCODER + (CTC + GREEDY).lstrip("\n") + PRETRAINER, tmp_path)
+    clips, wavs, lengths = batch()
+    extended = [torch.nn.functional.pad(clip, (0, max(9600 - len(clip), 0))) for clip in clips]
+    expected = [asr.transcribe_batch(clip[None], torch.ones(1))[0][0] for clip in extended]
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {"asr": asr})
+    assert asr.transcribe_batch(wavs, lengths)[0] == expected
 
 
 @pytest.mark.parametrize("interface", [classifiers.EncoderClassifier, speaker.SpeakerRecognition])

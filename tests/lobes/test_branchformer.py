@@ -67,6 +67,15 @@ def test_length_aware_encoder_never_reads_a_value_from_the_device():
     assert case.run(model, x, lengths).shape == x.shape
 
 
+@pytest.mark.parametrize("length", [0.5, 0.0])
+def test_a_batch_that_no_row_fills_is_encoded_and_decoded(length):
+    case = CASES["TransformerASR"]
+    model, x = case.pair(length_aware=True)[1], case.input(2, 10)
+    y = case.run(model, x, torch.tensor([length, length]))
+    assert y.isfinite().all()
+    assert_close(y[0], case.run(model, x, torch.tensor([length, 1]))[0])
+
+
 def test_decode_takes_a_batch_that_no_row_fills():
     theirs, ours = CASES["TransformerASR"].pair()
     tokens, memory, counts = torch.ones(2, 3).long(), torch.randn(2, 10, 8), torch.tensor([5, 4])

@@ -227,6 +227,12 @@ def test_bad_lengths_are_refused(lengths, message):
         conv(torch.zeros(2, 10, 4), torch.tensor(lengths))
 
 
+def test_counts_for_another_batch_are_refused():
+    _, conv = pair("Conv1d", out_channels=2, kernel_size=3, in_channels=4)
+    with pytest.raises(ValueError, match=r"num_frames has shape \[1\] for a batch of 2"):
+        conv(torch.zeros(2, 10, 4), num_frames=torch.tensor([5]))
+
+
 def test_lengths_change_nothing_unless_length_aware():
     conv, x = CNN.Conv1d(2, 5, in_channels=4), torch.randn(2, 10, 4)
     assert torch.equal(conv(x, torch.tensor([1.0, 0.5])), conv(x))

@@ -11,6 +11,12 @@ from robust_sb.layer import Layer
 from robust_sb.lengths import fill_padding, frame_mask, is_capturing, to_lengths, to_num_frames
 from robust_sb.proxy import Proxy
 
+# Early SpeechBrain 1.0 ends the mask with the longest row, which fails if no row fills the batch.
+_MASK_SPANS_BATCH = (
+    stock.make_transformer_src_tgt_masks(torch.zeros(1, 2, 1), None, torch.tensor([0.5]))[0].numel()
+    == 2
+)
+
 
 @drop_in
 class TransformerASR(Layer, stock.TransformerASR):
@@ -62,10 +68,11 @@ class TransformerASR(Layer, stock.TransformerASR):
         num_frames = self._frames(src, wav_len, None)
         if num_frames is not None:
             src = fill_padding(src, num_frames)
-        if wav_len is None or not is_capturing() or hasattr(self, "masked_false_or_true"):
+        is_fork = hasattr(self, "masked_false_or_true")
+        if wav_len is None or is_fork or (_MASK_SPANS_BATCH and not is_capturing()):
             return self, src, wav_len
 
-        # Stock's mask would fix the batch size in an exported graph, so hand on one of our own.
+        # Stock's mask may be too short, and would fix the batch size in an exported graph.
         mask = ~frame_mask(to_num_frames(wav_len, src.size(1), src.size(0)), src.size(1))
 
         def encoder(**inputs: Any) -> Any:
