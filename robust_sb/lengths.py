@@ -42,14 +42,16 @@ def check_lengths(lengths: Tensor, batch_size: int) -> None:
         if is_capturing():
             return
     check_rows("lengths", lengths, batch_size)
-    # Lengths that were rescaled after augmentation can pass 1 by a rounding error.
-    bad = ~((lengths >= 0) & (lengths <= 1 + 1e-6))
-    if not lengths.is_meta and bool(bad.any()):
-        row = int(bad.nonzero()[0])
-        raise ValueError(
-            f"lengths[{row}] is {float(lengths[row])}, but lengths are relative and lie between "
-            "0 and 1. Divide each row's length by the padded length."
-        )
+    if lengths.is_meta:
+        return
+    values: list[float] = lengths.float().tolist()
+    for row, value in enumerate(values):
+        # Lengths that were rescaled after augmentation can pass 1 by a rounding error.
+        if not (value >= 0 and value <= 1 + 1e-6):
+            raise ValueError(
+                f"lengths[{row}] is {value}, but lengths are relative and lie between 0 and 1. "
+                "Divide each row's length by the padded length."
+            )
 
 
 def to_num_frames(lengths: Tensor, size: int, batch_size: int) -> Tensor:

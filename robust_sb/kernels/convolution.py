@@ -27,11 +27,16 @@ def conv2d(x: Tensor, conv: Any, swap: bool) -> Tensor:
 
 def correlate(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
     """``depthwise`` without its own backward pass."""
-    batch, time, channels = x.shape
-    strides = time * channels, 1, time * channels, channels  # Channels-last, of height 1.
-    image = x.contiguous().as_strided((batch, channels, 1, time), strides)
-    y = torch.conv2d(image, weight.unsqueeze(2), bias, 1, (0, padding), 1, channels)
+    y = torch.conv2d(_as_image(x), weight.unsqueeze(2), bias, 1, (0, padding), 1, x.size(2))
     return y.squeeze(2).transpose(1, 2)
+
+
+def _as_image(x: Tensor, tall: bool = False) -> Tensor:
+    """View ``[batch, time, channels]`` as a channels-last image, one pixel high or wide."""
+    batch, time, channels = x.shape
+    height, width = (time, 1) if tall else (1, time)
+    strides = time * channels, 1, width * channels, channels
+    return x.contiguous().as_strided((batch, channels, height, width), strides)
 
 
 def weight_gradients(
@@ -42,7 +47,7 @@ def weight_gradients(
     oneDNN vectorises this only for kernels up to 3 wide, but of any height, so time is the height.
     """
     x = F.pad(x, (0, 0, padding, padding)) if padding else x
-    grad, x = (part.contiguous().unsqueeze(2).permute(0, 3, 1, 2) for part in (grad, x))
+    grad, x = _as_image(grad, tall=True), _as_image(x, tall=True)
     channels, ones, zeros = weight.size(0), (1, 1), (0, 0)
     _, grad_weight, grad_bias = torch.ops.aten.convolution_backward.default(
         *(grad, x, weight.unsqueeze(3), (channels,), ones, zeros, ones, False, zeros, channels),

@@ -3,7 +3,7 @@
 Only the result is allocated at full size, and padding frames are skipped.
 """
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,10 @@ from robust_sb.kernels.convolution import correlate, depthwise, weight_gradients
 from robust_sb.lengths import fill_padding
 from robust_sb.padding import Geometry, pad, source_frames
 
-BLOCK_ELEMENTS = 400_000  # Of padded input. Smaller blocks spend their time preparing the kernel.
+# Of padded input. Smaller blocks spend their time preparing the kernel, and larger ones leave the
+# cache. Training keeps every block anyway, and makes three times the calls.
+BLOCK_ELEMENTS = 400_000
+TRAINING_BLOCK_ELEMENTS = 1_400_000
 
 
 class Block(NamedTuple):
@@ -23,7 +26,8 @@ class Block(NamedTuple):
 
     rows: slice
     frames: slice
-    sources: Tensor  # Where each padded frame is in the input, counted in half-width frames.
+    sources: Tensor  # The input frames to normalise, counted in half-width frames.
+    spread: Tensor | None  # Each padded frame's place among them, unless they are one to one.
     zeros: Tensor | None  # The padded frames that are zero instead.
     unused: Tensor | None  # The block's frames that lie past their row's end.
 
@@ -35,6 +39,7 @@ class Job(NamedTuple):
     geometry: Geometry
     fallback: str
     eps: float
+    block_elements: int
 
 
 def gate(
@@ -52,10 +57,10 @@ def gate(
     """
     size = x.size(1)
     counts = [size] * len(x) if num_frames is None else [min(n, size) for n in num_frames.tolist()]
-    job = Job(tuple(counts), geometry, fallback, eps)
+    job = partial(Job, tuple(counts), geometry, fallback, eps)
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *weights)):
-        return _Gate.apply(job, x.contiguous(), *weights)
-    return _forward(job, (x.contiguous(), *weights))
+        return _Gate.apply(job(TRAINING_BLOCK_ELEMENTS), x.contiguous(), *weights)
+    return _forward(job(BLOCK_ELEMENTS), (x.contiguous(), *weights))
 
 
 def _positions(flags: np.ndarray) -> Tensor | None:
@@ -70,7 +75,7 @@ def _plan(job: Job, size: int, channels: int) -> tuple[list[Block], Tensor | Non
     counts = num_frames.numpy()[:, None]
     index, past_end = index + np.arange(len(counts))[:, None] * size, np.arange(size) >= counts
     overlap = job.geometry.window - 1
-    budget = max(BLOCK_ELEMENTS // channels, 4 * overlap)
+    budget = max(job.block_elements // channels, 4 * overlap)
     step = max(budget // (size + overlap), 1)
     blocks = []
     for row in range(0, len(counts), step):
@@ -82,8 +87,12 @@ def _plan(job: Job, size: int, channels: int) -> tuple[list[Block], Tensor | Non
             sources, kept = (a[rows, start : stop + overlap].ravel() for a in (index, keep))
             sources = np.where(kept, sources, sources[kept][0])  # Padding is never read.
             zeros, unused = _positions(~kept), _positions(past_end[rows, start:stop])
+            spread = None
+            distinct, places = np.unique(sources, return_inverse=True)
+            if len(distinct) < 0.6 * len(sources):  # Short rows are mostly reflections.
+                sources, spread = distinct, torch.from_numpy(places)
             gates = torch.from_numpy(2 * sources + 1)
-            blocks.append(Block(rows, slice(start, stop), gates, zeros, unused))
+            blocks.append(Block(rows, slice(start, stop), gates, spread, zeros, unused))
     return blocks, _positions(past_end)
 
 
@@ -108,6 +117,8 @@ def _forward(job: Job, inputs: tuple[Tensor, ...], saved: list[Tensor] | None = 
         padded, mean, rstd = torch.native_layer_norm(
             _gates(x, block), (channels,), scale, shift, job.eps
         )
+        if block.spread is not None:
+            padded = padded.index_select(0, block.spread)
         padded = _zero(padded, block.zeros).view(content.size(0), -1, channels)
         convolved = correlate(padded, weight, bias, 0)
         torch.mul(convolved, content, out=y[block.rows, block.frames])
@@ -123,33 +134,43 @@ def _backward(job: Job, grad: Tensor, tensors: tuple[Tensor, ...]) -> list[Tenso
     x, scale, shift, weight, bias, *saved = tensors
     _, size, channels = grad.shape
     blocks, past_end = _plan(job, size, channels)
-    grad_x = torch.empty_like(x)
     flipped, wanted = weight.flip(2), (True, scale is not None, shift is not None)
 
-    def through_convolution(block: Block, padded: Tensor, convolved: Tensor) -> tuple[Tensor, ...]:
-        content, own = (block.rows, block.frames, slice(channels)), grad[block.rows, block.frames]
-        torch.mul(convolved, own, out=grad_x[content])
-        own = _zero((x[content] * own).contiguous(), block.unused)
+    def through_convolution(block: Block, grad: Tensor, padded: Tensor) -> tuple[Tensor, ...]:
+        own = x[block.rows, block.frames, :channels] * grad
+        own = _zero(own.contiguous(), block.unused)
         grad_weights = weight_gradients(padded, own, weight, 0)
-        grad_padded = correlate(own, flipped, None, weight.size(2) - 1).reshape(-1, channels)
-        return _zero(grad_padded, block.zeros), *grad_weights
+        own = correlate(own, flipped, None, weight.size(2) - 1).reshape(-1, channels)
+        own = _zero(own, block.zeros)
+        if block.spread is not None:
+            own = x.new_zeros(len(block.sources), channels).index_add_(0, block.spread, own)
+        return own, *grad_weights
 
-    def run(block: Block, mean: Tensor, rstd: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
-        grad_padded, *grad_weights = through_convolution(block, *rest)
-        grad_gates, *grad_norm = torch.ops.aten.native_layer_norm_backward.default(
-            grad_padded, _gates(x, block), (channels,), mean, rstd, scale, shift, wanted
-        )
+    def through_norm(
+        block: Block, grad: Tensor, mean: Tensor, rstd: Tensor, padded: Tensor
+    ) -> tuple[Tensor, ...]:
+        grad_normed, *grad_weights = through_convolution(block, grad, padded)
+        return *torch.ops.aten.native_layer_norm_backward.default(
+            grad_normed, _gates(x, block), (channels,), mean, rstd, scale, shift, wanted
+        ), *grad_weights
+
+    grad_x = None
+    totals: list[Any] = [None] * 4
+    for i, block in enumerate(blocks):
+        *norm, convolved = saved[4 * i : 4 * i + 4]
+        own_grad = grad[block.rows, block.frames]
+        grad_gates, *parts = through_norm(block, own_grad, *norm)
+        if grad_x is None:  # Only now, so that it can take the memory that this block has freed.
+            grad_x = torch.empty_like(x)
+        torch.mul(convolved, own_grad, out=grad_x[block.rows, block.frames, :channels])
         if block.frames.start == 0:
             grad_x[block.rows, :, channels:].zero_()
         grad_x.view(-1, channels).index_add_(0, block.sources, grad_gates)
-        return *grad_norm, *grad_weights
-
-    totals = [None if w is None else torch.zeros_like(w) for w in (scale, shift, weight, bias)]
-    for i, block in enumerate(blocks):
-        for total, part in zip(totals, run(block, *saved[4 * i : 4 * i + 4]), strict=True):
-            if total is not None:
-                total.add_(part)
-    return [_zero(grad_x, past_end), *totals]
+        del grad_gates
+        totals = [p if t is None else t.add_(p) for t, p in zip(totals, parts, strict=True)]
+    if grad_x is None:  # Every row is empty.
+        return [None if t is None else torch.zeros_like(t) for t in tensors]
+    return [_zero(grad_x, past_end), *totals[:3], None if bias is None else totals[3]]
 
 
 def _unblocked(

@@ -1,6 +1,6 @@
 """Attention that stays finite when a query has nothing to attend to.
 
-``RelPosMHAXL``, ``RoPEMHA`` and ``HyperMixing`` already do. The first is here for export alone.
+``RelPosMHAXL``, ``RoPEMHA`` and ``HyperMixing`` already do. The first is here for speed and export.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -10,12 +10,17 @@ from speechbrain.nnet import attention as stock
 from torch import Tensor
 
 from robust_sb.conversion import Robust, drop_in
+from robust_sb.lengths import is_plain_cpu
 
 
 def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     if mask.is_floating_point():
         return mask
     return torch.zeros_like(mask, dtype=dtype).masked_fill(mask.bool(), float("-inf"))
+
+
+def _leaves_a_key_on_cpu(mask: Tensor) -> bool:
+    return is_plain_cpu(mask) and mask.dtype == torch.bool and not mask.numpy().all(-1).any()
 
 
 @drop_in
@@ -78,15 +83,41 @@ class RelPosEncXL(Robust, stock.RelPosEncXL):
 
 @drop_in
 class RelPosMHAXL(Robust, stock.RelPosMHAXL):
-    """Stock's, in a form that ``torch.export`` can keep valid down to one frame."""
+    """Stock's values with fewer copies of the scores, and exportable down to one frame."""
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        pos_embs: Tensor,
+        key_padding_mask: Tensor | None = None,
+        attn_mask: Tensor | None = None,
+        return_attn_weights: bool = True,
+    ) -> Any:
+        """As stock."""
+        mask = key_padding_mask
+        if attn_mask is None and mask is not None and _leaves_a_key_on_cpu(mask):
+            # Stock copies the scores twice for a padding mask, but adds this kind in place.
+            shape = (query.size(0), self.num_heads, query.size(1), key.size(1))
+            attn_mask, mask = (
+                _additive(mask, query.dtype).view(shape[0], 1, 1, -1).expand(shape),
+                None,
+            )
+        return super().forward(query, key, value, pos_embs, mask, attn_mask, return_attn_weights)
 
     def rel_shift(self, x: Tensor) -> Tensor:
         """Turn scores by relative position into scores by key."""
-        if not torch.compiler.is_compiling():
+        batch, heads, size, positions = x.shape
+        if torch.compiler.is_compiling():
+            queries = torch.arange(size, device=x.device)  # Stock's views would bind the length.
+            index = queries + (size - 1 - queries).unsqueeze(1)
+            return x.gather(3, index.expand(batch, heads, -1, -1))
+        if not (is_plain_cpu(x) and x.is_contiguous() and positions == 2 * size - 1):
             return super().rel_shift(x)
-        queries = torch.arange(x.size(2), device=x.device)  # Stock's views would bind the length.
-        index = queries + (x.size(2) - 1 - queries).unsqueeze(1)
-        return x.gather(3, index.expand(x.size(0), x.size(1), -1, -1))
+        # Each query's keys start one position before the last query's, which a stride can say.
+        strides = (*x.stride()[:2], positions - 1, 1)
+        return x.as_strided((batch, heads, size, size), strides, x.storage_offset() + size - 1)
 
 
 class _DecoderAttention(Robust):

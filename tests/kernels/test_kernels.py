@@ -50,7 +50,7 @@ def test_full_width_gating_unit_is_within_rounding_of_stock(shape):
     assert is_fused(found[0])
     assert_within_rounding(found, results(theirs, x))
     with torch.inference_mode():
-        assert torch.equal(ours(x), found[0])
+        assert_within_rounding([ours(x)], found[:1])
 
 
 @draws(
@@ -68,8 +68,7 @@ def test_any_blocking_gives_the_plain_paths_results_under_nan_padding(
     x = torch.randn(len(counts), size, 64)
     x[torch.arange(size) >= counts.unsqueeze(1)] = float("nan")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gating, "BLOCK_ELEMENTS", block)
-        gating._plan.cache_clear()
+        patch.setattr(gating, "TRAINING_BLOCK_ELEMENTS", block)
         found = results(ours, x, counts / size)
         patch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
         expected = results(ours, x, counts / size)

@@ -42,6 +42,21 @@ def test_masks_that_leave_a_key_give_stocks_output_and_weights(mask):
     assert_close(ours(*arguments), theirs(*arguments), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("counts", [[1, 1], [7, 3], [7, 0]])
+def test_relative_attention_is_stocks_bit_for_bit_with_dropout(counts, causal):
+    theirs = stock.RelPosMHAXL(8, 2, dropout=0.2, mask_pos_future=causal)
+    x = torch.randn(2, counts[0], 8, requires_grad=True)
+    mask = torch.arange(counts[0]) >= torch.tensor(counts).unsqueeze(1)
+
+    def run(layer):
+        torch.manual_seed(1)
+        y, weights = layer(x, x, x, stock.RelPosEncXL(8)(x), mask)
+        return y, weights, torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])
+
+    assert_close(run(convert(copy.deepcopy(theirs))), run(theirs), rtol=0, atol=0)
+
+
 def test_a_nan_in_a_valid_frame_is_not_hidden():
     x = torch.randn(2, 5, 8)
     x[0, 1] = float("nan")

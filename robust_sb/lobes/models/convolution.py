@@ -67,7 +67,7 @@ class ConvolutionalSpatialGatingUnit(Layer, stock.ConvolutionalSpatialGatingUnit
         if not dropout.training or dropout.p == 0:
             return y
         # Dropout draws in memory order. Drawing in stock's layout gives stock's mask for a seed.
-        return y * dropout(y.new_ones(y.mT.shape).mT)
+        return y.mul_(dropout(y.new_ones(y.mT.shape).mT))
 
 
 @drop_in
