@@ -38,9 +38,11 @@ def follow(layer: Any, x: Tensor, num_frames: Tensor) -> tuple[Tensor, Tensor]:
             f"Cannot follow lengths through {type(layer).__name__}, whose time axis is not 1. "
             "Build it with skip_transpose=False, or pass it the lengths yourself."
         )
-    y = layer(x, **_lengths_for(layer, x, num_frames))
+    keywords = _lengths_for(layer, x, num_frames)
+    y = layer(x, **keywords)
     y = y[0] if isinstance(y, tuple) else y
-    if not is_capturing():
+    follows_itself = isinstance(layer, Robust) and "num_frames" in keywords
+    if not (follows_itself or is_capturing()):
         _check_followed(layer, x, y)
     return y, output_frames(layer, num_frames)
 

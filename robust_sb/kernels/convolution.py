@@ -1,5 +1,6 @@
 """Depthwise and two-dimensional convolution on channels-last data."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -56,6 +57,13 @@ def weight_gradients(
     return grad_weight.squeeze(3), grad_bias
 
 
+def without_autocast() -> AbstractContextManager[Any]:
+    """Keep a backward pass in float32, as its forward pass was, if it is called under autocast."""
+    return (
+        torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext()
+    )
+
+
 class _Depthwise(torch.autograd.Function):
     """Its backward pass is made of differentiable operators, so higher derivatives work."""
 
@@ -71,7 +79,7 @@ class _Depthwise(torch.autograd.Function):
         needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
         grad = grad.contiguous()
         overhang = weight.size(2) - 1 - ctx.padding
-        with torch.autocast("cpu", enabled=False):
+        with without_autocast():
             grad_x = depthwise(grad, weight.flip(2), None, overhang) if needs_x else None
             if not (needs_weight or needs_bias):
                 return grad_x, None, None, None

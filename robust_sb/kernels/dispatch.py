@@ -8,15 +8,23 @@ from torch.nn.modules import module as torch_module
 
 from robust_sb.lengths import is_plain_cpu
 
-MIN_ELEMENTS = 1 << 15  # For a lone convolution on less input, the extra calls outweigh the gain.
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+# For a lone convolution on less input, the extra calls outweigh the gain.
+MIN_ELEMENTS = 1 << 15
+MIN_ELEMENTS_2D = 1 << 17
 
 
-def is_watched(module: torch.nn.Module) -> bool:
-    """Whether a hook, or a ``forward`` set on the instance, expects ``module`` to be called."""
-    state = vars(module)
-    return "forward" in state or any(
-        state[hooks] or getattr(torch_module, "_global" + hooks) for hooks in HOOKS
+def is_watched(*modules: torch.nn.Module) -> bool:
+    """Whether a hook, or a ``forward`` set on an instance, expects one of them to be called."""
+    for m in modules:
+        if m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks:
+            return True
+        if "forward" in vars(m):
+            return True
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
     )
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from robust_sb.kernels.convolution import correlate, depthwise, weight_gradients
+from robust_sb.kernels.convolution import correlate, depthwise, weight_gradients, without_autocast
 from robust_sb.lengths import fill_padding
 from robust_sb.padding import Geometry, pad, source_frames
 
@@ -89,7 +89,8 @@ def _plan(job: Job, size: int, channels: int) -> tuple[list[Block], Tensor | Non
             zeros, unused = _positions(~kept), _positions(past_end[rows, start:stop])
             spread = None
             distinct, places = np.unique(sources, return_inverse=True)
-            if len(distinct) < 0.6 * len(sources):  # Short rows are mostly reflections.
+            repeats = len(sources) - len(distinct)  # Short rows are mostly reflections.
+            if repeats > 0.4 * len(sources) and repeats * channels > job.block_elements // 100:
                 sources, spread = distinct, torch.from_numpy(places)
             gates = torch.from_numpy(2 * sources + 1)
             blocks.append(Block(rows, slice(start, stop), gates, spread, zeros, unused))
@@ -195,7 +196,7 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         tensors, needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        with torch.autocast("cpu", enabled=False):
+        with without_autocast():
             if not torch.is_grad_enabled():
                 return None, *_backward(ctx.job, grad, tensors)
             inputs = tensors[: len(needs)]

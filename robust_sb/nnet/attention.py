@@ -43,6 +43,8 @@ class MultiheadAttention(Robust, stock.MultiheadAttention):
         """As stock."""
         blind = None  # [batch, queries]
         always_sees = self.att.bias_k is not None or self.att.add_zero_attn
+        if key_padding_mask is not None and attn_mask is None:
+            always_sees = always_sees or _leaves_a_key_on_cpu(key_padding_mask)
         if key_padding_mask is not None and not always_sees:
             mask = _additive(key_padding_mask, query.dtype)
             if attn_mask is None:

@@ -55,7 +55,7 @@ class ConvolutionalSpatialGatingUnit(Layer, stock.ConvolutionalSpatialGatingUnit
             and conv.padding != "valid"
             and inner.in_channels * 2 == x.size(2)
             and type(norm) is torch.nn.LayerNorm
-            and not any(map(is_watched, (norm, *parts.values())))
+            and not is_watched(norm, *parts.values())
         )
 
     def _gate_tuned(self, x: Tensor, num_frames: Tensor | None) -> Tensor:
