@@ -61,7 +61,10 @@ def unit(args: argparse.Namespace) -> None:
     for name, train in PASSES.items():
         for shape in SHAPES:
             load = contestants.gating_unit(*shape, 3072)
-            rivals: dict[str, object] = {"stock": load.stock, "zero-padded": contestants.ZeroPaddedUnit(3072)}
+            rivals: dict[str, object] = {
+                "stock": load.stock,
+                "zero-padded": contestants.ZeroPaddedUnit(3072),
+            }
             if not args.no_compile:
                 torch.compiler.reset()
                 rivals["stock, compiled"] = torch.compile(copy.deepcopy(load.stock), dynamic=False)

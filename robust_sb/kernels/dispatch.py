@@ -10,7 +10,8 @@ from robust_sb.lengths import is_plain_cpu
 
 # For a lone convolution on less input, the extra calls outweigh the gain.
 MIN_ELEMENTS = 1 << 15
-MIN_ELEMENTS_2D = 1 << 17
+MIN_ELEMENTS_2D = 1 << 19
+MIN_ELEMENTS_2D_TRAINING = 1 << 17
 
 
 def is_watched(*modules: torch.nn.Module) -> bool:

@@ -14,7 +14,12 @@ from torch import Tensor
 from robust_sb.conversion import drop_in
 from robust_sb.following import follow_all, output_frames
 from robust_sb.kernels.convolution import conv2d, depthwise
-from robust_sb.kernels.dispatch import MIN_ELEMENTS_2D, can_replace, is_depthwise
+from robust_sb.kernels.dispatch import (
+    MIN_ELEMENTS_2D,
+    MIN_ELEMENTS_2D_TRAINING,
+    can_replace,
+    is_depthwise,
+)
 from robust_sb.layer import Layer
 from robust_sb.nnet._convolution import Convolution, Convolution2d
 from robust_sb.padding import Geometry, conv_geometry
@@ -76,7 +81,8 @@ class Conv2d(Convolution2d, stock.Conv2d):
     def _is_tuned_for(self, x: Tensor) -> bool:
         plain = self.skip_transpose or self.max_norm is not None
         fits = not plain and x.dim() == 4 - self.unsqueeze
-        return fits and can_replace(self.conv, x, MIN_ELEMENTS_2D)
+        least = MIN_ELEMENTS_2D_TRAINING if torch.is_grad_enabled() else MIN_ELEMENTS_2D
+        return fits and can_replace(self.conv, x, least)
 
     def _convolve_tuned(self, x: Tensor, num_frames: Tensor | None) -> Tensor:
         x = self._pad(x, num_frames)
