@@ -97,6 +97,9 @@ class Conv2d(Convolution2d, stock.Conv2d):
         if not self.skip_transpose:
             x = x.transpose(1, -1)
             x = x.transpose(-1, -2) if self.swap else x
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if torch.compiler.is_compiling():  # Guessing at the layout would rule out one frame.
+                x = x.clone(memory_format=torch.contiguous_format)
         y = self.conv(x.unsqueeze(1)).squeeze(1) if self.unsqueeze else self.conv(x)
         if not self.skip_transpose:
             y = y.transpose(1, -1)
