@@ -8,6 +8,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -25,6 +26,12 @@ REFLECTION_PADS = (torch.nn.ReflectionPad1d, torch.nn.ReflectionPad2d, torch.nn.
 T = TypeVar("T")
 
 
+@cache
+def forward_arguments(kind: type) -> tuple[str, ...]:
+    """The names of the arguments of a class's ``forward``, if it has one."""
+    return tuple(inspect.signature(getattr(kind, "forward", lambda: None)).parameters)
+
+
 class Robust:
     """Base of every robust class: ``class Conv1d(Robust, stock.Conv1d)``.
 
@@ -34,7 +41,7 @@ class Robust:
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         options = {name: kwargs.pop(name) for name in DEFAULTS if name in kwargs}
-        _check_options(options)
+        check_options(options)
         self._build(*args, **kwargs)
         apply_options(self, options)
 
@@ -44,6 +51,8 @@ class Robust:
     def _configure(self, fallback: str, length_aware: bool) -> None:
         self.fallback = fallback
         self.length_aware = length_aware
+        # On the instance, so that it shows through a wrapper such as activation checkpointing's.
+        self._forward_arguments = forward_arguments(type(self))
 
     def _parts(self) -> Iterator[tuple[str, Any]]:
         """Name what ``convert`` must reach in this object besides its child modules."""
@@ -148,7 +157,7 @@ def convert(model: T, fallback: str = "zeros", length_aware: bool = False) -> T:
     torch.Size([2, 1, 8])
     """
     options = {"fallback": fallback, "length_aware": length_aware}
-    _check_options(options)
+    check_options(options)
     if not isinstance(model, (torch.nn.Module, Mapping, list, tuple, Robust, *REGISTRY)):
         raise TypeError(
             f"convert needs a built module, or a dict or list of them, but got {model!r}. "
@@ -163,7 +172,8 @@ def convert(model: T, fallback: str = "zeros", length_aware: bool = False) -> T:
     return model
 
 
-def _check_options(options: dict[str, Any]) -> None:
+def check_options(options: dict[str, Any]) -> None:
+    """Raise ``ValueError`` for an unknown ``fallback`` or ``length_aware``."""
     settings = DEFAULTS | options
     if settings["fallback"] not in FALLBACKS:
         raise ValueError(f"fallback must be 'zeros' or 'replicate', not {settings['fallback']!r}.")

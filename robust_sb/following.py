@@ -4,16 +4,14 @@ A layer takes part by duck typing. If its ``length_aware`` is true, it is called
 ``num_frames``. If it changes the number of frames, ``output_frames(num_frames)`` says how.
 """
 
-import inspect
 from collections.abc import Callable, Iterable
-from functools import cache
 from typing import Any
 
 import torch
 from speechbrain.nnet import containers
 from torch import Tensor
 
-from robust_sb.conversion import Robust
+from robust_sb.conversion import forward_arguments
 from robust_sb.lengths import frame_mask, is_capturing, to_lengths
 
 LENGTHS_ARGUMENTS = ("lengths", "wav_lens", "wav_len", "lens")
@@ -38,11 +36,9 @@ def follow(layer: Any, x: Tensor, num_frames: Tensor) -> tuple[Tensor, Tensor]:
             f"Cannot follow lengths through {type(layer).__name__}, whose time axis is not 1. "
             "Build it with skip_transpose=False, or pass it the lengths yourself."
         )
-    keywords = _lengths_for(layer, x, num_frames)
-    y = layer(x, **keywords)
+    y = layer(x, **_lengths_for(layer, x, num_frames))
     y = y[0] if isinstance(y, tuple) else y
-    follows_itself = isinstance(layer, Robust) and "num_frames" in keywords
-    if not (follows_itself or is_capturing()):
+    if not is_capturing():
         _check_followed(layer, x, y)
     return y, output_frames(layer, num_frames)
 
@@ -71,13 +67,8 @@ def _links(layer: Any) -> list[Any] | None:
     return None
 
 
-@cache
-def _inspect_arguments(kind: type) -> tuple[str, ...]:
-    return tuple(inspect.signature(getattr(kind, "forward", lambda: None)).parameters)
-
-
 def _arguments(kind: type) -> tuple[str, ...]:
-    return _inspect_arguments(kind)
+    return forward_arguments(kind)
 
 
 # What torch.compiler.assume_constant_result does, without the seconds that its import takes.
@@ -86,9 +77,10 @@ vars(_arguments)["_dynamo_marked_constant"] = True
 
 def _lengths_for(layer: Any, x: Tensor, num_frames: Tensor) -> dict[str, Tensor]:
     """The keyword by which ``layer`` takes lengths, in the form that it takes them."""
-    arguments = _arguments(type(layer))
+    ours = getattr(layer, "_forward_arguments", None)
+    arguments = ours or _arguments(type(layer))
     if getattr(layer, "length_aware", False):
-        if "num_frames" in arguments or not isinstance(layer, Robust):  # A wrapper, for one.
+        if "num_frames" in arguments or ours is None:
             return {"num_frames": num_frames}
         if "src_key_padding_mask" in arguments:
             return {"src_key_padding_mask": ~frame_mask(num_frames, x.size(1))}

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from robust_sb import ConvolutionalSpatialGatingUnit
 from robust_sb.nnet.CNN import Conv1d, Conv2d
+from robust_sb.nnet.normalization import BatchNorm1d
 from robust_sb.testing import assert_batch_invariant
 from tests.zoo import CASES
 
@@ -67,7 +68,7 @@ def test_checkpointing_recomputes_each_batch_with_its_own_lengths(name, where):
     if where == "whole":
         outputs = [checkpoint(case.run, model, *batch, use_reentrant=False) for batch in batches]
     else:
-        kinds = Conv1d, Conv2d, ConvolutionalSpatialGatingUnit, torch.nn.Linear
+        kinds = Conv1d, Conv2d, ConvolutionalSpatialGatingUnit, BatchNorm1d, torch.nn.Linear
         apply_activation_checkpointing(model, check_fn=lambda module: isinstance(module, kinds))
         outputs = [case.run(model, *batch) for batch in batches]
     assert_close(gradients(model, *outputs), expected, rtol=1e-4, atol=1e-4)

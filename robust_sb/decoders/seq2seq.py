@@ -11,7 +11,7 @@ import torch
 from speechbrain.decoders import seq2seq as stock
 from torch import Tensor
 
-from robust_sb.conversion import DEFAULTS, Robust, _check_options, apply_options, drop_in
+from robust_sb.conversion import DEFAULTS, Robust, apply_options, check_options, drop_in
 from robust_sb.decoders.dead_ends import force_token, is_dead_end, warn_of_dead_ends
 from robust_sb.lengths import fill_padding, to_lengths, to_num_frames
 
@@ -30,7 +30,7 @@ class _Search(Robust, stock.S2SBaseSearcher):
                 f"min_step_limit must be a whole number from 1 up, not {min_step_limit!r}."
             )
         options = {name: kwargs.pop(name) for name in DEFAULTS if name in kwargs}
-        _check_options(options)
+        check_options(options)
         self._build(*args, **kwargs)
         self.min_step_limit = min_step_limit
         # A searcher only borrows the model that is being trained, so it must not convert it.
