@@ -52,7 +52,8 @@ class Robust:
         self.fallback = fallback
         self.length_aware = length_aware
         # On the instance, so that it shows through a wrapper such as activation checkpointing's.
-        self._forward_arguments = forward_arguments(type(self))
+        kind: type = type(self)
+        self._forward_arguments = forward_arguments(kind)
 
     def _parts(self) -> Iterator[tuple[str, Any]]:
         """Name what ``convert`` must reach in this object besides its child modules."""
