@@ -4,7 +4,6 @@ from collections import defaultdict
 from typing import Any
 
 import speechbrain as sb
-import torch
 import torch.distributed as dist
 from speechbrain.decoders import ctc_greedy_decode
 from speechbrain.utils.distributed import if_main_process
@@ -139,5 +138,5 @@ def _gather(mine: Any) -> list[Any]:
 
 
 def _unpad(data: Tensor, lengths: Tensor) -> list[Tensor]:
-    counts = torch.round(lengths * data.size(1)).long().tolist()
+    counts = to_num_frames(lengths, data.size(1), len(data)).tolist()
     return [row[:count] for row, count in zip(data, counts, strict=True)]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from robust_sb.conversion import Robust, drop_in
 from robust_sb.inference._exact import follow_waveforms, needs_exact_lengths
+from robust_sb.lengths import to_num_frames
 from robust_sb.proxy import Proxy
 
 
@@ -59,11 +60,10 @@ class EncoderDecoderASR(_Recogniser, stock.EncoderDecoderASR):
         """As stock."""
         if not (self.transducer_beam_search and needs_exact_lengths(self, self.mods.encoder)):
             return stock.EncoderDecoderASR.transcribe_batch(*self._ready(wavs, wav_lens))
-        with (
-            torch.no_grad()
-        ):  # The transducer search takes no lengths, so it gets one row at a time.
+        # The transducer search takes no lengths, so it gets one row at a time.
+        with torch.no_grad():
             encoded, lengths = self.encode_with_lengths(wavs, wav_lens)
-            counts = (lengths * encoded.size(1)).round().long().tolist()
+            counts = to_num_frames(lengths, encoded.size(1), len(encoded)).tolist()
             tokens: list[list[int]] = [
                 self.mods.decoder(row[None, :count])[0][0] if count else []
                 for row, count in zip(encoded, counts, strict=True)
