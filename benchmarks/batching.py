@@ -23,9 +23,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 import robust_sb
-from robust_sb.dataio.audio import load_audio
+from robust_sb.corpus.audio import load_audio
+from robust_sb.corpus.manifest import load_dataset
 from robust_sb.dataio.batch import batch_pad_right
-from robust_sb.dataio.manifest import load_dataset
 
 RECIPE = Path(__file__).resolve().parents[1] / "recipes" / "ASR"
 SAMPLE_RATE = 8000

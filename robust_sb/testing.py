@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robust_sb.following import LENGTHS_ARGUMENTS
-from robust_sb.lengths import along, frame_mask, to_lengths, to_num_frames
+from robust_sb.core.lengths import along, frame_mask, to_lengths, to_num_frames
+from robust_sb.swap.following import LENGTHS_ARGUMENTS
 
 Run = Callable[[Any, Tensor, Tensor], Any]
 Trace = dict[tuple[str, int], Tensor]  # By module path and call number, in order of completion.

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hyperpyyaml import load_hyperpyyaml
 
-from robust_sb.conversion import REGISTRY
+from robust_sb.swap.conversion import REGISTRY
 from robust_sb.testing import assert_batch_invariant
 from tests.zoo import DOCUMENTED
 

@@ -9,7 +9,7 @@ import torch
 from speechbrain.nnet import RNN, attention
 from speechbrain.utils.dynamic_chunk_training import DynChunkTrainConfig
 
-from robust_sb.lengths import frame_mask
+from robust_sb.core.lengths import frame_mask
 
 
 def with_lengths(model, x, lengths):

@@ -12,8 +12,8 @@ from torch.nn.functional import pad
 
 from model import Outputs
 from oddities import find_oddities, log_ids
-from robust_sb.lengths import to_lengths, to_num_frames
-from robust_sb.training import ResumableMixin
+from robust_sb.core.lengths import to_lengths, to_num_frames
+from robust_sb.running.resuming import ResumableMixin
 from scoring import score
 
 

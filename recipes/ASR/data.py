@@ -9,8 +9,8 @@ from sentencepiece import SentencePieceProcessor
 from speechbrain.dataio.dataset import DynamicItemDataset
 from torch import Tensor
 
-from robust_sb.dataio.audio import audio_source, load_audio
-from robust_sb.dataio.manifest import load_dataset
+from robust_sb.corpus.audio import audio_source, load_audio
+from robust_sb.corpus.manifest import load_dataset
 
 
 def read_split(hparams: Mapping[str, Any], split: str) -> DynamicItemDataset:

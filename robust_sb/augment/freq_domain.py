@@ -6,7 +6,7 @@ import torch
 from speechbrain.augment import freq_domain as stock
 from torch import Tensor
 
-from robust_sb.lengths import frame_mask, to_num_frames
+from robust_sb.core.lengths import frame_mask, to_num_frames
 
 
 class SpectrogramDrop(stock.SpectrogramDrop):

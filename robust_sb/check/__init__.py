@@ -1,1 +1,1 @@
-"""The parts of ``robust-sb check``, which holds a recipe's data against its model."""
+"""Finding trouble before epoch 1: ``robust-sb check``, preflight and the minimum length."""

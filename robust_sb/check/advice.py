@@ -6,7 +6,7 @@ import re
 from robust_sb.check.hparams import Hparams
 from robust_sb.check.pipeline import Pipeline
 from robust_sb.check.result import YamlChange
-from robust_sb.conversion import REGISTRY, convert, plan_conversion
+from robust_sb.swap.conversion import REGISTRY, convert, plan_conversion
 
 
 def yaml_changes(

@@ -11,8 +11,9 @@ from speechbrain.dataio.dataset import DynamicItemDataset
 from tqdm import tqdm
 
 from robust_sb.check.result import CheckError, Finding, Result
-from robust_sb.dataio.audio import AudioError, AudioInfo, audio_info, audio_source
-from robust_sb.dataio.manifest import (
+from robust_sb.core.diagnosis import describe
+from robust_sb.corpus.audio import AudioError, AudioInfo, audio_info, audio_source
+from robust_sb.corpus.manifest import (
     AUDIO_COLUMNS,
     LENGTH_COLUMNS,
     TEXT_COLUMNS,
@@ -20,7 +21,6 @@ from robust_sb.dataio.manifest import (
     Manifest,
     read_manifest,
 )
-from robust_sb.diagnosis import describe
 
 DURATION_TOLERANCE = 0.051  # Seconds: a duration rounded to one decimal passes.
 _CHUNK = 256
@@ -158,7 +158,7 @@ class DataCheck:
                 remedy = "comma-separated UTF-8 without a byte-order mark, its header on line 1"
             message = (
                 f"SpeechBrain's own loader refuses {path} ({describe(error)[:200]}). It wants "
-                f"{remedy}; or load it with robust_sb.dataio.manifest.load_dataset."
+                f"{remedy}; or load it with robust_sb.corpus.manifest.load_dataset."
             )
             self.result.findings.append(Finding("stock_loader", None, message, path))
             return

@@ -12,11 +12,11 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap
 
 from robust_sb.check.result import CheckError
-from robust_sb.diagnosis import describe
+from robust_sb.core.diagnosis import describe
 
 _REFERENCE = re.compile(r"<([^>\[.]*)[^>]*>")
 _BUILDS = ("!new:", "!apply:", "!applyref:", "!include:")
-_CONVERT = ("!apply:robust_sb.convert", "!apply:robust_sb.conversion.convert")
+_CONVERT = ("!apply:robust_sb.convert", "!apply:robust_sb.swap.conversion.convert")
 _DOWNLOADS = re.compile(r"huggingface|from_hparams|from_pretrained|Pretrainer|fetch|torch\.hub")
 
 

@@ -10,16 +10,16 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 
-from robust_sb import diagnosis
 from robust_sb.check.hparams import Hparams
-from robust_sb.check.result import CheckError
-from robust_sb.min_length import (
+from robust_sb.check.min_length import (
     call_with_lengths,
     fill_in_statistics,
     first_true,
     run_at_length,
     search_min_length,
 )
+from robust_sb.check.result import CheckError
+from robust_sb.core import diagnosis
 
 USUAL_KEYS = (
     "compute_features",

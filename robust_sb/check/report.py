@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from robust_sb.check.result import KINDS, Finding, Result
-from robust_sb.diagnosis import printable
+from robust_sb.core.diagnosis import printable
 
 JSON_VERSION = 1
 _SHOWN = 5
@@ -20,8 +20,8 @@ _REMEDIES = {
     "empty_text": "Transcribe or remove them, unless they are meant as silence.",
     "ctc_infeasible": "CTC learns nothing from these. Use larger units or less subsampling.",
     "missing_file": "Correct the paths, or set $data_root with --data_folder or --replace.",
-    "sample_rate": "Resample them, or read them with robust_sb.dataio.audio.load_audio.",
-    "channels": "Downmix them, or read them with robust_sb.dataio.audio.load_audio.",
+    "sample_rate": "Resample them, or read them with robust_sb.corpus.audio.load_audio.",
+    "channels": "Downmix them, or read them with robust_sb.corpus.audio.load_audio.",
     "duration_mismatch": "Correct the durations: sorting and samplers rely on them.",
     "duplicate_id": "Give each utterance its own ID.",
 }

@@ -10,7 +10,7 @@ from robust_sb.check.data import DataCheck
 from robust_sb.check.hparams import Hparams
 from robust_sb.check.pipeline import FrameRate, Pipeline, find_keys
 from robust_sb.check.result import CheckError, Finding, Result
-from robust_sb.snapshot import preserved
+from robust_sb.check.snapshot import preserved
 
 
 def run_check(

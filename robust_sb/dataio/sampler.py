@@ -9,8 +9,8 @@ import numpy as np
 from speechbrain.dataio import sampler as stock
 from torch.utils.data import Sampler
 
-from robust_sb.dataio.declared import manifest_entries, read_lengths, unit_of
-from robust_sb.dataio.filtering import Filtering, FilterReport
+from robust_sb.corpus.declared import manifest_entries, read_lengths, unit_of
+from robust_sb.corpus.filtering import Filtering, FilterReport
 
 __all__ = ["DynamicBatchSampler", "FilterReport", "MinLengthSampler"]
 

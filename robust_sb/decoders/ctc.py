@@ -6,9 +6,9 @@ import torch
 from speechbrain.decoders import ctc as stock
 from torch import Tensor
 
-from robust_sb.conversion import Robust, drop_in
-from robust_sb.decoders.dead_ends import is_dead_end, warn_of_dead_ends
-from robust_sb.lengths import frame_mask, to_num_frames
+from robust_sb.core.dead_ends import is_dead_end, warn_of_dead_ends
+from robust_sb.core.lengths import frame_mask, to_num_frames
+from robust_sb.swap.conversion import Robust, drop_in
 
 
 class _CTCSearch(Robust, stock.CTCBaseSearcher):

@@ -11,9 +11,9 @@ import torch
 from speechbrain.decoders import seq2seq as stock
 from torch import Tensor
 
-from robust_sb.conversion import DEFAULTS, Robust, apply_options, check_options, drop_in
-from robust_sb.decoders.dead_ends import force_token, is_dead_end, warn_of_dead_ends
-from robust_sb.lengths import fill_padding, to_lengths, to_num_frames
+from robust_sb.core.dead_ends import force_token, is_dead_end, warn_of_dead_ends
+from robust_sb.core.lengths import fill_padding, to_lengths, to_num_frames
+from robust_sb.swap.conversion import DEFAULTS, Robust, apply_options, check_options, drop_in
 
 # Room for a word of eight letters, its boundary token and the end of the sentence.
 MIN_STEP_LIMIT = 10

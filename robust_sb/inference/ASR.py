@@ -7,10 +7,10 @@ import torch
 from speechbrain.inference import ASR as stock
 from torch import Tensor
 
-from robust_sb.conversion import Robust, drop_in
+from robust_sb.core.lengths import to_num_frames
 from robust_sb.inference._exact import follow_waveforms, needs_exact_lengths
-from robust_sb.lengths import to_num_frames
-from robust_sb.proxy import Proxy
+from robust_sb.swap.conversion import Robust, drop_in
+from robust_sb.swap.proxy import Proxy
 
 
 class _Recogniser(Robust):

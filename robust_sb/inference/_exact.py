@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from robust_sb.following import follow
-from robust_sb.lengths import to_lengths, to_num_frames
+from robust_sb.core.lengths import to_lengths, to_num_frames
 from robust_sb.nnet.containers import LengthsCapableSequential
+from robust_sb.swap.following import follow
 
 
 def needs_exact_lengths(interface: Any, module: Any) -> bool:

@@ -3,9 +3,9 @@
 from speechbrain.inference import classifiers as stock
 from torch import Tensor
 
-from robust_sb.conversion import Robust, drop_in
 from robust_sb.inference._exact import follow_waveforms, needs_exact_lengths
-from robust_sb.proxy import Proxy
+from robust_sb.swap.conversion import Robust, drop_in
+from robust_sb.swap.proxy import Proxy
 
 
 @drop_in

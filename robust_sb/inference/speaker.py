@@ -2,8 +2,8 @@
 
 from speechbrain.inference import speaker as stock
 
-from robust_sb.conversion import drop_in
 from robust_sb.inference.classifiers import EncoderClassifier
+from robust_sb.swap.conversion import drop_in
 
 
 @drop_in

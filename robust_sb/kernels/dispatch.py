@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules import module as torch_module
 
-from robust_sb.lengths import is_plain_cpu
+from robust_sb.core.lengths import is_plain_cpu
 
 # For a lone convolution on less input, the extra calls outweigh the gain.
 MIN_ELEMENTS = 1 << 15

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 from speechbrain.lobes import features as stock
 from torch import Tensor
 
-from robust_sb.conversion import drop_in
-from robust_sb.layer import Layer
-from robust_sb.proxy import Proxy, bind
+from robust_sb.swap.conversion import drop_in
+from robust_sb.swap.layer import Layer
+from robust_sb.swap.proxy import Proxy, bind
 
 
 class _Extractor(Layer):

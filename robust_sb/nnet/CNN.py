@@ -11,8 +11,7 @@ import torch
 from speechbrain.nnet import CNN as stock
 from torch import Tensor
 
-from robust_sb.conversion import drop_in
-from robust_sb.following import follow_all, output_frames
+from robust_sb.core.padding import Geometry, conv_geometry
 from robust_sb.kernels.convolution import conv2d, depthwise
 from robust_sb.kernels.dispatch import (
     MIN_ELEMENTS_2D,
@@ -20,9 +19,10 @@ from robust_sb.kernels.dispatch import (
     can_replace,
     is_depthwise,
 )
-from robust_sb.layer import Layer
-from robust_sb.nnet._convolution import Convolution, Convolution2d
-from robust_sb.padding import Geometry, conv_geometry
+from robust_sb.swap.conversion import drop_in
+from robust_sb.swap.convolution import Convolution, Convolution2d
+from robust_sb.swap.following import follow_all, output_frames
+from robust_sb.swap.layer import Layer
 
 
 @drop_in

@@ -6,12 +6,12 @@ import torch
 from speechbrain.nnet import RNN as stock
 from torch import Tensor
 
-from robust_sb.conversion import drop_in
-from robust_sb.layer import Layer
-from robust_sb.lengths import fill_padding
+from robust_sb.core.lengths import fill_padding
+from robust_sb.core.padding import extend, hold_last_frame, take_frames
 from robust_sb.nnet.normalization import lacks_statistics, normalize_single
-from robust_sb.padding import extend, hold_last_frame, take_frames
-from robust_sb.proxy import Proxy, bind
+from robust_sb.swap.conversion import drop_in
+from robust_sb.swap.layer import Layer
+from robust_sb.swap.proxy import Proxy, bind
 
 
 class _Packed(Layer):

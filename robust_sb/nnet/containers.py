@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 from speechbrain.nnet import containers as stock
 from torch import Tensor
 
-from robust_sb.conversion import Robust, apply_options, drop_in
-from robust_sb.following import follow_all, output_frames
-from robust_sb.layer import Layer
-from robust_sb.lengths import fill_padding, to_lengths, to_num_frames
+from robust_sb.core.lengths import fill_padding, to_lengths, to_num_frames
+from robust_sb.swap.conversion import Robust, apply_options, drop_in
+from robust_sb.swap.following import follow_all, output_frames
+from robust_sb.swap.layer import Layer
 
 
 class BuiltByRunning(Layer):

@@ -11,7 +11,7 @@ import torch
 from speechbrain.nnet import losses as stock
 from torch import Tensor
 
-from robust_sb.lengths import check_lengths, frame_mask, is_capturing, to_num_frames
+from robust_sb.core.lengths import check_lengths, frame_mask, is_capturing, to_num_frames
 
 logger = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ import torch
 from speechbrain.nnet import pooling as stock
 from torch import Tensor
 
-from robust_sb.conversion import drop_in
-from robust_sb.layer import Layer
-from robust_sb.lengths import along, fill_padding, full_frames, is_capturing, to_num_frames
-from robust_sb.padding import extend
+from robust_sb.core.lengths import along, fill_padding, full_frames, is_capturing, to_num_frames
+from robust_sb.core.padding import extend
+from robust_sb.swap.conversion import drop_in
+from robust_sb.swap.layer import Layer
 
 
 class _WindowPooling(Layer):

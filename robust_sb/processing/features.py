@@ -6,12 +6,12 @@ import torch
 from speechbrain.processing import features as stock
 from torch import Tensor
 
-from robust_sb.conversion import drop_in
-from robust_sb.layer import Layer
-from robust_sb.lengths import fill_padding, inside_lengths
+from robust_sb.core.lengths import fill_padding, inside_lengths
+from robust_sb.core.padding import Geometry, frames_after, frames_for_stock, hold_last_frame, pad
 from robust_sb.nnet.pooling import masked_mean, safe_sqrt
-from robust_sb.padding import Geometry, frames_after, frames_for_stock, hold_last_frame, pad
-from robust_sb.proxy import Proxy
+from robust_sb.swap.conversion import drop_in
+from robust_sb.swap.layer import Layer
+from robust_sb.swap.proxy import Proxy
 
 
 @drop_in

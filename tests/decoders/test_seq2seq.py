@@ -12,7 +12,7 @@ from speechbrain.nnet.linear import Linear
 from speechbrain.nnet.RNN import AttentionalRNNDecoder
 
 from robust_sb import convert, decoders
-from robust_sb.conversion import REGISTRY
+from robust_sb.swap.conversion import REGISTRY
 
 WIDTH, VOCAB, BOS, EOS = 8, 8, 1, 2
 TOKENS = "-^$ six?"

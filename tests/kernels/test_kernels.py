@@ -11,8 +11,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from robust_sb import convert
+from robust_sb.core.padding import conv_geometry
 from robust_sb.kernels import convolution, gating
-from robust_sb.padding import conv_geometry
 from robust_sb.testing import assert_batch_invariant
 from tests.draws import draws
 

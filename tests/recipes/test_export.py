@@ -5,7 +5,7 @@ import pytest
 from speechbrain.inference.ASR import EncoderASR, EncoderDecoderASR
 
 import robust_sb
-from robust_sb.dataio.audio import load_audio
+from robust_sb.corpus.audio import load_audio
 from robust_sb.dataio.batch import batch_pad_right
 from tests.recipes.support import RATE, RECIPE, ROOT, run, with_stock_classes
 

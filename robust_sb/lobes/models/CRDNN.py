@@ -2,8 +2,8 @@
 
 from speechbrain.lobes.models import CRDNN as stock
 
-from robust_sb.conversion import drop_in
 from robust_sb.nnet.containers import Chain
+from robust_sb.swap.conversion import drop_in
 
 
 @drop_in

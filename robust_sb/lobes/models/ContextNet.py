@@ -3,12 +3,12 @@
 from speechbrain.lobes.models import ContextNet as stock
 from torch import Tensor
 
-from robust_sb.conversion import drop_in
-from robust_sb.following import followed, output_frames
-from robust_sb.lengths import full_frames, is_capturing
+from robust_sb.core.lengths import full_frames, is_capturing
 from robust_sb.nnet.containers import BuiltByRunning, Chain
 from robust_sb.nnet.pooling import masked_mean
-from robust_sb.proxy import Proxy, bind
+from robust_sb.swap.conversion import drop_in
+from robust_sb.swap.following import followed, output_frames
+from robust_sb.swap.proxy import Proxy, bind
 
 
 @drop_in

@@ -4,10 +4,10 @@ import torch
 from speechbrain.lobes.models import ECAPA_TDNN as stock
 from torch import Tensor
 
-from robust_sb.conversion import drop_in
-from robust_sb.layer import Composite, Layer
-from robust_sb.lengths import fill_padding, frame_mask, full_frames, is_capturing
+from robust_sb.core.lengths import fill_padding, frame_mask, full_frames, is_capturing
 from robust_sb.nnet import CNN, normalization
+from robust_sb.swap.conversion import drop_in
+from robust_sb.swap.layer import Composite, Layer
 
 
 @drop_in

@@ -2,7 +2,7 @@
 
 from speechbrain.lobes.models import FastSpeech2 as stock
 
-from robust_sb.conversion import Robust, drop_in
+from robust_sb.swap.conversion import Robust, drop_in
 
 
 @drop_in

@@ -5,9 +5,9 @@ from typing import Any
 from speechbrain.lobes.models import HifiGAN as stock
 from torch import Tensor
 
-from robust_sb.conversion import Robust, drop_in
-from robust_sb.layer import Layer
-from robust_sb.padding import Geometry, frames_for_stock, pad
+from robust_sb.core.padding import Geometry, frames_for_stock, pad
+from robust_sb.swap.conversion import Robust, drop_in
+from robust_sb.swap.layer import Layer
 
 
 @drop_in

@@ -5,10 +5,10 @@ from speechbrain.lobes.models import Xvector as stock
 from speechbrain.nnet.pooling import StatisticsPooling
 from torch import Tensor
 
-from robust_sb.conversion import drop_in
-from robust_sb.following import follow_all
-from robust_sb.layer import Layer
-from robust_sb.lengths import is_capturing
+from robust_sb.core.lengths import is_capturing
+from robust_sb.swap.conversion import drop_in
+from robust_sb.swap.following import follow_all
+from robust_sb.swap.layer import Layer
 
 
 @drop_in

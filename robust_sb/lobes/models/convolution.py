@@ -5,15 +5,15 @@ from speechbrain.lobes.models import convolution as stock
 from speechbrain.nnet.normalization import LayerNorm
 from torch import Tensor
 
-from robust_sb.conversion import drop_in
-from robust_sb.following import followed, output_frames
+from robust_sb.core.lengths import fill_padding, is_capturing
 from robust_sb.kernels.dispatch import can_replace, is_depthwise, is_watched
 from robust_sb.kernels.gating import gate
-from robust_sb.layer import Layer
-from robust_sb.lengths import fill_padding, is_capturing
 from robust_sb.nnet.CNN import Conv1d
 from robust_sb.nnet.containers import BuiltByRunning, Chain
-from robust_sb.proxy import Proxy, bind
+from robust_sb.swap.conversion import drop_in
+from robust_sb.swap.following import followed, output_frames
+from robust_sb.swap.layer import Layer
+from robust_sb.swap.proxy import Proxy, bind
 
 USUAL_PARTS = (torch.nn.Identity, LayerNorm, Conv1d, torch.nn.Dropout)
 

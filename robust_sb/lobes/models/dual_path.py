@@ -3,9 +3,9 @@
 from speechbrain.lobes.models import dual_path as stock
 from torch import Tensor
 
-from robust_sb.conversion import Robust, drop_in
-from robust_sb.nnet._convolution import Convolution
-from robust_sb.padding import Geometry, conv_geometry
+from robust_sb.core.padding import Geometry, conv_geometry
+from robust_sb.swap.conversion import Robust, drop_in
+from robust_sb.swap.convolution import Convolution
 
 
 @drop_in

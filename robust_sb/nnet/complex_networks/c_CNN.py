@@ -3,8 +3,8 @@
 from speechbrain.nnet.complex_networks import c_CNN as stock
 from torch import Tensor
 
-from robust_sb.conversion import drop_in
-from robust_sb.nnet._convolution import Convolution, Convolution2d
+from robust_sb.swap.conversion import drop_in
+from robust_sb.swap.convolution import Convolution, Convolution2d
 
 
 @drop_in

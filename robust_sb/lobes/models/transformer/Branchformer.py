@@ -5,11 +5,11 @@ from typing import Any
 from speechbrain.lobes.models.transformer import Branchformer as stock
 from torch import Tensor
 
-from robust_sb.conversion import Robust, drop_in
-from robust_sb.layer import Composite
-from robust_sb.lengths import fill_padding
-from robust_sb.lobes.models.transformer._encoder_layer import EncoderLayer
-from robust_sb.proxy import Proxy, bind
+from robust_sb.core.lengths import fill_padding
+from robust_sb.swap.conversion import Robust, drop_in
+from robust_sb.swap.encoder import EncoderLayer
+from robust_sb.swap.layer import Composite
+from robust_sb.swap.proxy import Proxy, bind
 
 
 @drop_in

@@ -5,13 +5,13 @@ from typing import Any
 from speechbrain.lobes.models.transformer import Conformer as stock
 from torch import Tensor
 
-from robust_sb.conversion import Robust, drop_in
+from robust_sb.core.lengths import fill_padding, mask_to_num_frames
 from robust_sb.kernels.convolution import depthwise
 from robust_sb.kernels.dispatch import can_replace, is_depthwise
-from robust_sb.layer import Layer
-from robust_sb.lengths import fill_padding, mask_to_num_frames
-from robust_sb.lobes.models.transformer._encoder_layer import EncoderLayer
-from robust_sb.proxy import Proxy
+from robust_sb.swap.conversion import Robust, drop_in
+from robust_sb.swap.encoder import EncoderLayer
+from robust_sb.swap.layer import Layer
+from robust_sb.swap.proxy import Proxy
 
 
 @drop_in

@@ -5,10 +5,10 @@ from typing import Any
 from speechbrain.lobes.models.transformer import Transformer as stock
 from torch import Tensor
 
-from robust_sb.conversion import Robust, drop_in
-from robust_sb.following import followed
-from robust_sb.lobes.models.transformer._encoder_layer import EncoderLayer
-from robust_sb.proxy import Proxy
+from robust_sb.swap.conversion import Robust, drop_in
+from robust_sb.swap.encoder import EncoderLayer
+from robust_sb.swap.following import followed
+from robust_sb.swap.proxy import Proxy
 
 
 @drop_in

@@ -6,10 +6,10 @@ import torch
 from speechbrain.lobes.models.transformer import TransformerASR as stock
 from torch import Tensor
 
-from robust_sb.conversion import Robust, drop_in
-from robust_sb.layer import Layer
-from robust_sb.lengths import fill_padding, frame_mask, is_capturing, to_lengths, to_num_frames
-from robust_sb.proxy import Proxy
+from robust_sb.core.lengths import fill_padding, frame_mask, is_capturing, to_lengths, to_num_frames
+from robust_sb.swap.conversion import Robust, drop_in
+from robust_sb.swap.layer import Layer
+from robust_sb.swap.proxy import Proxy
 
 # Early SpeechBrain 1.0 ends the mask with the longest row, which fails if no row fills the batch.
 _MASK_SPANS_BATCH = (

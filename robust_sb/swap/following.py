@@ -11,8 +11,8 @@ import torch
 from speechbrain.nnet import containers
 from torch import Tensor
 
-from robust_sb.conversion import forward_arguments
-from robust_sb.lengths import frame_mask, is_capturing, to_lengths
+from robust_sb.core.lengths import frame_mask, is_capturing, to_lengths
+from robust_sb.swap.conversion import forward_arguments
 
 LENGTHS_ARGUMENTS = ("lengths", "wav_lens", "wav_len", "lens")
 

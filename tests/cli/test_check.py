@@ -16,7 +16,7 @@ from robust_sb.check.hparams import Hparams
 from robust_sb.check.pipeline import Pipeline
 from robust_sb.cli import main
 
-RECIPES = sorted((Path(__file__).parents[1] / "recipes/ASR/hparams").glob("*.yaml"))
+RECIPES = sorted((Path(__file__).parents[2] / "recipes/ASR/hparams").glob("*.yaml"))
 FEATURES = """\
 data_folder: !PLACEHOLDER
 noise_folder: !PLACEHOLDER
@@ -345,7 +345,7 @@ def test_a_fresh_process_with_an_ascii_terminal_reports_any_id():
     Path("hparams.yaml").write_text(BRANCHFORMER + "token_type: char\n")
     Path("data.csv").write_text(HEAD + "zoë,1,good.wav,\n", encoding="utf-8")
     command = [sys.executable, "-m", "robust_sb", "check", "hparams.yaml", "--manifest", "data.csv"]
-    env = os.environ | {"PYTHONIOENCODING": "ascii", "PYTHONPATH": str(Path(__file__).parents[1])}
+    env = os.environ | {"PYTHONIOENCODING": "ascii", "PYTHONPATH": str(Path(__file__).parents[2])}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 1 and "9600 samples" in done.stdout and r"zo\xeb" in done.stdout
 

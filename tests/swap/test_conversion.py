@@ -11,8 +11,9 @@ from hyperpyyaml import load_hyperpyyaml
 from torch.testing import assert_close
 
 import robust_sb
-from robust_sb import convert, plan_conversion, upstream
-from robust_sb.conversion import REGISTRY
+from robust_sb import convert, plan_conversion
+from robust_sb.compat import upstream
+from robust_sb.swap.conversion import REGISTRY
 from tests.zoo import CASES
 
 

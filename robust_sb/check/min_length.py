@@ -8,15 +8,15 @@ import torch
 from speechbrain.processing.features import InputNormalization
 from torch import Tensor
 
-from robust_sb.diagnosis import (
+from robust_sb.check.snapshot import preserved
+from robust_sb.core.diagnosis import (
     NotFiniteError,
     is_finite,
     is_out_of_memory,
     is_too_short,
     tensors_in,
 )
-from robust_sb.following import LENGTHS_ARGUMENTS
-from robust_sb.snapshot import preserved
+from robust_sb.swap.following import LENGTHS_ARGUMENTS
 
 _MAX_ELEMENTS = 2**19
 _LOOK_BACK = 16

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from robust_sb.upstream import check_class
+from robust_sb.compat.upstream import check_class
 
 logger = logging.getLogger(__name__)
 

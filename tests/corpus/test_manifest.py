@@ -5,7 +5,7 @@ import random
 import pytest
 from speechbrain.dataio.dataset import DynamicItemDataset
 
-from robust_sb.dataio.manifest import MAX_FIELD_LENGTH, MAX_NESTING, ManifestError, load_dataset
+from robust_sb.corpus.manifest import MAX_FIELD_LENGTH, MAX_NESTING, ManifestError, load_dataset
 
 ROOT = {"data_root": "/data"}
 HEAD = "ID,duration,wav,wrd\n"

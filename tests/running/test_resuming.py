@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from robust_sb.dataio.batch import PaddedBatch
 from robust_sb.dataio.sampler import DynamicBatchSampler, MinLengthSampler
-from robust_sb.training import ResumableMixin
+from robust_sb.running.resuming import ResumableMixin
 
 
 class Stop(Exception):

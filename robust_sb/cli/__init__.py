@@ -17,8 +17,8 @@ from robust_sb.check.hparams import Hparams
 from robust_sb.check.pipeline import USUAL_KEYS
 from robust_sb.check.result import CheckError, Result
 from robust_sb.check.run import run_check
-from robust_sb.dataio.manifest import ManifestError, MissingReplacementError
-from robust_sb.diagnosis import describe, printable
+from robust_sb.core.diagnosis import describe, printable
+from robust_sb.corpus.manifest import ManifestError, MissingReplacementError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

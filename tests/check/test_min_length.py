@@ -11,7 +11,7 @@ from speechbrain.nnet.containers import LengthsCapableSequential
 from speechbrain.processing.features import InputNormalization
 
 from robust_sb import convert
-from robust_sb.min_length import first_true, min_input_length
+from robust_sb.check.min_length import first_true, min_input_length
 
 
 def branchformer_pipeline():

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from robust_sb.layer import Layer
-from robust_sb.lengths import is_capturing
-from robust_sb.padding import Geometry, conv_geometry, frames_after, frames_for_stock, pad
-from robust_sb.proxy import Proxy
+from robust_sb.core.lengths import is_capturing
+from robust_sb.core.padding import Geometry, conv_geometry, frames_after, frames_for_stock, pad
+from robust_sb.swap.layer import Layer
+from robust_sb.swap.proxy import Proxy
 
 
 class Convolution(Layer):

@@ -3,8 +3,8 @@
 from speechbrain.nnet import attention, hypermixing
 from torch import Tensor
 
-from robust_sb.layer import Layer
-from robust_sb.lengths import fill_padding, mask_to_num_frames
+from robust_sb.core.lengths import fill_padding, mask_to_num_frames
+from robust_sb.swap.layer import Layer
 
 # These read True as padding. Under the SummaryMixing fork's own attention it may mean valid.
 STOCK_ATTENTION = (

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from speechbrain.dataio.batch import PaddedBatch
 from torch.utils.data import DataLoader, IterableDataset
 
-from robust_sb.dataio.declared import manifest_entries
-from robust_sb.dataio.manifest import LENGTH_COLUMNS
-from robust_sb.diagnosis import tensors_in
+from robust_sb.core.diagnosis import tensors_in
+from robust_sb.corpus.declared import manifest_entries
+from robust_sb.corpus.manifest import LENGTH_COLUMNS
 
 MAX_LOADED_BATCHES = 500
 

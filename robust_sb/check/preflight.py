@@ -16,12 +16,12 @@ from speechbrain.utils import distributed
 from speechbrain.utils.epoch_loop import EpochCounter
 from torch.utils.data import DataLoader
 
-from robust_sb import diagnosis
-from robust_sb.dataio.extremes import extreme_batches
-from robust_sb.errors import InputTooShortError
-from robust_sb.min_length import fill_in_statistics
+from robust_sb.check.extremes import extreme_batches
+from robust_sb.check.min_length import fill_in_statistics
+from robust_sb.check.snapshot import preserved
+from robust_sb.core import diagnosis
+from robust_sb.core.errors import InputTooShortError
 from robust_sb.nnet import losses
-from robust_sb.snapshot import preserved
 
 logger = logging.getLogger(__name__)
 

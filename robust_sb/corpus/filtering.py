@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from speechbrain.utils.checkpoints import mark_as_loader, mark_as_saver, register_checkpoint_hooks
 
-from robust_sb.dataio.declared import as_number
+from robust_sb.corpus.declared import as_number
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,8 @@
 """What we rely on inside SpeechBrain, so that a change there fails loudly instead of silently."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import speechbrain
@@ -47,6 +49,15 @@ def explain(change: str) -> str:
         f"{speechbrain.__version__} with torch {torch.__version__}. Install a supported version, "
         "or upgrade robust_sb."
     )
+
+
+@contextmanager
+def explaining_imports() -> Iterator[None]:
+    """Name the versions if a module or class that we build on is gone."""
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        raise ImportError(explain(f"Something that we build on is missing ({error})")) from error
 
 
 @cache

@@ -5,11 +5,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from robust_sb.conversion import Robust
-from robust_sb.errors import InputTooShortError
-from robust_sb.following import follow
-from robust_sb.lengths import check_rows, is_capturing, is_plain_cpu, to_lengths, to_num_frames
-from robust_sb.proxy import Proxy, bind
+from robust_sb.core.errors import InputTooShortError
+from robust_sb.core.lengths import check_rows, is_capturing, is_plain_cpu, to_lengths, to_num_frames
+from robust_sb.swap.conversion import Robust
+from robust_sb.swap.following import follow
+from robust_sb.swap.proxy import Proxy, bind
 
 
 class Layer(Robust):

@@ -5,8 +5,8 @@ import logging
 import torch
 from torch import Tensor
 
-from robust_sb.lengths import fill_padding, is_capturing, to_lengths, to_num_frames
-from robust_sb.padding import extend
+from robust_sb.core.lengths import fill_padding, is_capturing, to_lengths, to_num_frames
+from robust_sb.core.padding import extend
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from speechbrain.nnet.CNN import get_padding_elem
 from torch import Tensor
 
-from robust_sb.lengths import along, fill_frames, full_frames, is_capturing
+from robust_sb.core.lengths import along, fill_frames, full_frames, is_capturing
 
 
 class Geometry(NamedTuple):

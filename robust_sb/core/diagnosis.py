@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from robust_sb.errors import InputTooShortError
+from robust_sb.core.errors import InputTooShortError
 
 _TOO_SHORT = re.compile(
     r"Padding size should be less than|Padding value causes wrapping|Kernel size can't be greater"

@@ -20,8 +20,8 @@ from speechbrain.utils.checkpoints import Checkpointer
 from speechbrain.utils.epoch_loop import EpochCounter
 
 from robust_sb import convert
+from robust_sb.check.preflight import SEARCH_STEPS, PreflightError, preflight
 from robust_sb.dataio.sampler import DynamicBatchSampler, MinLengthSampler
-from robust_sb.dry_run import SEARCH_STEPS, PreflightError, preflight
 from robust_sb.nnet import losses
 
 LONG = [20, 24, 31, 40, 22, 27]

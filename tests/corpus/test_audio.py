@@ -3,7 +3,7 @@ import pytest
 import soundfile
 import torch
 
-from robust_sb.dataio.audio import AudioError, audio_info, load_audio
+from robust_sb.corpus.audio import AudioError, audio_info, load_audio
 
 
 def tone(rate, seconds=0.5):

@@ -1,0 +1,1 @@
+"""Arithmetic on lengths and padding, and errors. Nothing here holds module state."""

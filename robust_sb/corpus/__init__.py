@@ -1,0 +1,1 @@
+"""Manifests and audio, as people save them."""
