@@ -1,4 +1,8 @@
-"""When a tuned kernel may stand in for a module's own ``forward``."""
+"""When a tuned kernel may stand in for a module's own ``forward``.
+
+Each kernel runs only for the family of settings on which it has been measured to be faster, and
+which tests/kernels/differential.py covers. Widen a family only with both.
+"""
 
 from typing import Any
 
@@ -50,7 +54,24 @@ def is_depthwise(conv: Any) -> bool:
     return (
         getattr(conv, "stride", None) == getattr(conv, "dilation", None) == (1,)
         and conv.in_channels == conv.out_channels == conv.groups >= 16
-        and conv.kernel_size[0] > 1
+        and 3 <= conv.kernel_size[0] <= 63
         and isinstance(conv.padding, tuple)
         and conv.padding[0] < conv.kernel_size[0]
+    )
+
+
+def is_front_end(conv: Any) -> bool:
+    """Whether ``conv`` is a ``Conv2d`` that ``conv2d`` computes.
+
+    Channels-last gains nothing on a few channels. There torch 2.14 also writes out of bounds in the
+    backward pass of a strided kernel of size 1.
+    """
+    return (
+        conv.groups == 1
+        and conv.dilation == (1, 1)
+        and conv.padding == (0, 0)
+        and {*conv.kernel_size} <= {3, 5}
+        and {*conv.stride} <= {1, 2}
+        and (conv.in_channels == 1 or conv.in_channels >= 32)
+        and conv.out_channels >= 16
     )

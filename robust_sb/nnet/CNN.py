@@ -18,6 +18,7 @@ from robust_sb.kernels.dispatch import (
     MIN_ELEMENTS_2D_TRAINING,
     can_replace,
     is_depthwise,
+    is_front_end,
 )
 from robust_sb.swap.conversion import drop_in
 from robust_sb.swap.convolution import Convolution, Convolution2d
@@ -82,7 +83,7 @@ class Conv2d(Convolution2d, stock.Conv2d):
         plain = self.skip_transpose or self.max_norm is not None
         fits = not plain and x.dim() == 4 - self.unsqueeze
         least = MIN_ELEMENTS_2D_TRAINING if torch.is_grad_enabled() else MIN_ELEMENTS_2D
-        return fits and can_replace(self.conv, x, least)
+        return fits and can_replace(self.conv, x, least) and is_front_end(self.conv)
 
     def _convolve_tuned(self, x: Tensor, num_frames: Tensor | None) -> Tensor:
         x = self._pad(x, num_frames)
