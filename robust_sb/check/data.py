@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 from speechbrain.dataio.dataset import DynamicItemDataset
 from tqdm import tqdm
 
 from robust_sb.check.result import CheckError, Finding, Result
+from robust_sb.core.ctc import frames_needed
 from robust_sb.core.diagnosis import describe
 from robust_sb.corpus.audio import AudioError, AudioInfo, audio_info, audio_source
 from robust_sb.corpus.manifest import (
@@ -139,14 +139,12 @@ class DataCheck:
             yield "too_short", f"Has {size}; the model needs {needed}."
         if has_text and self.tokenize and self.count_frames:
             tokens, frames = self.tokenize(text), self.count_frames(resampled)
-            if frames < 2 * len(tokens):
-                repeats = sum(a == b for a, b in pairwise(tokens))
-                if frames < len(tokens) + repeats:
-                    yield (
-                        "ctc_infeasible",
-                        f"Gives {frames} frames, but CTC needs {len(tokens) + repeats} for "
-                        f"{len(tokens)} tokens and {repeats} repeated.",
-                    )
+            if frames < (wanted := frames_needed(tokens)):
+                yield (
+                    "ctc_infeasible",
+                    f"Gives {frames} frames, but CTC needs {wanted} for "
+                    f"{len(tokens)} tokens and {wanted - len(tokens)} repeated.",
+                )
 
     def _try_stock_loader(self, path: str, format: str, first: Entry) -> None:
         load = DynamicItemDataset.from_csv if format == "csv" else DynamicItemDataset.from_json

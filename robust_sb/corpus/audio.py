@@ -1,5 +1,6 @@
 """Reading audio: a header alone, or the samples as mono at a chosen rate."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +13,9 @@ from torch import Tensor
 from torchaudio.functional import resample
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
+
+# Floats scaled like 32-bit integers pass, with room for gain; a power spectrum is still finite.
+_LOUDEST = 2.0**36
 
 
 class AudioError(ValueError):
@@ -62,6 +66,26 @@ def audio_info(source: Source) -> AudioInfo:
             file.seek(start + count - 1)
             file.read(1)
         return AudioInfo(count, file.samplerate, file.channels)
+
+
+def bad_samples(signal: Tensor) -> str | None:
+    """Say why no recording holds these samples, or return ``None`` if one could.
+
+    >>> bad_samples(torch.tensor([0.5, float("nan")]))
+    '1 of 2 samples are NaN or infinite'
+    >>> bad_samples(torch.tensor([0.5, -1e29]))
+    'samples reach 1e+29, far beyond the scale of any audio'
+    >>> bad_samples(torch.tensor([-(2.0**31), 32767.0])) is None
+    True
+    """
+    if signal.numel() == 0 or not signal.is_floating_point():
+        return None
+    peak = signal.detach().abs().max().item()
+    if not math.isfinite(peak):
+        return f"{int((~signal.isfinite()).sum())} of {signal.numel()} samples are NaN or infinite"
+    if peak > _LOUDEST:
+        return f"samples reach {peak:.3g}, far beyond the scale of any audio"
+    return None
 
 
 def audio_source(entry: Mapping[str, Any], key: str = "wav") -> Source:
