@@ -10,6 +10,7 @@ with upstream.explaining_imports():
     from robust_sb.lobes.models.convolution import ConvolutionalSpatialGatingUnit
     from robust_sb.nnet.CNN import Conv1d, Conv2d
     from robust_sb.swap import catalogue
+    from robust_sb.swap.cargo import carry, lengths_of
     from robust_sb.swap.conversion import convert, plan_conversion
     from robust_sb.swap.silence import PadWithSilence
 
@@ -23,7 +24,9 @@ __all__ = [
     "InputTooShortError",
     "MinLengthSampler",
     "PadWithSilence",
+    "carry",
     "convert",
+    "lengths_of",
     "min_input_length",
     "plan_conversion",
     "preflight",

@@ -1,6 +1,5 @@
 """The check that a model gives an utterance the same result in any batch."""
 
-import inspect
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -9,8 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robust_sb.core.lengths import along, frame_mask, to_lengths, to_num_frames
-from robust_sb.swap.following import LENGTHS_ARGUMENTS
+from robust_sb.core.frames import Frames
+from robust_sb.core.lengths import along, as_tensor, frame_mask, to_lengths, to_num_frames
+from robust_sb.swap.cargo import carry
+from robust_sb.swap.carrier import plain
+from robust_sb.swap.signatures import lengths_argument, parameters, with_lengths
 
 Run = Callable[[Any, Tensor, Tensor], Any]
 Trace = dict[tuple[str, int], Tensor]  # By module path and call number, in order of completion.
@@ -41,7 +43,8 @@ def assert_batch_invariant(
         Their relative lengths. Empty rows stay in the batch but are not compared.
     run : callable, optional
         ``run(model, x, lengths)`` returns the output, or a tuple that starts with it. By default
-        the lengths go to ``encode``, to an argument for lengths, or into ``src_key_padding_mask``.
+        the lengths go to ``encode``, to an argument for lengths, into ``src_key_padding_mask``, or
+        else on the input, as by ``carry``.
     time_dim : int
         The time axis of ``x``.
     fill : float, optional
@@ -57,7 +60,7 @@ def assert_batch_invariant(
     >>> conv = Conv1d(4, 5, in_channels=3, length_aware=True)
     >>> assert_batch_invariant(conv, torch.randn(3, 10, 3), torch.tensor([1.0, 0.6, 0.1]))
     """
-    size = x.size(time_dim)
+    size, lengths = x.size(time_dim), as_tensor(lengths, x)
     num_frames = to_num_frames(lengths, size, x.size(0))
     if x.size(0) < 2 or not ((num_frames > 0) & (num_frames < size)).any():
         raise ValueError("The check needs at least two rows, and one with both frames and padding.")
@@ -100,19 +103,17 @@ def assert_batch_invariant(
 
 def _run_by_signature(model: Any, x: Tensor, lengths: Tensor, time_dim: int) -> Any:
     call = getattr(model, "encode", model)
-    arguments = inspect.signature(getattr(model, "encode", model.forward)).parameters
-    if "src_key_padding_mask" in arguments:
-        size = x.size(time_dim)
-        mask = ~frame_mask(to_num_frames(lengths, size, len(x)), size)
-        return call(x, src_key_padding_mask=mask)
-    for name in LENGTHS_ARGUMENTS:
-        if name in arguments:
-            return call(x, **{name: lengths})
-    return call(x)
+    names = parameters(call)
+    if "src_key_padding_mask" in names:
+        return call(x, src_key_padding_mask=Frames.of(x, lengths, dim=time_dim).padding_mask(x))
+    if lengths_argument(names) is None:
+        return call(carry(x, lengths, time_dim))
+    args, kwargs = with_lengths(call, (x,), {}, lengths)
+    return call(*args, **kwargs)
 
 
 def _first(output: Any) -> Any:
-    return output[0] if isinstance(output, tuple | list) and output else output
+    return plain(output[0] if isinstance(output, tuple | list) and output else output)
 
 
 def _trace(model: torch.nn.Module, run: Run, x: Tensor, lengths: Tensor) -> Trace:

@@ -1,17 +1,39 @@
+import importlib
+
 import pytest
 import torch
 
 torch.set_num_threads(1)  # The suite runs in two processes.
 
+# The stand-in for a GPU changes torch for the whole process, so only `--device gpu` imports it.
+STAND_IN = "gpu"
+collect_ignore = ["second_device.py"]
+
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", help="where the layer and model tests run")
+    about = f"where the tests with a `device` run: cpu, cuda, or {STAND_IN} for second_device.py"
+    parser.addoption("--device", default="cpu", help=about)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--device") == STAND_IN:
+        items[:] = [item for item in items if "device" in getattr(item, "fixturenames", ())]
 
 
 @pytest.fixture
-def device(request):
+def device(request, monkeypatch):
     torch.backends.cudnn.allow_tf32 = False  # It rounds more coarsely than the tests allow.
-    return torch.device(request.config.getoption("--device"))
+    name = request.config.getoption("--device")
+    if name != STAND_IN:
+        yield torch.device(name)
+        return
+    if not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"):
+        pytest.skip("This torch cannot have a backend written in Python.")
+    for kind in (torch.nn.LSTM, torch.nn.GRU):
+        monkeypatch.setattr(kind, "forward", lambda *_, **__: pytest.skip("It has no fused RNN."))
+    stand_in = importlib.import_module("tests.second_device")
+    with stand_in.on():
+        yield stand_in.DEVICE
 
 
 @pytest.fixture(autouse=True)

@@ -1,12 +1,13 @@
 """Every class against the promises: drop-in, any length, any batch, nothing silent."""
 
+import numpy
 import pytest
 import torch
 from torch.testing import assert_close
 
 import robust_sb
 from robust_sb.testing import assert_batch_invariant
-from tests.zoo import CASES, INVARIANT
+from tests.zoo import CASES, INVARIANT, TAKE_LENGTHS
 
 every_case = pytest.mark.parametrize("name", CASES)
 invariant_cases = pytest.mark.parametrize("name", INVARIANT)
@@ -78,10 +79,10 @@ def test_rows_and_gradients_are_the_same_in_a_batch_with_nan_in_its_padding(name
 
 @invariant_cases
 @torch.no_grad()
-def test_rows_of_a_batch_equal_stock_alone_wherever_stock_runs(name):
+def test_rows_of_a_batch_equal_stock_alone_wherever_stock_runs(name, device):
     case = CASES[name]
-    stock, ours = case.pair(length_aware=True, fallback="replicate")
-    x, lengths = case.batch()
+    stock, ours = (m.to(device) for m in case.pair(length_aware=True, fallback="replicate"))
+    x, lengths = (tensor.to(device) for tensor in case.batch())
     batched = case.run(ours, x, lengths)
     compared = 0
     for row, size in enumerate(case.sizes):
@@ -97,11 +98,11 @@ def test_rows_of_a_batch_equal_stock_alone_wherever_stock_runs(name):
 
 
 @invariant_cases
-def test_an_empty_row_is_finite_and_leaves_its_batch_mates_alone(name):
+def test_an_empty_row_is_finite_and_leaves_its_batch_mates_alone(name, device):
     case = CASES[name]
-    _, model = case.pair(length_aware=True)
-    size = case.sizes[0]
+    model, size = case.pair(length_aware=True)[1].to(device), case.sizes[0]
     x, lengths = case.input(3, size), torch.tensor([1.0, 0.0, (size // 2) / size])
+    x, lengths = x.to(device), lengths.to(device)
     checked = {"run": case.run, "time_dim": case.time_dim, "atol": tolerance(name)}
     assert_batch_invariant(model, x, lengths, fill=float("nan"), **checked)
     results = output_and_gradients(case, model.train(), x, lengths)
@@ -110,16 +111,82 @@ def test_an_empty_row_is_finite_and_leaves_its_batch_mates_alone(name):
 
 
 @pytest.mark.parametrize(
-    "name", [n for n in INVARIANT if hasattr(CASES[n].build(), "output_frames")]
+    "name", [n for n in CASES if hasattr(CASES[n].build(), "forward_with_lengths")]
 )
 @torch.no_grad()
-def test_output_lengths_are_those_of_each_row_alone(name):
+def test_forward_with_lengths_gives_each_row_its_own_output_and_length(name, device):
     case = CASES[name]
-    _, model = case.pair(length_aware=True)
+    model = case.pair(length_aware=True)[1].to(device)
     x, lengths = case.batch()
-    y, y_lengths = model.forward_with_lengths(x, lengths)
-    expected = [model(x[:1, :size]).size(1) for size in case.sizes]
-    assert (y_lengths * y.size(1)).round().tolist() == expected
+    y, y_lengths = model.forward_with_lengths(x.to(device), lengths.tolist())
+    for row, size in enumerate(case.sizes):
+        clip = x[row : row + 1].narrow(case.time_dim, 0, size).to(device)
+        alone = model.forward_with_lengths(clip, [1.0])[0]
+        count = round(float(y_lengths[row]) * y.size(case.time_dim))
+        own = y[row : row + 1].narrow(case.time_dim, 0, count)
+        assert_close(own, alone, rtol=0, atol=tolerance(name))
+
+
+@invariant_cases
+@torch.no_grad()
+def test_a_model_that_gets_lengths_says_nothing_but_its_fallback(name, caplog):
+    case = CASES[name]
+    case.run(case.pair(length_aware=True)[1], *case.batch())
+    assert [line for line in caplog.messages if "SpeechBrain needs" not in line] == []
+
+
+@pytest.mark.parametrize("name", [n for n in INVARIANT if CASES[n].run in TAKE_LENGTHS])
+@pytest.mark.parametrize("length_aware", [False, True])
+@torch.no_grad()
+def test_lengths_may_be_on_the_host_or_a_list_or_an_array(name, length_aware, device):
+    case = CASES[name]
+    model = case.pair(length_aware=length_aware)[1].to(device)
+    x, lengths = case.input(2, case.sizes[0]).to(device), torch.tensor([1.0, 0.6])
+    results = []
+    for given in lengths.to(device), lengths, [1.0, 0.6], numpy.array([1.0, 0.6]):
+        torch.manual_seed(1)
+        results.append(case.run(model, x, given))
+    assert_close(results[1:], results[:1] * 3)
+
+
+@every_case
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("how", ["autocast", "cast"])
+@torch.no_grad()
+def test_half_precision_works_wherever_stocks_does(name, dtype, how, device):
+    case = CASES[name]
+    x, lengths = case.input(2, case.sizes[0]).to(device), torch.tensor([1.0, 0.6], device=device)
+    if how == "cast":
+        x = x.to(dtype)
+
+    def run(model, lengths):
+        model.to(device)
+        if how == "cast":
+            torch.nn.Module.to(model, dtype)
+        with torch.autocast(device.type, dtype, enabled=how == "autocast"):
+            return case.run(model, x, lengths)
+
+    stock, ours = case.pair(length_aware=True)
+    try:
+        expected = run(stock, None)
+    except (RuntimeError, ValueError):
+        pytest.skip("Stock does not run in this type.")
+    found = run(ours, lengths)
+    assert found.dtype == expected.dtype
+    assert bool(found[0].isfinite().all()) or not bool(expected[0].isfinite().all())
+
+
+@every_case
+@pytest.mark.filterwarnings("ignore")
+def test_what_scripts_in_stock_scripts_here(name):
+    case = CASES[name]
+    stock, ours = case.pair(length_aware=True)
+    x = case.input(2, case.sizes[0])
+    try:
+        expected = case.run(torch.jit.script(stock), x, None)
+    except Exception:
+        pytest.skip("Stock does not script.")
+    assert_close(case.run(torch.jit.script(ours), x, None), expected, rtol=0, atol=tolerance(name))
 
 
 @every_case

@@ -317,3 +317,4 @@ for kind in ("regularMHA", "RelPosMHAXL", "hypermixing", "RoPEMHA"):
         )
 
 INVARIANT = [name for name, case in CASES.items() if case.invariant]
+TAKE_LENGTHS = with_lengths, by_keyword, after_flag, encode, decode_too, normalise

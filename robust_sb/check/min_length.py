@@ -1,6 +1,5 @@
 """Measure the shortest input that a model can run, by running it."""
 
-import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,12 +10,13 @@ from torch import Tensor
 from robust_sb.check.snapshot import preserved
 from robust_sb.core.diagnosis import (
     NotFiniteError,
+    first_true,
     is_finite,
     is_out_of_memory,
     is_too_short,
     tensors_in,
 )
-from robust_sb.swap.following import LENGTHS_ARGUMENTS
+from robust_sb.swap.signatures import with_lengths
 
 _MAX_ELEMENTS = 2**19
 _LOOK_BACK = 16
@@ -54,16 +54,16 @@ def min_input_length(model: Callable[..., Any], example: Tensor) -> int:
     with preserved(model) as modules:
         for module in modules:
             module.training = False
-        fill_in_statistics(modules)
+        fill_in_statistics(modules, example.device)
         return search_min_length(model, example)
 
 
-def fill_in_statistics(modules: Iterable[torch.nn.Module]) -> None:
+def fill_in_statistics(modules: Iterable[torch.nn.Module], device: Any = "cpu") -> None:
     """Give neutral statistics to normalisers that have seen no data, so they run in eval mode."""
     for module in modules:
         if isinstance(module, InputNormalization) and module.count == 0:
-            module.glob_mean = torch.tensor(0.0)
-            module.glob_std = torch.tensor(1.0)
+            module.glob_mean = torch.tensor(0.0, device=device)
+            module.glob_std = torch.tensor(1.0, device=device)
 
 
 def search_min_length(model: Callable[..., Any], example: Tensor) -> int:
@@ -89,21 +89,6 @@ def search_min_length(model: Callable[..., Any], example: Tensor) -> int:
         enough = shorter
 
 
-def first_true(test: Callable[[int], bool], high: int, low: int = 0) -> int:
-    """The least ``n`` above ``low`` that passes ``test``, given that ``high`` does.
-
-    It gallops up before it bisects, since short inputs are the cheap ones.
-    """
-    step = 1
-    while high - low > 1:
-        middle = min(low + step, (low + high) // 2)
-        if test(middle):
-            high = middle
-        else:
-            low, step = middle, step * 4
-    return high
-
-
 @torch.no_grad()
 def run_at_length(model: Callable[..., Any], example: Tensor, length: int) -> Any:
     """Run on ``example`` cut or repeated to ``length``; raise unless the result is usable."""
@@ -119,12 +104,8 @@ def run_at_length(model: Callable[..., Any], example: Tensor, length: int) -> An
 
 def call_with_lengths(function: Callable[..., Any], x: Tensor) -> Any:
     """Call ``function`` on a batch without padding, with relative lengths if it takes them."""
-    try:
-        names = set(inspect.signature(getattr(function, "forward", function)).parameters)
-    except ValueError:  # Built-ins and TorchScript have no signature.
-        names = set()
-    name = next((name for name in LENGTHS_ARGUMENTS if name in names), None)
-    return function(x, **{name: torch.ones(len(x), device=x.device)}) if name else function(x)
+    args, kwargs = with_lengths(function, (x,), {}, torch.ones(len(x), device=x.device))
+    return function(*args, **kwargs)
 
 
 def _length_that_passes(model: Callable[..., Any], example: Tensor) -> int:

@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 from robust_sb.check.extremes import extreme_batches
 from robust_sb.check.min_length import fill_in_statistics
 from robust_sb.check.snapshot import preserved
+from robust_sb.compat.torch_internals import children
 from robust_sb.core import diagnosis
 from robust_sb.core.errors import InputTooShortError
 from robust_sb.nnet import losses
@@ -116,7 +117,7 @@ def preflight(
             else:
                 brain.on_stage_start(stage, epoch if stage == Stage.VALID else None)
                 brain.modules.eval()
-                fill_in_statistics(root.modules())
+                fill_in_statistics(root.modules(), brain.device)
             loader = _loader(brain, stage, data, options)
             if stage == Stage.TRAIN and hasattr(brain.train_sampler, "set_epoch"):
                 brain.train_sampler.set_epoch(epoch)
@@ -233,10 +234,10 @@ def _brief_searches(root: torch.nn.Module) -> Iterator[None]:
 def _recipe_modules(brain: Brain) -> torch.nn.Module:
     """``brain.modules``, plus those that the recipe reaches through ``hparams``, by their keys."""
     root = torch.nn.Module()
-    root._modules.update(brain.modules.items())
+    children(root).update(brain.modules.items())
     for key, value in vars(getattr(brain, "hparams", root)).items():
         if isinstance(value, torch.nn.Module):
-            root._modules.setdefault(key, value)
+            children(root).setdefault(key, value)
     return root
 
 

@@ -34,6 +34,21 @@ def is_too_short(error: BaseException) -> bool:
     return isinstance(error, InputTooShortError) or bool(_TOO_SHORT.search(str(error)))
 
 
+def first_true(test: Callable[[int], bool], high: int, low: int = 0) -> int:
+    """The least ``n`` above ``low`` that passes ``test``, given that ``high`` does.
+
+    It gallops up before it bisects, since short inputs are the cheap ones.
+    """
+    step = 1
+    while high - low > 1:
+        middle = min(low + step, (low + high) // 2)
+        if test(middle):
+            high = middle
+        else:
+            low, step = middle, step * 4
+    return high
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether the host or the device ran out of memory."""
     return isinstance(error, MemoryError) or bool(re.search("out of memory|allocate", str(error)))

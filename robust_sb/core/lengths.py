@@ -1,12 +1,15 @@
-"""Conversions between relative lengths, frame counts and masks.
+"""Arithmetic on plain tensors of lengths, for stock's boundary and for TorchScript.
 
-``lengths`` are SpeechBrain's relative floats and ``num_frames`` are integer counts. A public entry
-point checks ``lengths`` once; layers hand each other ``num_frames``, which never waits on a device.
+``lengths`` are SpeechBrain's relative floats and ``num_frames`` are integer counts. Inside a model,
+both are one ``Frames`` object.
 """
 
-import numpy as np
+from typing import Any
+
 import torch
 from torch import Tensor
+
+from robust_sb.compat.torch_internals import is_transformed
 
 
 def is_capturing() -> bool:
@@ -16,12 +19,17 @@ def is_capturing() -> bool:
 
 def is_plain_cpu(x: Tensor) -> bool:
     """Whether ``x`` is an ordinary tensor in main memory, whose values can be read at no cost."""
-    return (
-        not is_capturing()
-        and type(x) is Tensor
-        and x.is_cpu
-        and not torch._C._are_functorch_transforms_active()
-    )
+    return not is_capturing() and type(x) is Tensor and x.is_cpu and not is_transformed()
+
+
+def as_tensor(lengths: Any, like: Tensor | None = None) -> Any:
+    """A list, an array or a tensor of lengths as a tensor, beside ``like``. None stays None."""
+    if lengths is None:
+        return None
+    if not isinstance(lengths, Tensor):
+        lengths = torch.as_tensor(lengths, device="cpu")
+        lengths = lengths.float() if lengths.is_floating_point() else lengths
+    return lengths if like is None else lengths.to(like.device)
 
 
 def check_rows(name: str, values: Tensor, batch_size: int) -> None:
@@ -56,10 +64,13 @@ def check_lengths(lengths: Tensor, batch_size: int) -> None:
 
 def to_num_frames(lengths: Tensor, size: int, batch_size: int) -> Tensor:
     """Check relative ``lengths`` and round them to counts out of ``size`` frames."""
+    if not torch.jit.is_scripting():
+        lengths = as_tensor(lengths)
     check_lengths(lengths, batch_size)
     if lengths.dtype != torch.float64:
         lengths = lengths.float()
-    return (lengths.clamp(max=1.0) * size).round().long()
+    counts = (lengths * size).round().long()
+    return torch.minimum(counts, counts.new_zeros(()) + size)
 
 
 def to_lengths(num_frames: Tensor, size: int) -> Tensor:
@@ -82,37 +93,9 @@ def along(rows: Tensor, x: Tensor, dim: int) -> Tensor:
 
 def fill_padding(x: Tensor, num_frames: Tensor, dim: int = 1, value: float = 0.0) -> Tensor:
     """Replace what lies past each row's end. It selects, so NaN there cannot spread."""
-    return fill_frames(x, frame_mask(num_frames, x.size(dim)), dim, value)
-
-
-def fill_frames(x: Tensor, keep: Tensor, dim: int, value: float) -> Tensor:
-    """Set the frames outside a ``[batch, time]`` mask to ``value``."""
-    if not torch.jit.is_scripting():  # noqa: SIM102
-        # The CPU selects element by element, several times slower than it copies and fills frames.
-        if dim == 1 and is_plain_cpu(keep) and x.dim() > 2 and x.is_contiguous():
-            others = torch.from_numpy(np.flatnonzero(~keep.numpy()))
-            return x.flatten(0, 1).index_fill(0, others, value).view(x.shape)
-    return torch.where(along(keep, x, dim), x, value)
-
-
-def inside_lengths(num_frames: Tensor, size: int) -> Tensor:
-    """Relative lengths that give ``num_frames`` whether a stock layer rounds them or rounds up."""
-    return (num_frames - 0.25).clamp(min=0) / size
+    return torch.where(along(frame_mask(num_frames.to(x.device), x.size(dim)), x, dim), x, value)
 
 
 def full_frames(x: Tensor, dim: int) -> Tensor:
     """The counts of a batch in which every row fills the time axis ``dim``."""
     return torch.zeros(x.size(0), dtype=torch.long, device=x.device) + x.size(dim)
-
-
-def mask_to_num_frames(mask: Tensor, true_is_padding: bool = False) -> Tensor:
-    """Count each row's frames in a ``[batch, time]`` padding mask of either polarity.
-
-    Frame 0 is valid, so whatever equals it is too. That reads an empty row as a full one, which
-    ``true_is_padding`` corrects as long as the batch has a row that starts with False.
-    """
-    num_frames = (mask == mask[:, :1]).sum(1)
-    if true_is_padding:
-        starts_masked = mask[:, 0] != 0
-        num_frames = num_frames.masked_fill(starts_masked & ~starts_masked.all(), 0)
-    return num_frames

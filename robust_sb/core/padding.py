@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from speechbrain.nnet.CNN import get_padding_elem
 from torch import Tensor
 
-from robust_sb.core.lengths import along, fill_frames, full_frames, is_capturing
+from robust_sb.core.lengths import along, full_frames, is_capturing
 
 
 class Geometry(NamedTuple):
@@ -124,12 +124,6 @@ def take_frames(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return x.flatten(0, 1).index_select(0, (index + first).flatten()).view(shape)
 
 
-def hold_last_frame(x: Tensor, num_frames: Tensor) -> Tensor:
-    """Repeat each row's last frame over its padding, along axis 1."""
-    frames = torch.arange(x.size(1), device=x.device)
-    return take_frames(x, 1, torch.minimum(frames, (num_frames.unsqueeze(1) - 1).clamp(min=0)))
-
-
 def pad(
     x: Tensor, dim: int, g: Geometry, fallback: str, num_frames: Tensor | None = None
 ) -> Tensor:
@@ -150,7 +144,7 @@ def pad(
             num_frames = full_frames(x, dim)
     if num_frames is not None:
         index, keep = source_frames(num_frames, x.size(dim), g, fallback)
-        return fill_frames(take_frames(x, dim, index), keep, dim, 0.0)
+        return torch.where(along(keep, x, dim), take_frames(x, dim, index), 0.0)
 
     spare_mode = "constant" if fallback == "zeros" else fallback
     needed = frames_for_mode(g)

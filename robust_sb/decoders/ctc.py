@@ -7,8 +7,10 @@ from speechbrain.decoders import ctc as stock
 from torch import Tensor
 
 from robust_sb.core.dead_ends import is_dead_end, warn_of_dead_ends
-from robust_sb.core.lengths import frame_mask, to_num_frames
-from robust_sb.swap.conversion import Robust, drop_in
+from robust_sb.core.lengths import as_tensor, frame_mask, to_num_frames
+from robust_sb.swap.carrier import plain
+from robust_sb.swap.conversion import Robust
+from robust_sb.swap.registry import drop_in
 
 
 class _CTCSearch(Robust, stock.CTCBaseSearcher):
@@ -17,22 +19,22 @@ class _CTCSearch(Robust, stock.CTCBaseSearcher):
     ) -> list[list[stock.CTCHypothesis]]:
         """Return the best hypotheses for each row of ``[batch, time, vocabulary]`` scores."""
         batch_size, time, _ = log_probs.shape
-        wav_lens = torch.ones(batch_size) if wav_lens is None else wav_lens.cpu()
+        wav_lens = torch.ones(batch_size) if wav_lens is None else as_tensor(wav_lens).cpu()
         num_frames = to_num_frames(wav_lens, time, batch_size)
         if not self.length_aware:
             # Stock truncates. So does this, but not where 13 / 22 * 22 is a hair under 13.
             num_frames = num_frames.minimum((wav_lens.double() * time * (1 + 1e-6)).long())
 
-        log_probs = log_probs.detach().cpu()
+        log_probs = plain(log_probs).detach().cpu()
         if log_probs.dtype == torch.bfloat16:  # NumPy has no such type.
             log_probs = log_probs.float()
         dead = is_dead_end(log_probs) & frame_mask(num_frames, time)
         warn_of_dead_ends(self._path, dead.any(1))
         num_frames = num_frames.minimum((dead.cumsum(1) == 0).sum(1))
 
-        # The middle of a frame survives stock's truncation whichever way floats round.
-        midpoints = (num_frames.double() + 0.5) / max(time, 1)
-        return super().decode_beams(log_probs, midpoints, lm_start_state)
+        decode = super().decode_beams  # On whole rows, so that it has no length to truncate.
+        rows = zip(log_probs.split(1), num_frames.tolist(), strict=True)
+        return [decode(row[:, :count], None, lm_start_state)[0] for row, count in rows]
 
 
 @drop_in

@@ -8,7 +8,8 @@ from speechbrain.decoders.ctc import CTCPrefixScore
 from torch import Tensor
 
 from robust_sb.core.lengths import frame_mask
-from robust_sb.swap.conversion import Robust, drop_in
+from robust_sb.swap.conversion import Robust
+from robust_sb.swap.registry import drop_in
 
 
 @drop_in

@@ -12,8 +12,12 @@ from speechbrain.decoders import seq2seq as stock
 from torch import Tensor
 
 from robust_sb.core.dead_ends import force_token, is_dead_end, warn_of_dead_ends
-from robust_sb.core.lengths import fill_padding, to_lengths, to_num_frames
-from robust_sb.swap.conversion import DEFAULTS, Robust, apply_options, check_options, drop_in
+from robust_sb.core.frames import Frames
+from robust_sb.core.lengths import to_lengths
+from robust_sb.swap.carrier import plain
+from robust_sb.swap.conversion import Robust, apply_options, check_options
+from robust_sb.swap.notices import Notices, lengths_are_moot
+from robust_sb.swap.registry import DEFAULTS, drop_in
 
 # Room for a word of eight letters, its boundary token and the end of the sentence.
 MIN_STEP_LIMIT = 10
@@ -35,7 +39,7 @@ class _Search(Robust, stock.S2SBaseSearcher):
         self.min_step_limit = min_step_limit
         # A searcher only borrows the model that is being trained, so it must not convert it.
         self._configure(**DEFAULTS | options)
-        self._place("", set())
+        self._place("", Notices())
         apply_options(dict(self._parts()), {"length_aware": True} if self.length_aware else {})
 
     def _parts(self) -> Iterator[tuple[str, Any]]:
@@ -46,21 +50,23 @@ class _Search(Robust, stock.S2SBaseSearcher):
 
     def forward(self, enc_states: Tensor, wav_len: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Search ``[batch, time, features]`` states with relative lengths; returns as stock."""
+        enc_states = plain(enc_states)
         batch_size, time = enc_states.shape[:2]
-        num_frames = to_num_frames(wav_len, time, batch_size).to(enc_states.device)
-        self._num_frames = num_frames
-        if not num_frames.all():
+        frames = Frames.of(enc_states, wav_len)
+        self._num_frames = num_frames = frames.on(enc_states.device)
+        if not all(frames.tolist()):
             self._say_once(
                 "no frames to search", "got a row with no frames, whose hypothesis is empty."
             )
 
         # Decoders need the longest row to fill the batch, and a frame to attend to in every row.
-        longest = max(int(num_frames.max()), 1)
+        longest = max(*frames.tolist(), 1)
         if time == 0:
             enc_states = enc_states.new_zeros(batch_size, 1, *enc_states.shape[2:])
-        enc_states = fill_padding(enc_states[:, :longest], num_frames)
+        enc_states = frames.fill(enc_states[:, :longest])
         lengths = to_lengths(num_frames.clamp(min=1), longest)
-        return super().forward(enc_states, lengths, *args, **kwargs)
+        with lengths_are_moot():  # Decoders and language models step through tokens, not frames.
+            return super().forward(enc_states, lengths, *args, **kwargs)
 
     def _steps(self, ratio: float) -> Tensor:
         """``ratio`` of the frames that set each row's limits: its own, or the longest row's."""

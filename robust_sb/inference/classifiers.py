@@ -3,23 +3,19 @@
 from speechbrain.inference import classifiers as stock
 from torch import Tensor
 
-from robust_sb.inference._exact import follow_waveforms, needs_exact_lengths
-from robust_sb.swap.conversion import Robust, drop_in
-from robust_sb.swap.proxy import Proxy
+from robust_sb.swap.interface import Interface
+from robust_sb.swap.registry import drop_in
 
 
 @drop_in
-class EncoderClassifier(Robust, stock.EncoderClassifier):
+class EncoderClassifier(Interface, stock.EncoderClassifier):
     """Stock's, with ``fallback`` and ``length_aware``."""
+
+    _first_module = "compute_features"
 
     def encode_batch(
         self, wavs: Tensor, wav_lens: Tensor | None = None, normalize: bool = False
     ) -> Tensor:
         """As stock."""
-        features = self.mods.compute_features
-        if wav_lens is None or not needs_exact_lengths(self, features):
-            return super().encode_batch(wavs, wav_lens, normalize)
         wavs = wavs.unsqueeze(0) if wavs.dim() == 1 else wavs
-        feats, lengths = follow_waveforms(features, wavs, wav_lens, self.device)
-        ready = Proxy(self, mods=Proxy(self.mods, compute_features=lambda _: feats))
-        return stock.EncoderClassifier.encode_batch(ready, wavs, lengths, normalize)
+        return self._with_carried_lengths(super().encode_batch, wavs, wav_lens, normalize)

@@ -3,7 +3,7 @@
 from speechbrain.inference import speaker as stock
 
 from robust_sb.inference.classifiers import EncoderClassifier
-from robust_sb.swap.conversion import drop_in
+from robust_sb.swap.registry import drop_in
 
 
 @drop_in

@@ -8,29 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules import module as torch_module
 
+from robust_sb.compat.torch_internals import is_forward_mode, is_watched
 from robust_sb.core.lengths import is_plain_cpu
 
 # For a lone convolution on less input, the extra calls outweigh the gain.
 MIN_ELEMENTS = 1 << 15
 MIN_ELEMENTS_2D = 1 << 19
 MIN_ELEMENTS_2D_TRAINING = 1 << 17
-
-
-def is_watched(*modules: torch.nn.Module) -> bool:
-    """Whether a hook, or a ``forward`` set on an instance, expects one of them to be called."""
-    for m in modules:
-        if m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks:
-            return True
-        if "forward" in vars(m):
-            return True
-    return bool(
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
 
 
 def can_replace(conv: Any, x: Tensor, min_elements: int = MIN_ELEMENTS) -> bool:
@@ -45,7 +30,7 @@ def can_replace(conv: Any, x: Tensor, min_elements: int = MIN_ELEMENTS) -> bool:
         and not torch.is_autocast_enabled("cpu")
         and torch.backends.mkldnn.is_available()
         and bool(torch.backends.mkldnn.enabled)
-        and torch.autograd.forward_ad._current_level < 0
+        and not is_forward_mode()
     )
 
 

@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 from speechbrain.lobes import features as stock
 from torch import Tensor
 
-from robust_sb.swap.conversion import drop_in
-from robust_sb.swap.layer import Layer
-from robust_sb.swap.proxy import Proxy, bind
+from robust_sb.core.frames import Counts
+from robust_sb.swap.following import bind
+from robust_sb.swap.layer import Composite
+from robust_sb.swap.registry import drop_in
 
 
-class _Extractor(Layer):
+class _Extractor(Composite):
     if TYPE_CHECKING:
         compute_STFT: Any
 
@@ -18,20 +19,18 @@ class _Extractor(Layer):
         self,
         wav: Tensor,
         lengths: Tensor | None = None,
-        num_frames: Tensor | None = None,
+        num_frames: Counts | None = None,
         **kwargs: Any,
     ) -> Tensor:
         """As stock. If ``length_aware``, ``lengths`` or sample counts end each row."""
-        num_samples = self._frames(wav, lengths, num_frames)
-        if num_samples is None:
+        samples = self._frames(wav, lengths, num_frames)
+        if samples is None:
             return self._stock_forward(wav, **kwargs)
-        frames = self.output_frames(num_samples)
-        steps = {
-            name: bind(getattr(self, name), frames)
-            for name in ("compute_fbanks", "compute_deltas", "context_window")
-        }
-        proxy = Proxy(self, compute_STFT=bind(self.compute_STFT, num_samples), **steps)
-        return type(self)._stock_forward(proxy, wav, **kwargs)
+        frames = samples.map(self.output_frames)
+        stft = bind(self.compute_STFT, self._site.child("compute_STFT"), samples)
+        y = self._stock.forward(self._with_frames(frames, compute_STFT=stft), wav, **kwargs)
+        samples.record(self, frames)
+        return y
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
         """How many frames rows of ``num_frames`` samples give."""

@@ -11,7 +11,12 @@ import torch
 from speechbrain.nnet import CNN as stock
 from torch import Tensor
 
-from robust_sb.core.padding import Geometry, conv_geometry
+from robust_sb.compat.torch_internals import children, inner_padding
+from robust_sb.core.frames import Frames
+from robust_sb.core.padding import (
+    Geometry,
+    conv_geometry,
+)
 from robust_sb.kernels.convolution import conv2d, depthwise
 from robust_sb.kernels.dispatch import (
     MIN_ELEMENTS_2D,
@@ -20,10 +25,10 @@ from robust_sb.kernels.dispatch import (
     is_depthwise,
     is_front_end,
 )
-from robust_sb.swap.conversion import drop_in
 from robust_sb.swap.convolution import Convolution, Convolution2d
 from robust_sb.swap.following import follow_all, output_frames
-from robust_sb.swap.layer import Layer
+from robust_sb.swap.layer import Composite
+from robust_sb.swap.registry import drop_in
 
 
 @drop_in
@@ -40,7 +45,7 @@ class Conv1d(Convolution, stock.Conv1d):
     def _configure(self, fallback: str, length_aware: bool) -> None:
         super()._configure(fallback, length_aware)
         # What ``default_padding`` makes the inner convolution add, on both sides together.
-        self._inner_padding = sum(getattr(self.conv, "_reversed_padding_repeated_twice", ()))
+        self._inner_padding = inner_padding(self.conv)
 
     def _find_time_dim(self) -> int:
         return 2 if self.skip_transpose and not self.unsqueeze else 1
@@ -56,9 +61,9 @@ class Conv1d(Convolution, stock.Conv1d):
         time_major = not self.skip_transpose and x.dim() == 3
         return time_major and can_replace(conv, x) and is_depthwise(conv)
 
-    def _convolve_tuned(self, x: Tensor, num_frames: Tensor | None) -> Tensor:
+    def _convolve_tuned(self, x: Tensor) -> Tensor:
         conv = self.conv
-        return depthwise(self._pad(x, num_frames), conv.weight, conv.bias, conv.padding[0])
+        return depthwise(x, conv.weight, conv.bias, conv.padding[0])
 
     def _convolve(self, x: Tensor) -> Tensor:
         if self.unsqueeze:
@@ -85,8 +90,7 @@ class Conv2d(Convolution2d, stock.Conv2d):
         least = MIN_ELEMENTS_2D_TRAINING if torch.is_grad_enabled() else MIN_ELEMENTS_2D
         return fits and can_replace(self.conv, x, least) and is_front_end(self.conv)
 
-    def _convolve_tuned(self, x: Tensor, num_frames: Tensor | None) -> Tensor:
-        x = self._pad(x, num_frames)
+    def _convolve_tuned(self, x: Tensor) -> Tensor:
         if self.unsqueeze:
             return conv2d(x.unsqueeze(3), self.conv, self.swap).squeeze(3)
         return conv2d(x, self.conv, self.swap)
@@ -113,17 +117,18 @@ class SincConv(Convolution, stock.SincConv):
     """Sinc filters over ``[batch, time]`` or ``[batch, time, channels]``, from one sample up."""
 
 
-class _Separable(Layer):
+class _Separable(Composite):
     if TYPE_CHECKING:
         depthwise: torch.nn.Module
-        pointwise: torch.nn.Module
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
         """How many frames rows of ``num_frames`` give."""
         return output_frames(self.depthwise, num_frames)
 
-    def _forward_frames(self, x: Tensor, num_frames: Tensor) -> Tensor:
-        return follow_all((self.depthwise, self.pointwise), x, num_frames)[0]
+    def _run(self, x: Tensor, frames: Frames) -> Tensor:  # type: ignore[override]
+        y, after = follow_all(children(self).items(), self._site, frames, x)
+        frames.record(self, after)
+        return y
 
 
 @drop_in

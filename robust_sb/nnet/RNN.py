@@ -5,33 +5,65 @@ from typing import TYPE_CHECKING, Any
 import torch
 from speechbrain.nnet import RNN as stock
 from torch import Tensor
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from robust_sb.core.lengths import fill_padding
-from robust_sb.core.padding import extend, hold_last_frame, take_frames
+from robust_sb.core.frames import Counts, Frames
+from robust_sb.core.lengths import (
+    as_tensor,
+)
+from robust_sb.core.padding import (
+    take_frames,
+)
 from robust_sb.nnet.normalization import lacks_statistics, normalize_single
-from robust_sb.swap.conversion import drop_in
-from robust_sb.swap.layer import Layer
-from robust_sb.swap.proxy import Proxy, bind
+from robust_sb.swap import routes
+from robust_sb.swap.carrier import plain
+from robust_sb.swap.conversion import Robust
+from robust_sb.swap.layer import Composite, Layer
+from robust_sb.swap.proxy import Proxy
+from robust_sb.swap.registry import drop_in
 
 
-class _Packed(Layer):
+class _Recurrent(Layer):
+    if TYPE_CHECKING:
+        rnn: Any
+
+    def _reads_padding(self) -> bool:
+        return getattr(self, "bidirectional", False) or getattr(self.rnn, "bidirectional", False)
+
+
+class _Packing:
+    """Stands in for one of torch's recurrent layers, and runs each row for its own steps."""
+
+    def __init__(self, rnn: Any, frames: Frames) -> None:
+        self.rnn = rnn
+        self.flatten_parameters = rnn.flatten_parameters
+        self.steps = frames.counts.cpu().clamp(min=1)
+
+    def __call__(self, x: Tensor, hx: Any = None) -> tuple[Tensor, Any]:
+        packed = pack_padded_sequence(x, self.steps, batch_first=True, enforce_sorted=False)
+        y, state = self.rnn(packed, hx)
+        return pad_packed_sequence(y, batch_first=True, total_length=x.size(1))[0], state
+
+
+class _Packed(_Recurrent):
     def forward(  # type: ignore[override]
         self,
         x: Tensor,
         hx: Any = None,
         lengths: Tensor | None = None,
-        num_frames: Tensor | None = None,
+        num_frames: Counts | None = None,
     ) -> tuple[Tensor, Any]:
         """As stock, but an empty row runs one step, and ``length_aware`` rounds the lengths."""
         self._require_frames(x)
-        num_frames = self._frames(x, lengths, num_frames)
-        if num_frames is not None:
-            x, lengths = fill_padding(x, num_frames), (num_frames + 0.5) / x.size(1)
+        frames = self._frames(x, lengths, num_frames)
+        if frames is not None:
+            return self._stock.forward(
+                Proxy(self, rnn=_Packing(self.rnn, frames)), frames.fill(x), hx
+            )
         if lengths is None:
             return self._stock_forward(x, hx)
         # Stock truncates lengths * time, and packing refuses a count of 0.
-        y, state = self._stock_forward(x, hx, lengths.clamp(min=1.5 / x.size(1)))
-        return (y if num_frames is None else extend(y, 1, x.size(1))), state
+        return self._stock_forward(x, hx, as_tensor(lengths).clamp(min=1.5 / x.size(1)))
 
 
 @drop_in
@@ -49,8 +81,8 @@ class GRU(_Packed, stock.GRU):
     """Stock's, with exact lengths and empty rows."""
 
 
-def _reverse(x: Tensor, num_frames: Tensor) -> Tensor:
-    last = num_frames.unsqueeze(1) - 1
+def _reverse(x: Tensor, frames: Frames) -> Tensor:
+    last = frames.on(x.device).unsqueeze(1) - 1
     return take_frames(x, 1, (last - torch.arange(x.size(1), device=x.device)).clamp(min=0))
 
 
@@ -60,26 +92,30 @@ class _LightLayer(Layer):
         norm: Any
 
     def forward(  # type: ignore[override]
-        self, x: Tensor, hx: Tensor | None = None, num_frames: Tensor | None = None
+        self, x: Tensor, hx: Tensor | None = None, num_frames: Counts | None = None
     ) -> Tensor:
         """As stock. With ``num_frames``, each row's last output is repeated over its padding."""
         if torch.jit.is_scripting():
             return self._stock_forward(x, hx)
         else:
-            return self._run(x, hx, num_frames)
+            frames = None if num_frames is None else self._frames_of(x, None, num_frames)
+            if frames is not None:
+                return self._run(x, frames, hx)
+            return self._stock.forward(
+                Proxy(self, norm=self._norm) if x.size(1) == 1 else self, x, hx
+            )
 
-    def _run(self, x: Tensor, hx: Tensor | None, num_frames: Tensor | None) -> Tensor:
-        run = type(self)._stock_forward
-        if num_frames is None:
-            return run(Proxy(self, norm=self._norm) if x.size(1) == 1 else self, x, hx)
-        one_way = Proxy(self, norm=self._norm, bidirectional=False)
-        x = fill_padding(x, num_frames)
+    def _run(self, x: Tensor, frames: Frames, hx: Tensor | None = None) -> Tensor:
+        if routes.holds_batch_statistics(self):
+            self._site.child("norm").say_batch_statistics(self.norm)
+        run, one_way = self._stock.forward, Proxy(self, norm=self._norm, bidirectional=False)
+        x = frames.fill(x)
         if self.bidirectional:
-            ahead, back = run(one_way, torch.cat([x, _reverse(x, num_frames)]), hx).chunk(2)
-            y = torch.cat([ahead, _reverse(back, num_frames)], dim=2)
+            ahead, back = run(one_way, torch.cat([x, _reverse(x, frames)]), hx).chunk(2)
+            y = torch.cat([ahead, _reverse(back, frames)], dim=2)
         else:
             y = run(one_way, x, hx)
-        return hold_last_frame(y, num_frames)  # Stock reads the final state from the last frame.
+        return frames.hold_last(y)  # Stock reads the final state from the last frame.
 
     def _norm(self, x: Tensor) -> Tensor:
         return normalize_single(self.norm, x) if lacks_statistics(self.norm, x) else self.norm(x)
@@ -95,26 +131,22 @@ class SLiGRU_Layer(_LightLayer, stock.SLiGRU_Layer):
     """One layer of ``SLiGRU``."""
 
 
-class _Light(Layer):
-    if TYPE_CHECKING:
-        rnn: Any
-
+class _Light(_Recurrent, Composite):
     def forward(  # type: ignore[override]
         self,
         x: Tensor,
         hx: Tensor | None = None,
         lengths: Tensor | None = None,
-        num_frames: Tensor | None = None,
+        num_frames: Counts | None = None,
     ) -> tuple[Tensor, Tensor]:
         """As stock. If ``length_aware``, relative ``lengths`` or ``num_frames`` end each row."""
         self._require_frames(x)
-        num_frames = self._frames(x, lengths, num_frames)
-        if num_frames is None:
-            return self._stock_forward(x, hx)
         if torch.jit.is_scripting():
-            raise RuntimeError("This layer takes no lengths under TorchScript. Use torch.compile.")
+            self._refuse_scripted_counts(x, lengths, num_frames)
+            return self._stock_forward(x, hx)
         else:
-            return type(self)._stock_forward(Proxy(self, rnn=bind(self.rnn, num_frames)), x, hx)
+            frames = self._frames(x, lengths, num_frames)
+            return self._stock_forward(x, hx) if frames is None else self._run(x, frames, hx)
 
 
 @drop_in
@@ -125,3 +157,15 @@ class LiGRU(_Light, stock.LiGRU):
 @drop_in
 class SLiGRU(_Light, stock.SLiGRU):
     """Stock's, and it takes lengths."""
+
+
+@drop_in
+class AttentionalRNNDecoder(Robust, stock.AttentionalRNNDecoder):
+    """Stock's. Its attention masks by ``wav_len``, so it stays batched."""
+
+    def forward(self, inp_tensor: Tensor, enc_states: Tensor, wav_len: Tensor) -> Any:
+        """As stock."""
+        inp_tensor, enc_states = plain(inp_tensor), plain(enc_states)
+        if self.length_aware:  # Stock weighs the padding by 0, which would keep a NaN there.
+            enc_states = Frames.of(enc_states, wav_len).fill(enc_states)
+        return super().forward(inp_tensor, enc_states, as_tensor(wav_len, enc_states))

@@ -10,7 +10,8 @@ from speechbrain.nnet import attention as stock
 from torch import Tensor
 
 from robust_sb.core.lengths import is_plain_cpu
-from robust_sb.swap.conversion import Robust, drop_in
+from robust_sb.swap.conversion import Robust
+from robust_sb.swap.registry import drop_in
 
 
 def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:

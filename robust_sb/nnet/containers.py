@@ -1,22 +1,29 @@
 """Containers that carry exact frame counts from layer to layer."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from speechbrain.nnet import containers as stock
 from torch import Tensor
 
-from robust_sb.core.lengths import fill_padding, to_lengths, to_num_frames
-from robust_sb.swap.conversion import Robust, apply_options, drop_in
+from robust_sb.compat.torch_internals import children
+from robust_sb.core.frames import Counts, Frames
+from robust_sb.core.lengths import (
+    as_tensor,
+)
+from robust_sb.swap.conversion import Robust, apply_options
 from robust_sb.swap.following import follow_all, output_frames
-from robust_sb.swap.layer import Layer
+from robust_sb.swap.layer import Composite
+from robust_sb.swap.notices import lengths_are_moot
+from robust_sb.swap.registry import drop_in
 
 
-class BuiltByRunning(Layer):
+class BuiltByRunning(Composite):
     """A module whose stock constructor runs a dummy input of ``input_shape`` through it."""
 
     def _build(self, *args: Any, **kwargs: Any) -> None:
         try:
-            super()._build(*args, **kwargs)
+            with lengths_are_moot():
+                super()._build(*args, **kwargs)
         except (RuntimeError, ValueError):
             # The stock layers are too short for the dummy. No weight depends on its length.
             if args and isinstance(args[0], tuple | list):
@@ -35,17 +42,16 @@ def _longer(shape: Any) -> list[int | None]:
 class Chain(BuiltByRunning):
     """A stock ``Sequential`` that follows lengths when it is length-aware."""
 
-    if TYPE_CHECKING:
-        values: Any
-
     def output_frames(self, num_frames: Tensor) -> Tensor:
-        """How many frames rows of ``num_frames`` give."""
-        for layer in self.values():
+        """How many frames rows of ``num_frames`` give, as far as its layers declare it."""
+        for layer in children(self).values():
             num_frames = output_frames(layer, num_frames)
         return num_frames
 
-    def _forward_frames(self, x: Tensor, num_frames: Tensor) -> Tensor:
-        return follow_all(self.values(), x, num_frames)[0]
+    def _run(self, x: Tensor, frames: Frames) -> Tensor:  # type: ignore[override]
+        y, after = follow_all(children(self).items(), self._site, frames, x)
+        frames.record(self, after)
+        return y
 
 
 @drop_in
@@ -53,7 +59,7 @@ class LengthsCapableSequential(Chain, stock.LengthsCapableSequential):
     """Stock's container, which also tells the exact lengths of its output.
 
     Its layers are converted in place. If ``length_aware`` is not given, it is on when it is on in
-    one of them. Time is axis 1 throughout.
+    one of them. Time is axis 1 of the input.
 
     Example
     -------
@@ -72,7 +78,8 @@ class LengthsCapableSequential(Chain, stock.LengthsCapableSequential):
 
     def append(self, *args: Any, **kwargs: Any) -> None:
         """As stock, and convert the new layer."""
-        super().append(*args, **kwargs)
+        with lengths_are_moot():  # Stock runs a dummy batch to learn the new layer's input shape.
+            super().append(*args, **kwargs)
         if "fallback" in vars(self):  # The constructor converts its own layers, once it is done.
             settings = {"fallback": self.fallback, "length_aware": self.length_aware}
             apply_options(self, {}, defaults=settings)
@@ -82,23 +89,18 @@ class LengthsCapableSequential(Chain, stock.LengthsCapableSequential):
         return any(getattr(part, "length_aware", False) for part in (self, *self.values()))
 
     def forward(
-        self, x: Tensor, lengths: Tensor | None = None, num_frames: Tensor | None = None
+        self, x: Tensor, lengths: Tensor | None = None, num_frames: Counts | None = None
     ) -> Tensor:
         """As stock, but length-aware layers get their exact counts."""
-        if num_frames is None and lengths is not None and self.follows_lengths():
-            num_frames = to_num_frames(lengths, x.size(1), x.size(0))
-        if num_frames is None:
-            return self._stock_forward(x, lengths)
-        return self._forward_frames(fill_padding(x, num_frames), num_frames)
+        frames = self._frames(x, lengths, num_frames)
+        if frames is None:
+            return self._stock_forward(x, as_tensor(lengths, x))
+        return self._run(frames.fill(x), frames)
 
-    def forward_with_lengths(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the output and its relative lengths, which round to exact frame counts.
+    def _takes_frames(self) -> bool:
+        return "_site" in vars(self) and self.follows_lengths()
 
-        Raises ``ValueError`` at a layer that changes the time axis in a way that it cannot follow.
-        """
-        num_frames = to_num_frames(lengths, x.size(1), x.size(0))
-        if self.follows_lengths():
-            y, num_frames = self(x, num_frames=num_frames), self.output_frames(num_frames)
-        else:
-            y, num_frames = follow_all(self.values(), x, num_frames)
-        return y, to_lengths(num_frames, y.size(1))
+    def _follow(self, frames: Frames, x: Tensor, **kwargs: Any) -> tuple[Any, Frames]:
+        if self._takes_frames():
+            return super()._follow(frames, x, **kwargs)
+        return follow_all(children(self).items(), self._site, frames, x)

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from speechbrain.nnet import normalization as stock
 from torch import Tensor
 
-from robust_sb.swap.conversion import Robust, drop_in
+from robust_sb.swap.conversion import Robust
+from robust_sb.swap.registry import drop_in
 
 
 def lacks_statistics(norm: Any, x: Tensor) -> bool:

@@ -6,10 +6,19 @@ import torch
 from speechbrain.nnet import pooling as stock
 from torch import Tensor
 
-from robust_sb.core.lengths import along, fill_padding, full_frames, is_capturing, to_num_frames
-from robust_sb.core.padding import extend
-from robust_sb.swap.conversion import drop_in
+from robust_sb.core.frames import Counts, Frames
+from robust_sb.core.lengths import (
+    along,
+    as_tensor,
+    fill_padding,
+    full_frames,
+    is_capturing,
+)
+from robust_sb.core.padding import (
+    extend,
+)
 from robust_sb.swap.layer import Layer
+from robust_sb.swap.registry import drop_in
 
 
 class _WindowPooling(Layer):
@@ -24,44 +33,77 @@ class _WindowPooling(Layer):
 
     def _configure(self, fallback: str, length_aware: bool) -> None:
         super()._configure(fallback, length_aware)
-        self._axis, entry = self._axis_and_entry()
+        axis, entry = self._axis_and_entry()
+        self._axis = axis % (3 if "1d" in type(self.pool_layer).__name__ else 4)
         kernel, self._step, self._margin, dilation = (
             value if isinstance(value, int) else value[entry % len(value)]
             for name in ("kernel_size", "stride", "padding", "dilation")
             for value in [getattr(self.pool_layer, name, 1)]
         )
         self._window = dilation * (kernel - 1) + 1
+        self._has_gaps = dilation > 1
         self._ceil = bool(self.pool_layer.ceil_mode)
         self._is_max = hasattr(self.pool_layer, "return_indices")
 
     def forward(
-        self, x: Tensor, lengths: Tensor | None = None, num_frames: Tensor | None = None
+        self, x: Tensor, lengths: Tensor | None = None, num_frames: Counts | None = None
     ) -> Tensor:
         """As stock. If ``length_aware``, relative ``lengths`` or ``num_frames`` end each row."""
         self._require_frames(x)
-        dim = self._axis % x.dim()
-        num_frames = self._frames(x, lengths, num_frames) if dim == 1 else None
+        dim = self._axis
         needed = max(self._window - 2 * self._margin - (self._step - 1 if self._ceil else 0), 1)
-        capturing = False
-        if not torch.jit.is_scripting():
-            capturing = is_capturing()
-            if dim == 1:
-                self._report_short(x, num_frames, needed, "pools the frames that it has")
-        if num_frames is None:
-            if not capturing and x.size(dim) >= needed:
+        fits = False
+        counts: Tensor | None = None
+        if torch.jit.is_scripting():
+            counts = self._scripted_counts(x, lengths, num_frames) if dim == 1 else None
+            fits = x.size(dim) >= (self._window if self._has_gaps else needed)
+        else:
+            frames = self._frames(x, lengths, num_frames)
+            if dim == (1 if frames is None else frames.dim):
+                self._report_short(x, frames, needed, "pools the frames that it has")
+                counts = None if frames is None else frames.on(x.device)
+            fits = not is_capturing() and x.size(dim) >= (
+                self._window if self._has_gaps else needed
+            )
+        if counts is None:
+            if fits:
                 return self._stock_forward(x)
-            num_frames = full_frames(x, dim)
+            counts = full_frames(x, dim)
 
         neutral = float("-inf") if self._is_max else 0.0
-        x = extend(fill_padding(x, num_frames, dim, neutral), dim, needed, neutral)
-        y = self._stock_forward(x)
+        x = extend(fill_padding(x, counts, dim, neutral), dim, needed, neutral)
+        y, n = self._stock_forward(x), counts.unsqueeze(1)
+        if self._has_gaps:  # A dilated window can step over every frame of a short row.
+            peak = x.amax(dim, keepdim=True).repeat_interleave(self._window, dim)
+            missed = along(n < needed, y, dim) | (y == neutral)
+            y = torch.where(missed, self._stock_forward(peak).narrow(dim, 0, 1), y)
         if not self._is_max:
             # torch divided by the part of each window within the padded batch, not within the row.
             start = torch.arange(y.size(dim), device=y.device) * self._step - 2 * self._margin
-            n = num_frames.unsqueeze(1)
             own = torch.where(n < needed, n, n - start).clamp(1, self._window)
             y = y * along((x.size(dim) - start).clamp(max=self._window) / own, y, dim).to(y.dtype)
-        return fill_padding(y, self._windows(num_frames), dim)
+        return fill_padding(y, self._windows(counts), dim)
+
+    def _reads_padding(self) -> bool:
+        return self._axis == 1
+
+    def _frames_of(self, x: Tensor, lengths: Any, num_frames: Any) -> Frames:
+        """Axis 2 of three is the features of ``[batch, time, features]``, or else time."""
+        if self._axis != 2 or x.dim() != 3 or isinstance(num_frames, Frames) or is_capturing():
+            return super()._frames_of(x, lengths, num_frames)
+        if num_frames is not None:
+            fit = [int(as_tensor(num_frames).max()) == x.size(dim) for dim in (1, 2)]
+        else:
+            counts = [as_tensor(lengths) * x.size(dim) for dim in (1, 2)]
+            fit = [bool(((n - n.round()).abs() < 1e-3).all()) for n in counts]
+        frames = Frames.of(x, lengths, num_frames, 2 if fit[1] else 1)
+        if fit[0] == fit[1] and not frames.are_all(x.size(frames.dim)):
+            self._say_once(
+                "time axis",
+                f"pools axis 2 of {list(x.shape)}, and its lengths do not tell which axis is time. "
+                f"It takes axis {frames.dim}. To choose, use robust_sb.carry(x, lengths, dim).",
+            )
+        return frames
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
         """How many frames rows of ``num_frames`` give."""
@@ -97,12 +139,6 @@ class Pooling2d(_WindowPooling, stock.Pooling2d):
         return self.pool_axis[entry], entry
 
 
-def masked_mean(x: Tensor, num_frames: Tensor) -> Tensor:
-    """The mean of each row's own frames along axis 1, which is kept. An empty row gives 0."""
-    count = along(num_frames.clamp(min=1).unsqueeze(1), x, 1)
-    return fill_padding(x, num_frames).sum(1, keepdim=True) / count
-
-
 def safe_sqrt(variance: Tensor, at_zero: float) -> Tensor:
     """A square root that gives ``at_zero`` at 0, where the true gradient is infinite."""
     zero = variance == 0
@@ -118,29 +154,26 @@ class StatisticsPooling(Layer, stock.StatisticsPooling):
     """
 
     def forward(
-        self, x: Tensor, lengths: Tensor | None = None, num_frames: Tensor | None = None
+        self, x: Tensor, lengths: Tensor | None = None, num_frames: Counts | None = None
     ) -> Tensor:
         """Pool ``[batch, time, channels]`` over each row's own frames."""
         self._require_frames(x)
-        if num_frames is None:
-            num_frames = (
-                full_frames(x, 1)
-                if lengths is None
-                else to_num_frames(lengths, x.size(1), x.size(0))
-            )
-            if not self.length_aware and not is_capturing() and bool((num_frames > 1).all()):
-                return self._stock_forward(x, lengths)
-        mean = masked_mean(x, num_frames)
+        frames = self._frames(x, lengths, num_frames) or self._frames_of(x, lengths, num_frames)
+        is_stock = not (self.length_aware or is_capturing()) and num_frames is None
+        if is_stock and bool((frames.counts > 1).all()):
+            return self._stock_forward(x, as_tensor(lengths, x))
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))  # Squares can pass fp16's range.
+        mean = frames.mean(wide)
         statistics = []
         if self.return_mean and self.length_aware and not self.training:
             statistics.append(mean + 5 * self.eps)
         elif self.return_mean:
             statistics.append(mean + self._get_gauss_noise(mean.size(), mean.device).to(mean.dtype))
         if self.return_std:
-            squares = fill_padding(x - mean, num_frames).square().sum(1, keepdim=True)
-            variance = squares / along((num_frames - 1).clamp(min=1).unsqueeze(1), x, 1)
-            statistics.append(safe_sqrt(variance, 0.0) + self.eps)
-        return torch.cat(statistics, dim=2)
+            squares = frames.fill(wide - mean).square().sum(1, keepdim=True)
+            divisor = (frames.on(x.device) - 1).clamp(min=1).unsqueeze(1)
+            statistics.append(safe_sqrt(squares / along(divisor, x, 1), 0.0) + self.eps)
+        return torch.cat(statistics, dim=2).to(x.dtype)
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
         """One frame for each row."""

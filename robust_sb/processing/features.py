@@ -6,12 +6,24 @@ import torch
 from speechbrain.processing import features as stock
 from torch import Tensor
 
-from robust_sb.core.lengths import fill_padding, inside_lengths
-from robust_sb.core.padding import Geometry, frames_after, frames_for_stock, hold_last_frame, pad
-from robust_sb.nnet.pooling import masked_mean, safe_sqrt
-from robust_sb.swap.conversion import drop_in
+from robust_sb.compat.torch_internals import KnowsItsOriginal
+from robust_sb.core.frames import Counts, Frames
+from robust_sb.core.lengths import (
+    along,
+    as_tensor,
+    is_capturing,
+)
+from robust_sb.core.padding import (
+    Geometry,
+    frames_after,
+    frames_for_stock,
+)
+from robust_sb.nnet.pooling import safe_sqrt
 from robust_sb.swap.layer import Layer
 from robust_sb.swap.proxy import Proxy
+from robust_sb.swap.registry import drop_in
+
+_STATISTICS = ("count", "glob_mean", "glob_std")
 
 
 @drop_in
@@ -19,17 +31,22 @@ class STFT(Layer, stock.STFT):
     """Stock's, from one sample up in every ``pad_mode``."""
 
     def forward(
-        self, x: Tensor, lengths: Tensor | None = None, num_frames: Tensor | None = None
+        self, x: Tensor, lengths: Tensor | None = None, num_frames: Counts | None = None
     ) -> Tensor:
         """As stock. If ``length_aware``, relative ``lengths`` or ``num_frames`` end each row."""
-        num_frames, geometry = self._frames(x, lengths, num_frames), self._geometry()
+        geometry = self._geometry()
         needed = frames_for_stock(geometry)
-        if needed == 1 and geometry.mode == "constant":
-            return self._stock_forward(x if num_frames is None else fill_padding(x, num_frames))
-        self._require_frames(x)
-        self._report_short(x, num_frames, needed, f"pads with fallback='{self.fallback}'")
-        x = pad(x, 1, geometry, self.fallback, num_frames)
-        return stock.STFT.forward(Proxy(self, center=False), x)
+        if torch.jit.is_scripting():
+            self._refuse_scripted_counts(x, lengths, num_frames)
+            return self._stock_forward(x)
+        else:
+            frames = self._frames(x, lengths, num_frames)
+            if needed == 1 and geometry.mode == "constant":
+                return self._stock_forward(x if frames is None else frames.fill(x))
+            self._require_frames(x)
+            self._report_short(x, frames, needed, f"pads with fallback='{self.fallback}'")
+            x = (frames or Frames.of(x)).pad(x, geometry, self.fallback)
+            return self._stock.forward(Proxy(self, center=False), x)
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
         """How many frames rows of ``num_frames`` samples give."""
@@ -45,53 +62,92 @@ class Filterbank(Layer, stock.Filterbank):
     """Stock's. If ``length_aware``, ``top_db`` counts from the peak of the row's own frames."""
 
     def forward(
-        self, spectrogram: Tensor, lengths: Tensor | None = None, num_frames: Tensor | None = None
+        self, spectrogram: Tensor, lengths: Tensor | None = None, num_frames: Counts | None = None
     ) -> Tensor:
         """As stock. If ``length_aware``, relative ``lengths`` or ``num_frames`` end each row."""
         return super().forward(spectrogram, lengths, num_frames)
 
-    def _forward_frames(self, x: Tensor, num_frames: Tensor) -> Tensor:
-        return self._stock_forward(fill_padding(x, num_frames))
+    def _run(self, x: Tensor, frames: Frames) -> Tensor:
+        return self._stock_forward(frames.fill(x))
 
 
 @drop_in
 class Deltas(Layer, stock.Deltas):
     """Stock's. If ``length_aware``, each row is continued by its own last frame."""
 
-    def _forward_frames(self, x: Tensor, num_frames: Tensor) -> Tensor:
-        return self._stock_forward(hold_last_frame(fill_padding(x, num_frames), num_frames))
+    def _run(self, x: Tensor, frames: Frames) -> Tensor:
+        return self._stock_forward(frames.hold_last(frames.fill(x)))
 
 
 @drop_in
 class ContextWindow(Layer, stock.ContextWindow):
     """Stock's. If ``length_aware``, the context past a row's end is zero."""
 
-    def _forward_frames(self, x: Tensor, num_frames: Tensor) -> Tensor:
-        return self._stock_forward(fill_padding(x, num_frames))
+    def _run(self, x: Tensor, frames: Frames) -> Tensor:
+        return self._stock_forward(frames.fill(x))
 
 
 @drop_in
-class InputNormalization(Layer, stock.InputNormalization):
-    """Stock's, finite for rows of one frame or none. ``length_aware`` makes the counts exact."""
+class InputNormalization(KnowsItsOriginal, Layer, stock.InputNormalization):
+    """Stock's, finite for rows of one frame or none. ``length_aware`` makes the counts exact.
+
+    Global statistics follow the input to its device, and leave out rows that are not finite.
+    """
 
     def forward(  # type: ignore[override]
         self,
         x: Tensor,
         lengths: Tensor | None = None,
         *args: Any,
-        num_frames: Tensor | None = None,
+        num_frames: Counts | None = None,
         **kwargs: Any,
     ) -> Tensor:
         """As stock."""
         self._require_frames(x)
-        num_frames = self._frames(x, lengths, num_frames)
-        if num_frames is not None:
-            x, lengths = fill_padding(x, num_frames), inside_lengths(num_frames, x.size(1))
-        elif lengths is None:
-            lengths = torch.ones(x.size(0), device=x.device)
+        frames, given = self._frames(x, lengths, num_frames), x
+        if frames is not None:
+            # A quarter of a frame less gives the count whether a release rounds it or rounds it up.
+            x, lengths = frames.fill(x), (frames.counts - 0.25).clamp(min=0) / x.size(1)
+            if self.norm_type == "batch":
+                self._site.say_batch_statistics(self)
+        lengths = torch.ones(x.size(0), device=x.device) if lengths is None else as_tensor(lengths)
         # Statistics of no frames at all would be NaN, and would stay in the running ones.
-        lengths = torch.where((lengths == 0).all(), 0.75 / x.size(1), lengths)
-        return self._stock_forward(x, lengths, *args, **kwargs)
+        lengths = torch.where((lengths == 0).all(), 0.75 / x.size(1), lengths).to(x.device)
+        if self.norm_type == "global" and not is_capturing():
+            y = self._normalise_globally(x, lengths, args, kwargs)
+        else:
+            y = self._stock_forward(x, lengths, *args, **kwargs)
+        if frames is not None and getattr(self, "avoid_padding_norm", False):
+            return torch.where(along(frames.mask(x), x, 1), y, given)
+        return y
+
+    def _reads_padding(self) -> bool:
+        return self.norm_type != "global" or self.training
+
+    def _normalise_globally(self, x: Tensor, lengths: Tensor, args: Any, kwargs: Any) -> Tensor:
+        self.glob_mean: Tensor = self.glob_mean.to(x.device)
+        self.glob_std: Tensor = self.glob_std.to(x.device)
+        epoch = kwargs.get("epoch", args[-1] if args else None)
+        is_late = isinstance(epoch, int) and epoch >= self.update_until_epoch
+        if self.glob_mean.numel() == 0 and (is_late or not self.training):
+            raise RuntimeError(
+                f"{self._path} has no global statistics (glob_mean and glob_std): they were never "
+                "loaded or collected. Add it to the checkpointer's recoverables or the "
+                "pretrainer's loadables, or run it in training mode first."
+            )
+        if not self.training:
+            return self._stock_forward(x, lengths, *args, **kwargs)
+        finite = x.detach().flatten(1).sum(1, dtype=torch.float32).isfinite()
+        if finite.all():
+            y = self._stock_forward(x, lengths, *args, **kwargs)
+        else:
+            self._say_once("not finite", "left rows with NaN or infinity out of its statistics.")
+            y = x.clone()
+            if finite.any():
+                y[finite] = self._stock_forward(x[finite], lengths[finite], *args, **kwargs)
+        if self._original is not None:  # DataParallel throws its replicas away.
+            vars(self._original).update({name: vars(self)[name] for name in _STATISTICS})
+        return y
 
     def _compute_current_stats(self, x: Tensor, *where: Any) -> tuple[Tensor, Tensor]:
         if not where:  # Early SpeechBrain 1.0 passes one row's frames, and no mask.
@@ -102,7 +158,8 @@ class InputNormalization(Layer, stock.InputNormalization):
         mask, dim = where
         if dim != 1:
             return super()._compute_current_stats(x, mask, dim)
-        num_frames = mask.flatten(1).sum(1)
-        mean = masked_mean(x, num_frames)
-        variance = masked_mean(fill_padding(x - mean, num_frames).square(), num_frames)
-        return mean.squeeze(1), safe_sqrt(variance, 1.0).squeeze(1)
+        count = mask.sum(1, keepdim=True).clamp(min=1)
+        wide = torch.where(mask, x, 0).to(torch.promote_types(x.dtype, torch.float32))
+        mean = wide.sum(1, keepdim=True) / count
+        variance = torch.where(mask, wide - mean, 0).square().sum(1, keepdim=True) / count
+        return mean.squeeze(1).to(x.dtype), safe_sqrt(variance, 1.0).squeeze(1).to(x.dtype)

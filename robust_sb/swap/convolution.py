@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import is_capturing
 from robust_sb.core.padding import Geometry, conv_geometry, frames_after, frames_for_stock, pad
 from robust_sb.swap.layer import Layer
@@ -22,16 +23,23 @@ class Convolution(Layer):
         dilation: Any
 
     def forward(
-        self, x: Tensor, lengths: Tensor | None = None, num_frames: Tensor | None = None
+        self, x: Tensor, lengths: Tensor | None = None, num_frames: Counts | None = None
     ) -> Tensor:
         """As stock. If ``length_aware``, relative ``lengths`` or ``num_frames`` end each row."""
-        num_frames = self._frames(x, lengths, num_frames)
-        if not torch.jit.is_scripting():  # noqa: SIM102
+        if torch.jit.is_scripting():
+            counts = self._scripted_counts(x, lengths, num_frames)
+            if counts is None and self._stock_can_pad(x):
+                return self._stock_forward(x)
+            self._require_frames(x)
+            x = pad(x, self._time_dim, self._geometry(), self.fallback, counts)
+            return self._convolve(self._pad_other_axes(x))
+        else:
+            frames = self._frames(x, lengths, num_frames)
             if self._is_tuned_for(x):
-                return self._convolve_tuned(x, num_frames)
-        if num_frames is None and self._stock_can_pad(x):
-            return self._stock_forward(x)
-        return self._convolve(self._pad(x, num_frames))
+                return self._convolve_tuned(self._pad(x, frames))
+            if frames is None and self._stock_can_pad(x):
+                return self._stock_forward(x)
+            return self._convolve(self._pad(x, frames))
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
         """How many frames rows of ``num_frames`` give."""
@@ -42,14 +50,23 @@ class Convolution(Layer):
             self.padding, self.padding_mode, self.kernel_size, self.stride, self.dilation
         )
 
+    def _reads_padding(self) -> bool:
+        return self._geometry().window > 1
+
     def _is_tuned_for(self, x: Tensor) -> bool:
         return False
 
-    def _convolve_tuned(self, x: Tensor, num_frames: Tensor | None) -> Tensor:
+    def _convolve_tuned(self, padded: Tensor) -> Tensor:
         raise NotImplementedError
 
     def _convolve(self, padded: Tensor) -> Tensor:
-        return type(self)._stock_forward(Proxy(self, padding="valid"), padded)
+        if torch.jit.is_scripting():
+            padding, self.padding = self.padding, "valid"
+            y = self._stock_forward(padded)
+            self.padding = padding
+            return y
+        else:
+            return self._stock.forward(Proxy(self, padding="valid"), padded)
 
     def _stock_can_pad(self, x: Tensor) -> bool:
         return self._stock_can_pad_axis(x.size(self._time_dim), self._geometry())
@@ -60,16 +77,20 @@ class Convolution(Layer):
                 return False
         return self.padding_mode != "zeros" and size >= frames_for_stock(geometry)
 
-    def _pad(self, x: Tensor, num_frames: Tensor | None) -> Tensor:
+    def _pad(self, x: Tensor, frames: Frames | None) -> Tensor:
         geometry = self._geometry()
-        self._check(x, num_frames, geometry)
-        return pad(x, self._time_dim, geometry, self.fallback, num_frames)
+        self._check(x, frames, geometry)
+        if frames is None:
+            return self._pad_other_axes(pad(x, self._time_dim, geometry, self.fallback))
+        return self._pad_other_axes(frames.pad(x, geometry, self.fallback))
 
-    def _check(self, x: Tensor, num_frames: Tensor | None, geometry: Geometry) -> None:
+    def _pad_other_axes(self, x: Tensor) -> Tensor:
+        return x
+
+    def _check(self, x: Tensor, frames: Frames | None, geometry: Geometry) -> None:
         self._require_frames(x)
-        if not torch.jit.is_scripting():
-            remedy = f"pads with fallback='{self.fallback}'"
-            self._report_short(x, num_frames, frames_for_stock(geometry), remedy)
+        remedy = f"pads with fallback='{self.fallback}'"
+        self._report_short(x, frames, frames_for_stock(geometry), remedy)
 
 
 class Convolution2d(Convolution):
@@ -103,8 +124,5 @@ class Convolution2d(Convolution):
         fits = self._stock_can_pad_axis(x.size(self._time_dim), time)
         return fits and self._stock_can_pad_axis(x.size(self._frequency_dim), other)
 
-    def _pad(self, x: Tensor, num_frames: Tensor | None) -> Tensor:
-        time, other = self._geometry(), self._axis_geometry(1 - self._time_entry)
-        self._check(x, num_frames, time)
-        x = pad(x, self._time_dim, time, self.fallback, num_frames)
-        return pad(x, self._frequency_dim, other, self.fallback)
+    def _pad_other_axes(self, x: Tensor) -> Tensor:
+        return pad(x, self._frequency_dim, self._axis_geometry(1 - self._time_entry), self.fallback)

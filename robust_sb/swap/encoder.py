@@ -1,37 +1,74 @@
-"""What the encoder layers share: reading frame counts from the padding mask."""
+"""What attention encoders and their layers share: one ``forward``, with frames or a mask."""
 
-from speechbrain.nnet import attention, hypermixing
+from collections.abc import Iterator
+from typing import Any
+
+from speechbrain.nnet import attention
 from torch import Tensor
 
-from robust_sb.core.lengths import fill_padding, mask_to_num_frames
-from robust_sb.swap.layer import Layer
+from robust_sb.compat import fork
+from robust_sb.core.frames import Counts, Frames
+from robust_sb.swap.layer import Composite
 
-# These read True as padding. Under the SummaryMixing fork's own attention it may mean valid.
-STOCK_ATTENTION = (
-    attention.MultiheadAttention,
-    attention.RelPosMHAXL,
-    getattr(attention, "RoPEMHA", attention.RelPosMHAXL),
-    hypermixing.HyperMixing,
-)
+MIXERS = ("mha_layer", "self_att")
 
 
-class EncoderLayer(Layer):
-    """A layer that gets ``src_key_padding_mask``, whose padding must be at the end of each row."""
+class EncoderPart(Composite):
+    """An encoder or one of its layers. A padding mask stands in for lengths."""
 
-    def _configure(self, fallback: str, length_aware: bool) -> None:
-        super()._configure(fallback, length_aware)
-        mixer = getattr(self, "mha_layer", getattr(self, "self_att", None))
-        self._true_is_padding = isinstance(mixer, STOCK_ATTENTION)
-
-    def _clear_padding(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """If length-aware, zero the padding and return the counts with it."""
+    def forward(  # type: ignore[override]
+        self,
+        src: Any = None,
+        src_mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        pos_embs: Tensor | None = None,
+        *args: Any,
+        num_frames: Counts | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """As stock. With ``num_frames``, the mask and relative positions may be left out."""
+        x, mask = kwargs.pop("x", src), src_key_padding_mask  # Two of stock's layers call it x.
         self._require_frames(x)
-        if mask is None or not self.length_aware:
-            return x, None
+        if num_frames is None and mask is not None and self.length_aware:
+            num_frames = self._frames_in(mask, x)
+        frames = self._frames(x, None, num_frames)
+        if frames is None:
+            return self._stock.forward(self, x, src_mask, mask, pos_embs, *args, **kwargs)
+        if mask is None and not frames.are_all(x.size(1)):
+            mask = frames.padding_mask(x) if fork.true_is_padding(self._mixer()) else frames.mask(x)
+        if pos_embs is None and isinstance(self._mixer(), attention.RelPosMHAXL):
+            pos_embs = attention.RelPosEncXL(x.size(2)).to(x.device)(x)
+        return self._run(x, frames, src_mask, mask, pos_embs, *args, **kwargs)
+
+    def _frames_in(self, mask: Tensor, x: Tensor) -> Frames:
         if mask.shape != x.shape[:2]:
             raise ValueError(
                 f"{self._path} got a padding mask of shape {list(mask.shape)} for input of shape "
                 f"{list(x.shape)}. The mask must be [batch, time]."
             )
-        num_frames = mask_to_num_frames(mask, self._true_is_padding)
-        return fill_padding(x, num_frames), num_frames
+        return Frames.from_mask(fork.valid_frames(mask, fork.true_is_padding(self._mixer())))
+
+    def _mixer(self) -> Any:
+        raise NotImplementedError
+
+
+class EncoderLayer(EncoderPart):
+    """One layer. Its attention gets the mask, and its other children the frames."""
+
+    @classmethod
+    def _fed(cls, module: Any) -> Iterator[tuple[str, Any, int]]:
+        return iter([fed for fed in super()._fed(module) if fed[0] not in MIXERS])
+
+    def _mixer(self) -> Any:
+        return getattr(self, MIXERS[0] if hasattr(self, MIXERS[0]) else MIXERS[1], None)
+
+    def _run(self, x: Tensor, frames: Frames, *args: Any, **kwargs: Any) -> Any:
+        return super()._run(frames.fill(x), frames, *args, **kwargs)
+
+
+class Encoder(EncoderPart):
+    """A stack of ``layers``."""
+
+    def _mixer(self) -> Any:
+        layers = self.layers  # type: ignore[attr-defined]
+        return layers[0]._mixer() if len(layers) and hasattr(layers[0], "_mixer") else None

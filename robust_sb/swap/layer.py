@@ -1,90 +1,203 @@
 """Base classes for robust modules that have a time axis."""
 
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from robust_sb.compat.torch_internals import children, is_inside_ddp
 from robust_sb.core.errors import InputTooShortError
-from robust_sb.core.lengths import check_rows, is_capturing, is_plain_cpu, to_lengths, to_num_frames
+from robust_sb.core.frames import Counts, Frames
+from robust_sb.core.lengths import check_rows, is_capturing, to_num_frames
+from robust_sb.swap import routes
+from robust_sb.swap.carrier import plain
 from robust_sb.swap.conversion import Robust
-from robust_sb.swap.following import follow
-from robust_sb.swap.proxy import Proxy, bind
+from robust_sb.swap.entry import enter, has_carrier
+from robust_sb.swap.following import bind, follow
+from robust_sb.swap.notices import Site
+from robust_sb.swap.plan import steps_of
+from robust_sb.swap.proxy import Proxy
+from robust_sb.swap.rows import first_tensor
 
 
-class Layer(Robust):
-    """Runs stock's ``forward``, or ``_forward_frames`` if it is length-aware and has lengths.
+class TakesFrames:
+    """A module whose ``forward`` takes a ``Frames`` as ``num_frames``, and carried lengths."""
+
+    length_aware: bool = False  # While stock's constructor runs a dummy input.
+    _site: Site
+    _time_dim = 1
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if has_carrier(args, kwargs):
+            return enter(self, self._site, args, kwargs)
+        return super().__call__(*args, **kwargs)  # type: ignore[misc]
+
+    def forward_with_lengths(self, x: Tensor, lengths: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """Return the output and its relative lengths, which round to exact frame counts.
+
+        Under DDP only ``forward`` averages gradients: use ``robust_sb.carry`` and ``lengths_of``.
+        """
+        self._say_if_unaveraged()
+        x = plain(x)
+        output, frames = self._follow(self._frames_of(x, lengths, None), x, **kwargs)
+        y: Any = output[0] if isinstance(output, tuple) else output
+        return y, frames.relative(y if is_capturing() else first_tensor(y))  # type: ignore[arg-type]
+
+    def _follow(self, frames: Frames, x: Tensor, **kwargs: Any) -> tuple[Any, Frames]:
+        return follow(self, self._site, frames, x, **kwargs)
+
+    def _takes_frames(self) -> bool:
+        return self.length_aware
+
+    def _frames_of(self, x: Tensor, lengths: Any, num_frames: Any) -> Frames:
+        return Frames.of(x, lengths, num_frames, self._time_dim)
+
+    @classmethod
+    def _fed(cls, module: Any) -> Iterator[tuple[str, Any, int]]:
+        """The children that get frames: each one's name, itself and its time axis."""
+        return iter(())
+
+    def _say_if_unaveraged(self) -> None:
+        distributed = torch.distributed
+        if is_capturing() or not (distributed.is_available() and distributed.is_initialized()):
+            return
+        is_trained = any(weight.requires_grad for weight in self.parameters())  # type: ignore[attr-defined]
+        if is_trained and torch.is_grad_enabled() and not is_inside_ddp():
+            self._site.say(
+                "unaveraged",
+                f"{self._site.label(self)}.forward_with_lengths was called outside "
+                "DistributedDataParallel's forward, so its gradients are not averaged across "
+                "processes. Call the wrapped module on robust_sb.carry(x, lengths) instead, and "
+                "read the new lengths with robust_sb.lengths_of.",
+            )
+
+
+class Layer(TakesFrames, Robust):
+    """Runs stock's ``forward``, or ``_run`` if it is length-aware and has lengths.
 
     Methods that ``forward`` reaches outside an ``is_scripting`` test must stay scriptable.
     """
 
-    _stock_forward: ClassVar[Any]
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "_forward_frames" in vars(cls):  # Version 0.1.0's name for it, which takes a tensor.
+            cls._run = _run_on_counts  # type: ignore[method-assign]
+
+    def __prepare_scriptable__(self) -> Any:
+        if self.length_aware:
+            steps = steps_of(self)
+            for path, module in self.named_modules():  # type: ignore[attr-defined]
+                if id(module) in steps and steps[id(module)].route == routes.ROWS:
+                    (self._site.child(path) if path else self._site).say_captured(module)
+        return self
 
     def _configure(self, fallback: str, length_aware: bool) -> None:
         super()._configure(fallback, length_aware)
         self._time_dim = self._find_time_dim()
 
     def _find_time_dim(self) -> int:
-        return 1
+        return type(self)._time_dim
 
     def forward(
-        self, x: Tensor, lengths: Tensor | None = None, num_frames: Tensor | None = None
+        self, x: Tensor, lengths: Tensor | None = None, num_frames: Counts | None = None
     ) -> Tensor:
         """As stock. If ``length_aware``, relative ``lengths`` or ``num_frames`` end each row."""
-        num_frames = self._frames(x, lengths, num_frames)
-        if num_frames is None:
-            return self._stock_forward(x)
         if torch.jit.is_scripting():
-            raise RuntimeError("This layer takes no lengths under TorchScript. Use torch.compile.")
+            self._refuse_scripted_counts(x, lengths, num_frames)
+            return self._stock_forward(x)
         else:
-            return self._forward_frames(x, num_frames)
+            frames = self._frames(x, lengths, num_frames)
+            return self._stock_forward(x) if frames is None else self._run(x, frames)
 
-    def forward_with_lengths(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the output and its relative lengths, which round to exact frame counts."""
-        num_frames = to_num_frames(lengths, x.size(1), x.size(0))
-        y, num_frames = follow(self, x, num_frames)
-        return y, to_lengths(num_frames, y.size(1))
-
-    def _forward_frames(self, x: Tensor, num_frames: Tensor) -> Tensor:
+    def _run(self, x: Tensor, frames: Frames) -> Any:
+        """The output for a padded batch, in which each row gets what it gets alone."""
         raise NotImplementedError
 
-    def _frames(
-        self, x: Tensor, lengths: Tensor | None, num_frames: Tensor | None
-    ) -> Tensor | None:
-        """The counts to work with, or None to take the batch as a whole, as stock does."""
-        if (lengths is None and num_frames is None) or not self.length_aware:
+    def _frames(self, x: Tensor, lengths: Any, num_frames: Any) -> Frames | None:
+        """The frames to work with, or None to take the batch as a whole, as stock does."""
+        if not self._takes_frames():
             return None
-        if num_frames is None and lengths is not None:
+        if lengths is not None or num_frames is not None:
+            return self._frames_of(x, lengths, num_frames)
+        if not is_capturing() and x.size(self._time_dim) > 1 and self._reads_padding():
+            self._site.say_no_lengths(self, x)
+        return None
+
+    def _reads_padding(self) -> bool:
+        """Whether, without lengths, a row's own frames may depend on what follows them."""
+        return True
+
+    def _scripted_counts(self, x: Tensor, lengths: Tensor | None, num_frames: Any) -> Tensor | None:
+        """``_frames`` for TorchScript, which has only tensors."""
+        if self.length_aware and isinstance(num_frames, Tensor):
+            check_rows("num_frames", num_frames, x.size(0))
+            return num_frames.to(x.device)
+        if self.length_aware and lengths is not None:
             return to_num_frames(lengths, x.size(self._time_dim), x.size(0)).to(x.device)
-        assert num_frames is not None
-        check_rows("num_frames", num_frames, x.size(0))
-        return num_frames.to(x.device)
+        return None
+
+    def _refuse_scripted_counts(self, x: Tensor, lengths: Tensor | None, num_frames: Any) -> None:
+        if self._scripted_counts(x, lengths, num_frames) is not None:
+            raise RuntimeError("This layer takes no lengths under TorchScript. Use torch.compile.")
 
     def _require_frames(self, x: Tensor) -> None:
         if x.size(self._time_dim) == 0:
             raise InputTooShortError(0, 1, self._path)
 
-    def _report_short(self, x: Tensor, num_frames: Tensor | None, needed: int, remedy: str) -> None:
+    def _report_short(self, x: Tensor, frames: Frames | None, needed: int, remedy: str) -> None:
         """Say once per model that an input has fewer than the ``needed`` frames."""
-        if needed == 1 or "fallback" in self._said or is_capturing():
+        if needed == 1 or is_capturing() or "fallback" in self._site.notices.said:
             return
-        shortest = x.size(self._time_dim)
+        shortest = x.size(self._time_dim if frames is None else frames.dim)
         once = "This is said once per model."
-        if num_frames is not None and shortest >= needed:
-            if not is_plain_cpu(num_frames):  # Looking at the counts would wait on the device.
+        if frames is not None and shortest >= needed:
+            if not frames.is_known:  # Looking at the counts would wait on the device.
                 self._say_once("fallback", f"{remedy} for any row under {needed} frames. {once}")
                 return
-            shortest = min(num_frames.tolist(), default=shortest)
+            shortest = min(frames.tolist(), default=shortest)
         if shortest < needed:
             cause = f"got {shortest} frames where stock SpeechBrain needs {needed}"
             self._say_once("fallback", f"{cause}, and {remedy}. {once}")
 
 
 class Composite(Layer):
-    """Runs stock's ``forward`` with the counts handed to the children named in ``_bound``."""
+    """Runs stock's ``forward`` with the frames handed to its children, each by its own route.
 
-    _bound: ClassVar[tuple[str, ...]]
+    ``_bound`` names the children that see the input's frames. By default all of them do.
+    """
 
-    def _forward_frames(self, x: Tensor, num_frames: Tensor) -> Tensor:
-        children = {name: bind(getattr(self, name), num_frames) for name in self._bound}
-        return type(self)._stock_forward(Proxy(self, **children), x)
+    _bound: ClassVar[tuple[str, ...] | None] = None
+
+    @classmethod
+    def _fed(cls, module: Any) -> Iterator[tuple[str, Any, int]]:
+        table = children(module).items()
+        bound = cls._bound
+        return iter([(n, c, cls._axis_of(n)) for n, c in table if bound is None or n in bound])
+
+    @classmethod
+    def _axis_of(cls, name: str) -> int:
+        """The time axis of what the child called ``name`` gets."""
+        return cls._time_dim
+
+    def _run(self, x: Tensor, frames: Frames, *args: Any, **kwargs: Any) -> Any:
+        return self._stock.forward(self._with_frames(frames), x, *args, **kwargs)
+
+    def _with_frames(self, frames: Frames, **replaced: Any) -> Any:
+        """A stand-in for ``self`` whose children have ``frames``, but for the ``replaced``."""
+        for name, child, dim in self._fed(self):
+            if name not in replaced:
+                replaced[name] = bind(child, self._site.child(name), frames.along(dim))
+        return Proxy(self, **replaced)
+
+    def _run_strided(self, x: Tensor, frames: Frames, main: str, shortcut: str) -> Any:
+        """``_run`` for a block in which only ``main`` and ``shortcut`` see the input's frames."""
+        y, after = follow(getattr(self, main), self._site.child(main), frames, x)
+        side = bind(getattr(self, shortcut), self._site.child(shortcut), frames)
+        y = self._stock.forward(self._with_frames(after, **{main: lambda _: y, shortcut: side}), x)
+        frames.record(self, after)
+        return y
+
+
+def _run_on_counts(self: Any, x: Tensor, frames: Frames) -> Any:
+    return self._forward_frames(x, frames.on(x.device))

@@ -1,21 +1,18 @@
 """Run a stock ``forward`` with some of its children replaced, for one call.
 
-This is how frame counts reach a nested layer without restating SpeechBrain's code and without
-storing them anywhere, which would give wrong gradients under activation checkpointing.
+This is how frames reach a nested layer without restating SpeechBrain's code and without storing
+them anywhere, which would give wrong gradients under activation checkpointing.
 """
 
 from functools import partial
 from types import FunctionType
 from typing import Any
 
-import torch
-from torch import Tensor
-
 
 class Proxy:
     """Stands in for ``module`` as ``self``, except for the attributes given as keywords."""
 
-    def __init__(self, module: Any, **replaced: Any) -> None:
+    def __init__(self, module: Any, /, **replaced: Any) -> None:
         object.__setattr__(self, "_target", module)
         object.__setattr__(self, "_replaced", replaced)
 
@@ -29,12 +26,3 @@ class Proxy:
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._target, name, value)
-
-
-def bind(child: Any, num_frames: Tensor) -> Any:
-    """Give a length-aware layer, or each one in a ``ModuleList``, its frame counts in advance."""
-    if isinstance(child, torch.nn.ModuleList):
-        return [bind(layer, num_frames) for layer in child]
-    if getattr(child, "length_aware", False):
-        return partial(child, num_frames=num_frames)
-    return child

@@ -5,13 +5,16 @@ import logging
 import torch
 from torch import Tensor
 
-from robust_sb.core.lengths import fill_padding, is_capturing, to_lengths, to_num_frames
+from robust_sb.core.frames import Counts
+from robust_sb.core.lengths import is_capturing
 from robust_sb.core.padding import extend
+from robust_sb.swap.layer import TakesFrames
+from robust_sb.swap.notices import Notices, Site
 
 logger = logging.getLogger(__name__)
 
 
-class PadWithSilence(torch.nn.Module):
+class PadWithSilence(TakesFrames, torch.nn.Module):
     """A first layer that extends each waveform to ``min_samples`` and counts the silence as speech.
 
     It suits a checkpoint that has only ever seen short clips followed by batch padding. It changes
@@ -27,6 +30,7 @@ class PadWithSilence(torch.nn.Module):
     """
 
     length_aware = True
+    _site = Site("", Notices(), exact=True)
 
     def __init__(self, min_samples: int) -> None:
         super().__init__()
@@ -39,27 +43,17 @@ class PadWithSilence(torch.nn.Module):
         self._announced = False
 
     def forward(
-        self, x: Tensor, lengths: Tensor | None = None, num_frames: Tensor | None = None
+        self, x: Tensor, lengths: Tensor | None = None, num_frames: Counts | None = None
     ) -> Tensor:
         """Extend ``[batch, time]`` or ``[batch, time, channels]`` waveforms."""
         if not self._announced and not is_capturing():
             self._announced = True
             logger.info("Waveforms under %d samples are extended with silence.", self.min_samples)
-        if num_frames is None and lengths is not None:
-            num_frames = to_num_frames(lengths, x.size(1), x.size(0))
-        if num_frames is not None:
-            x = fill_padding(x, num_frames)
-        return extend(x, 1, self.min_samples)
+        return extend(self._frames_of(x, lengths, num_frames).fill(x), 1, self.min_samples)
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
         """How many samples rows of ``num_frames`` samples give."""
         return num_frames.clamp(min=self.min_samples)
-
-    def forward_with_lengths(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the extended waveforms and their new relative lengths."""
-        num_frames = to_num_frames(lengths, x.size(1), x.size(0))
-        y = self(x, num_frames=num_frames)
-        return y, to_lengths(self.output_frames(num_frames), y.size(1))
 
     def extra_repr(self) -> str:
         return f"min_samples={self.min_samples}"

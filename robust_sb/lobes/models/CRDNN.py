@@ -3,7 +3,7 @@
 from speechbrain.lobes.models import CRDNN as stock
 
 from robust_sb.nnet.containers import Chain
-from robust_sb.swap.conversion import drop_in
+from robust_sb.swap.registry import drop_in
 
 
 @drop_in

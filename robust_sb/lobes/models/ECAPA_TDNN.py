@@ -1,13 +1,21 @@
 """ECAPA-TDNN from one frame up. Inside the model, tensors are ``[batch, channels, time]``."""
 
+from typing import Any
+
 import torch
 from speechbrain.lobes.models import ECAPA_TDNN as stock
 from torch import Tensor
 
-from robust_sb.core.lengths import fill_padding, frame_mask, full_frames, is_capturing
+from robust_sb.core.frames import Counts, Frames
+from robust_sb.core.lengths import (
+    as_tensor,
+    frame_mask,
+    full_frames,
+    is_capturing,
+)
 from robust_sb.nnet import CNN, normalization
-from robust_sb.swap.conversion import drop_in
-from robust_sb.swap.layer import Composite, Layer
+from robust_sb.swap.layer import Composite
+from robust_sb.swap.registry import drop_in
 
 
 @drop_in
@@ -20,45 +28,46 @@ class BatchNorm1d(normalization.BatchNorm1d, stock.BatchNorm1d):
     """ECAPA's own ``BatchNorm1d``, which does not transpose."""
 
 
-class _ChannelsFirst(Layer):
-    def _find_time_dim(self) -> int:
-        return 2
+class _ChannelsFirst(Composite):
+    _time_dim = 2
 
 
 @drop_in
-class TDNNBlock(_ChannelsFirst, Composite, stock.TDNNBlock):
+class TDNNBlock(_ChannelsFirst, stock.TDNNBlock):
     """Convolution, activation and normalisation."""
 
-    _bound = ("conv",)
-
 
 @drop_in
-class Res2NetBlock(_ChannelsFirst, Composite, stock.Res2NetBlock):
+class Res2NetBlock(_ChannelsFirst, stock.Res2NetBlock):
     """A cascade of ``TDNNBlock`` over groups of channels."""
-
-    _bound = ("blocks",)
 
 
 class _Masking(_ChannelsFirst):
     """A layer that averages over time, and so divides by each row's length."""
 
     def forward(
-        self, x: Tensor, lengths: Tensor | None = None, num_frames: Tensor | None = None
+        self, x: Tensor, lengths: Tensor | None = None, num_frames: Counts | None = None
     ) -> Tensor:
         """As stock, but an empty row counts as one frame, and ``length_aware`` rounds lengths."""
         self._require_frames(x)
-        num_frames = self._frames(x, lengths, num_frames)
-        if num_frames is None:
+        frames = self._frames(x, lengths, num_frames)
+        if frames is not None:
+            x, parts = frames.fill(x), self._with_frames(frames)
+        else:
+            lengths, parts = as_tensor(lengths, x), self
             if not is_capturing():  # Stock's mask would fix the batch size in an exported graph.
                 floor = 0.5 / x.size(2)
                 return self._stock_forward(x, lengths if lengths is None else lengths.clamp(floor))
-            num_frames = full_frames(x, 2) if lengths is None else (lengths * x.size(2)).ceil()
-        else:
-            x = fill_padding(x, num_frames, 2)
-        own = frame_mask(num_frames.clamp(min=1), x.size(2)).unsqueeze(1)
-        return self._forward_masked(x, own, own / own.sum(2, keepdim=True))
+            counts = full_frames(x, 2) if lengths is None else (lengths * x.size(2)).ceil()
+            frames = Frames(counts, 2)
 
-    def _forward_masked(self, x: Tensor, own: Tensor, even: Tensor) -> Tensor:
+        def weights() -> tuple[Tensor, Tensor]:
+            own = frame_mask(frames.counts.clamp(min=1), x.size(2)).unsqueeze(1)
+            return own.to(x.device), (own / own.sum(2, keepdim=True)).to(x.device)
+
+        return self._average(parts, x, *frames.cached(("even", x.size(2), x.device), weights))
+
+    def _average(self, parts: Any, x: Tensor, own: Tensor, even: Tensor) -> Tensor:
         """``own`` marks each row's frames, and ``even`` weighs them equally."""
         raise NotImplementedError
 
@@ -67,7 +76,9 @@ class _Masking(_ChannelsFirst):
 class SEBlock(_Masking, stock.SEBlock):
     """Squeeze and excitation, finite on an empty row."""
 
-    def _forward_masked(self, x: Tensor, own: Tensor, even: Tensor) -> Tensor:
+    _bound = ()
+
+    def _average(self, parts: Any, x: Tensor, own: Tensor, even: Tensor) -> Tensor:
         summary = (x * even).sum(2, keepdim=True).to(x.dtype)
         return x * self.sigmoid(self.conv2(self.relu(self.conv1(summary))))
 
@@ -76,12 +87,16 @@ class SEBlock(_Masking, stock.SEBlock):
 class AttentiveStatisticsPooling(_Masking, stock.AttentiveStatisticsPooling):
     """Attention-weighted mean and deviation, finite on an empty row."""
 
-    def _forward_masked(self, x: Tensor, own: Tensor, even: Tensor) -> Tensor:
+    def _average(self, parts: Any, x: Tensor, own: Tensor, even: Tensor) -> Tensor:
         seen = x
         if self.global_context:
             seen = torch.cat([x, self._moments(x, even).expand(-1, -1, x.size(2))], dim=1)
-        scores = self.conv(self.tanh(self.tdnn(seen)))
+        scores = parts.conv(parts.tanh(parts.tdnn(seen)))
         return self._moments(x, torch.where(own, scores, float("-inf")).softmax(2))
+
+    def output_frames(self, num_frames: Tensor) -> Tensor:
+        """One frame for each row."""
+        return torch.ones_like(num_frames)
 
     def _moments(self, x: Tensor, weights: Tensor) -> Tensor:
         mean = (x * weights).sum(2, keepdim=True)
@@ -91,20 +106,18 @@ class AttentiveStatisticsPooling(_Masking, stock.AttentiveStatisticsPooling):
 
 class _TakesLengths(Composite):
     def forward(
-        self, x: Tensor, lengths: Tensor | None = None, num_frames: Tensor | None = None
+        self, x: Tensor, lengths: Tensor | None = None, num_frames: Counts | None = None
     ) -> Tensor:
         """As stock. If ``length_aware``, the convolutions end at each row's end too."""
-        num_frames = self._frames(x, lengths, num_frames)
-        if num_frames is None:
-            return self._stock_forward(x, lengths)
-        return self._forward_frames(x, num_frames)
+        frames = self._frames(x, lengths, num_frames)
+        if frames is None:
+            return self._stock_forward(x, as_tensor(lengths, x))
+        return self._run(frames.fill(x), frames)
 
 
 @drop_in
 class SERes2NetBlock(_ChannelsFirst, _TakesLengths, stock.SERes2NetBlock):
     """One of the model's main blocks."""
-
-    _bound = ("shortcut", "tdnn1", "res2net_block", "se_block")
 
 
 @drop_in
@@ -119,6 +132,10 @@ class ECAPA_TDNN(_TakesLengths, stock.ECAPA_TDNN):
     """
 
     _bound = ("blocks", "mfa", "asp")
+
+    @classmethod
+    def _axis_of(cls, name: str) -> int:
+        return 2
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
         """One embedding for each row."""

@@ -2,7 +2,8 @@
 
 from speechbrain.lobes.models import FastSpeech2 as stock
 
-from robust_sb.swap.conversion import Robust, drop_in
+from robust_sb.swap.conversion import Robust
+from robust_sb.swap.registry import drop_in
 
 
 @drop_in

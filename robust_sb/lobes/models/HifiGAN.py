@@ -1,4 +1,4 @@
-"""HiFi-GAN from one frame up. It takes no lengths, so its output depends on the batch."""
+"""HiFi-GAN from one frame up. Given carried lengths, it runs row by row."""
 
 from typing import Any
 
@@ -6,8 +6,9 @@ from speechbrain.lobes.models import HifiGAN as stock
 from torch import Tensor
 
 from robust_sb.core.padding import Geometry, frames_for_stock, pad
-from robust_sb.swap.conversion import Robust, drop_in
+from robust_sb.swap.conversion import Robust
 from robust_sb.swap.layer import Layer
+from robust_sb.swap.registry import drop_in
 
 
 @drop_in
@@ -24,8 +25,7 @@ class UnitHifiganGenerator(Robust, stock.UnitHifiganGenerator):
 class DiscriminatorP(Layer, stock.DiscriminatorP):
     """The period discriminator, which reflects its input up to a whole number of periods."""
 
-    def _find_time_dim(self) -> int:
-        return 2
+    _time_dim = 2
 
     def forward(self, x: Tensor) -> Any:  # type: ignore[override]
         """As stock."""

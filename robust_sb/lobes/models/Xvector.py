@@ -5,28 +5,33 @@ from speechbrain.lobes.models import Xvector as stock
 from speechbrain.nnet.pooling import StatisticsPooling
 from torch import Tensor
 
-from robust_sb.core.lengths import is_capturing
-from robust_sb.swap.conversion import drop_in
+from robust_sb.compat.torch_internals import children
+from robust_sb.core.frames import Counts
+from robust_sb.core.lengths import (
+    as_tensor,
+    is_capturing,
+)
 from robust_sb.swap.following import follow_all
-from robust_sb.swap.layer import Layer
+from robust_sb.swap.layer import Composite
+from robust_sb.swap.registry import drop_in
 
 
 @drop_in
-class Xvector(Layer, stock.Xvector):
+class Xvector(Composite, stock.Xvector):
     """Stock's speaker embedding model, with ``fallback`` and ``length_aware``."""
 
     def forward(
-        self, x: Tensor, lens: Tensor | None = None, num_frames: Tensor | None = None
+        self, x: Tensor, lens: Tensor | None = None, num_frames: Counts | None = None
     ) -> Tensor:
         """As stock. If ``length_aware``, the convolutions end at each row's end too."""
-        num_frames = self._frames(x, lens, num_frames)
-        if num_frames is not None:
-            return follow_all(self.blocks, x, num_frames)[0]
+        frames, lens = self._frames(x, lens, num_frames), as_tensor(lens, x)
+        if frames is not None:
+            links = children(self.blocks).items()
+            return follow_all(links, self._site.child("blocks"), frames, x)[0]
         if not is_capturing():
             return self._stock_forward(x, lens)
-        for (
-            layer
-        ) in self.blocks:  # Stock finds the pooling by catching errors, which export cannot.
+        # Stock finds the pooling by catching errors, which export cannot.
+        for layer in self.blocks:
             x = layer(x, lens) if isinstance(layer, StatisticsPooling) else layer(x)
         return x
 

@@ -1,26 +1,37 @@
-"""SepFormer from one sample up. It takes no lengths, so its output depends on the batch."""
+"""SepFormer from one sample up. Given carried lengths, it runs row by row."""
 
+import torch
 from speechbrain.lobes.models import dual_path as stock
 from torch import Tensor
 
-from robust_sb.core.padding import Geometry, conv_geometry
-from robust_sb.swap.conversion import Robust, drop_in
+from robust_sb.core.padding import Geometry, conv_geometry, pad
+from robust_sb.swap.conversion import Robust
 from robust_sb.swap.convolution import Convolution
+from robust_sb.swap.registry import drop_in
 
 
 @drop_in
 class Encoder(Convolution, stock.Encoder):
     """Stock's, but a waveform shorter than the kernel is extended to one window."""
 
+    def _configure(self, fallback: str, length_aware: bool) -> None:
+        super()._configure(fallback, length_aware)
+        # An adapter may take the convolution's place, before this or after.
+        conv = next(m for m in self.conv1d.modules() if isinstance(m, torch.nn.Conv1d))
+        self._kernel, self._stride = conv.kernel_size[0], conv.stride[0]
+
     def _find_time_dim(self) -> int:
         return 1 if self.in_channels == 1 else 2
 
     def _geometry(self) -> Geometry:
-        return conv_geometry("valid", "zeros", self.conv1d.kernel_size[0], self.conv1d.stride[0], 1)
+        return conv_geometry("valid", "zeros", self._kernel, self._stride, 1)
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         """As stock."""
-        return self._stock_forward(self._pad(x, None))
+        if torch.jit.is_scripting():
+            return self._stock_forward(pad(x, self._time_dim, self._geometry(), self.fallback))
+        else:
+            return self._stock_forward(self._pad(x, None))
 
 
 @drop_in

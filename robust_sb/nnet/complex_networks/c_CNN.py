@@ -3,8 +3,9 @@
 from speechbrain.nnet.complex_networks import c_CNN as stock
 from torch import Tensor
 
-from robust_sb.swap.conversion import drop_in
+from robust_sb.core.frames import Counts
 from robust_sb.swap.convolution import Convolution, Convolution2d
+from robust_sb.swap.registry import drop_in
 
 
 @drop_in
@@ -21,7 +22,7 @@ class CConv2d(Convolution2d, stock.CConv2d):
         x: Tensor,
         init_params: bool = False,
         lengths: Tensor | None = None,
-        num_frames: Tensor | None = None,
+        num_frames: Counts | None = None,
     ) -> Tensor:
         """As stock. If ``length_aware``, relative ``lengths`` or ``num_frames`` end each row."""
         if init_params:

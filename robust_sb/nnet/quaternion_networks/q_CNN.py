@@ -2,8 +2,8 @@
 
 from speechbrain.nnet.quaternion_networks import q_CNN as stock
 
-from robust_sb.swap.conversion import drop_in
 from robust_sb.swap.convolution import Convolution, Convolution2d
+from robust_sb.swap.registry import drop_in
 
 
 @drop_in

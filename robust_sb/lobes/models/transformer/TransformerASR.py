@@ -6,10 +6,17 @@ import torch
 from speechbrain.lobes.models.transformer import TransformerASR as stock
 from torch import Tensor
 
-from robust_sb.core.lengths import fill_padding, frame_mask, is_capturing, to_lengths, to_num_frames
-from robust_sb.swap.conversion import Robust, drop_in
-from robust_sb.swap.layer import Layer
+from robust_sb.compat import fork
+from robust_sb.core.frames import Counts, Frames
+from robust_sb.core.lengths import (
+    as_tensor,
+    is_capturing,
+)
+from robust_sb.swap.carrier import plain
+from robust_sb.swap.entry import enter, has_carrier
+from robust_sb.swap.layer import Composite
 from robust_sb.swap.proxy import Proxy
+from robust_sb.swap.registry import drop_in
 
 # Early SpeechBrain 1.0 ends the mask with the longest row, which fails if no row fills the batch.
 _MASK_SPANS_BATCH = (
@@ -19,11 +26,11 @@ _MASK_SPANS_BATCH = (
 
 
 @drop_in
-class TransformerASR(Layer, stock.TransformerASR):
+class TransformerASR(Composite, stock.TransformerASR):
     """Stock's, with any encoder, from one frame up and finite on empty rows.
 
-    If ``length_aware``, ``wav_len`` must be exact for ``src``: take it from the front end's
-    ``forward_with_lengths``, because the waveform's lengths are often one frame off by then.
+    If ``length_aware``, ``wav_len`` must be exact for ``src``: carry the lengths on ``src``, or
+    take them from the front end's ``forward_with_lengths``. The waveform's are often a frame off.
 
     Example
     -------
@@ -32,60 +39,82 @@ class TransformerASR(Layer, stock.TransformerASR):
     torch.Size([12, 13, 16])
     """
 
+    _bound = ("custom_src_module", "encoder")
+
     def forward(  # type: ignore[override]
         self,
         src: Tensor,
         tgt: Tensor | None = None,
         wav_len: Tensor | None = None,
         *args: Any,
+        num_frames: Counts | None = None,
         **kwargs: Any,
     ) -> Any:
         """As stock."""
-        model, src, wav_len = self._ready(src, wav_len)
-        return stock.TransformerASR.forward(model, src, tgt, wav_len, *args, **kwargs)
+        model, src, wav_len = self._ready(src, wav_len, num_frames)
+        return self._stock.forward(model, src, tgt, wav_len, *args, **kwargs)
 
-    def encode(self, src: Tensor, wav_len: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
+    def encode(
+        self,
+        src: Tensor,
+        wav_len: Tensor | None = None,
+        *args: Any,
+        num_frames: Counts | None = None,
+        **kwargs: Any,
+    ) -> Any:
         """As stock."""
-        if hasattr(self, "masked_false_or_true") and len(args) < 3:
-            # The SummaryMixing fork's encode otherwise inverts the mask that its layers expect.
-            kwargs.setdefault("masked_false_or_true", self.masked_false_or_true)
-        return stock.TransformerASR.encode(*self._ready(src, wav_len), *args, **kwargs)
+        if has_carrier((src,), {}):
+            return enter(self, self._site, (src, wav_len, *args), kwargs, self.encode)
+        if hasattr(self, fork.SWITCH) and len(args) < 3:
+            # The fork's encode otherwise inverts the mask that its layers expect.
+            kwargs.setdefault(fork.SWITCH, getattr(self, fork.SWITCH))
+        return self._stock.encode(*self._ready(src, wav_len, num_frames), *args, **kwargs)
 
     def decode(self, tgt: Tensor, encoder_out: Tensor, enc_len: Tensor | None = None) -> Any:
         """As stock, also when no row fills the batch."""
+        encoder_out, enc_len = plain(encoder_out), as_tensor(enc_len, encoder_out)
         if enc_len is None:
             return super().decode(tgt, encoder_out)
         size = encoder_out.size(1)
         if self.length_aware:
-            encoder_out = fill_padding(encoder_out, enc_len)
+            encoder_out = Frames(enc_len).fill(encoder_out)
         enc_len = enc_len.clamp(min=1)
         prediction, attention = super().decode(tgt, encoder_out[:, : int(enc_len.max())], enc_len)
         return prediction, torch.nn.functional.pad(attention, (0, size - attention.size(-1)))
 
-    def _ready(self, src: Tensor, wav_len: Tensor | None) -> tuple[Any, Tensor, Tensor | None]:
+    def _follow(self, frames: Frames, x: Tensor, **kwargs: Any) -> tuple[Any, Frames]:
+        return self.encode(x, frames.relative(x), num_frames=frames, **kwargs), frames
+
+    def _ready(self, src: Tensor, wav_len: Any, num_frames: Any) -> tuple[Any, Tensor, Any]:
         """The model, input and lengths on which to run stock's method."""
         self._require_frames(src)
-        num_frames = self._frames(src, wav_len, None)
-        if num_frames is not None:
-            src = fill_padding(src, num_frames)
-        is_fork = hasattr(self, "masked_false_or_true")
-        if wav_len is None or is_fork or (_MASK_SPANS_BATCH and not is_capturing()):
-            return self, src, wav_len
+        frames, model = self._frames(src, wav_len, num_frames), self
+        if frames is not None:
+            src, model = frames.fill(src), self._with_frames(frames)
+            if hasattr(self, fork.SWITCH):
+                return model, src, frames.relative(src)
+        elif (
+            wav_len is None
+            or hasattr(self, fork.SWITCH)
+            or (_MASK_SPANS_BATCH and not is_capturing())
+        ):
+            return self, src, as_tensor(wav_len, src)
 
-        # Stock's mask may be too short, and would fix the batch size in an exported graph.
-        mask = ~frame_mask(to_num_frames(wav_len, src.size(1), src.size(0)), src.size(1))
+        # Stock would make the mask anew. It may be too short, and fixes an export's batch size.
+        mask = (frames or Frames.of(src, wav_len)).padding_mask(src)
 
         def encoder(**inputs: Any) -> Any:
-            return self.encoder(**{**inputs, "src_key_padding_mask": mask})
+            return model.encoder(**{**inputs, "src_key_padding_mask": mask})
 
         def decoder(**inputs: Any) -> Any:
             return self.decoder(**{**inputs, "memory_key_padding_mask": mask})
 
-        return Proxy(self, encoder=encoder, decoder=decoder), src, None
+        source = model.custom_src_module
+        return Proxy(self, encoder=encoder, decoder=decoder, custom_src_module=source), src, None
 
 
 @drop_in
-class EncoderWrapper(Robust, stock.EncoderWrapper):
+class EncoderWrapper(Composite, stock.EncoderWrapper):
     """Stock's wrapper, which converts the model that it is given and keeps its settings."""
 
     def __init__(self, transformer: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -93,15 +122,18 @@ class EncoderWrapper(Robust, stock.EncoderWrapper):
             kwargs.setdefault("length_aware", True)
         super().__init__(transformer, *args, **kwargs)
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         x: Tensor,
         wav_lens: Tensor | None = None,
         *args: Any,
-        num_frames: Tensor | None = None,
+        num_frames: Counts | None = None,
         **kwargs: Any,
     ) -> Any:
         """As stock."""
         if num_frames is not None:
-            wav_lens = to_lengths(num_frames, x.size(1))
-        return super().forward(x, wav_lens, *args, **kwargs)
+            frames = self._frames_of(x, None, num_frames)
+            wav_lens = frames.relative(x)
+            if getattr(type(self.transformer), "encode", None) is TransformerASR.encode:
+                kwargs["num_frames"] = frames
+        return self._stock_forward(x, wav_lens, *args, **kwargs)

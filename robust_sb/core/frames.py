@@ -1,0 +1,183 @@
+"""The one form that lengths take inside a model."""
+
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from robust_sb.core import padding
+from robust_sb.core.lengths import (
+    along,
+    as_tensor,
+    check_rows,
+    frame_mask,
+    full_frames,
+    is_capturing,
+    is_plain_cpu,
+    to_lengths,
+    to_num_frames,
+)
+from robust_sb.core.padding import Geometry
+
+T = TypeVar("T")
+
+
+class Frames:
+    """How many frames each row of a batch has, and on which axis they lie. It never changes.
+
+    Lengths are read to the host once, where they enter. Masks and indices are then worked out
+    there, copied to the device once and shared by every layer. Counts that arrive on a device stay
+    on it, and so does everything in a captured graph, where nothing is cached.
+
+    Example
+    -------
+    >>> x = torch.ones(2, 4)
+    >>> frames = Frames.of(x, [1.0, 0.5])
+    >>> frames.tolist(), frames.fill(x)[1]
+    ([4, 2], tensor([1., 1., 0., 0.]))
+    """
+
+    def __init__(
+        self, counts: Tensor, dim: int = 1, batch_dim: int = 0, cache: dict[Any, Any] | None = None
+    ) -> None:
+        self.counts = counts
+        self.dim = dim
+        self.batch_dim = batch_dim
+        self._cache = {} if cache is None else cache
+
+    @staticmethod
+    def of(x: Tensor, lengths: Any = None, num_frames: Any = None, dim: int = 1) -> "Frames":
+        """The frames of ``x``: ``num_frames``, else relative ``lengths``, else all of them."""
+        if isinstance(num_frames, Frames):
+            return num_frames.along(dim)
+        if num_frames is not None:
+            num_frames = as_tensor(num_frames)
+            check_rows("num_frames", num_frames, x.size(0))
+            return Frames(num_frames, dim)
+        if lengths is None:
+            if is_capturing():
+                return Frames(full_frames(x, dim), dim)
+            return Frames(torch.full((x.size(0),), x.size(dim), device="cpu"), dim)
+        lengths = as_tensor(lengths)
+        if not (is_capturing() or lengths.is_meta):
+            lengths = lengths.cpu()
+        return Frames(to_num_frames(lengths, x.size(dim), x.size(0)), dim)
+
+    @staticmethod
+    def from_mask(valid: Tensor) -> "Frames":
+        """The frames up to each row's last True in ``[batch, time]``. A gap is no row's end."""
+        positions = torch.arange(1, valid.size(1) + 1, device=valid.device)
+        return Frames((valid * positions).amax(1))
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def __repr__(self) -> str:
+        return f"Frames({self.counts}, dim={self.dim})"
+
+    def along(self, dim: int, batch_dim: int = 0) -> "Frames":
+        """The same counts for a tensor whose axes have moved."""
+        if (dim, batch_dim) == (self.dim, self.batch_dim):
+            return self
+        return Frames(self.counts, dim, batch_dim, self._cache)
+
+    def map(self, rule: Callable[[Tensor], Tensor]) -> "Frames":
+        """The frames that a rule on counts, such as a layer's ``output_frames``, makes of these."""
+        counts = rule(self.counts)
+        return self if counts is self.counts else Frames(counts, self.dim, self.batch_dim)
+
+    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What ``make`` derives from the counts, made once for each ``key``."""
+        if is_capturing():
+            return make()
+        key = key, torch.is_inference_mode_enabled()  # Autograd refuses what was made in that mode.
+        if key not in self._cache:
+            self._cache[key] = make()
+        return self._cache[key]
+
+    def record(self, layer: object, result: "Frames") -> None:
+        """Keep what ``layer`` has just made of these frames, which no rule could tell."""
+        if not is_capturing():
+            self._cache[id(layer)] = result
+
+    def recorded(self, layer: object) -> "Frames | None":
+        """Take back what ``record`` kept."""
+        return None if is_capturing() else self._cache.pop(id(layer), None)
+
+    @property
+    def is_known(self) -> bool:
+        """Whether the counts can be read without waiting for a device or freezing a graph."""
+        return is_plain_cpu(self.counts)
+
+    def tolist(self) -> list[int]:
+        """The counts. Unless ``is_known``, the first call waits for the device."""
+        return self.cached("list", self.counts.tolist)
+
+    def are_all(self, size: int) -> bool:
+        """Whether it is known that a time axis of ``size`` has no padding."""
+        return self.is_known and min(self.tolist(), default=size) >= size
+
+    def on(self, device: torch.device) -> Tensor:
+        """The counts as a tensor on ``device``."""
+        return self.cached(device, lambda: self.counts.to(device))
+
+    def relative(self, x: Tensor) -> Tensor:
+        """SpeechBrain's relative lengths for ``x``, which round to the counts."""
+        return to_lengths(self.counts, x.size(self.dim)).to(x.device)
+
+    def mask(self, x: Tensor) -> Tensor:
+        """``[batch, time]``, True on the own frames of each row of ``x``."""
+        size, device = x.size(self.dim), x.device
+        return self.cached(("mask", size, device), lambda: frame_mask(self.counts, size).to(device))
+
+    def padding_mask(self, x: Tensor) -> Tensor:
+        """``[batch, time]``, True on the padding of ``x``."""
+        return self.cached(("padding", x.size(self.dim), x.device), lambda: ~self.mask(x))
+
+    def fill(self, x: Tensor, value: float = 0.0) -> Tensor:
+        """Replace what lies past each row's end. It selects, so NaN there cannot spread."""
+        size = x.size(self.dim)
+        if self.are_all(size):
+            return x
+        return self._select(x, self.mask(x), value, ("padding frames", size))
+
+    def pad(self, x: Tensor, geometry: Geometry, fallback: str) -> Tensor:
+        """``padding.pad``, with each row padded at its own end."""
+        size, device = x.size(self.dim), x.device
+        if self.are_all(size):
+            return padding.pad(x, self.dim, geometry, fallback)
+
+        def sources() -> tuple[Tensor, Tensor]:
+            index, keep = padding.source_frames(self.counts, size, geometry, fallback)
+            return index.to(device), keep.to(device)
+
+        key = (size, geometry, fallback, device)
+        index, keep = self.cached(key, sources)
+        return self._select(padding.take_frames(x, self.dim, index), keep, 0.0, ("zeros", key))
+
+    def hold_last(self, x: Tensor) -> Tensor:
+        """Repeat each row's last frame over its padding, along axis 1."""
+        last = (self.on(x.device).unsqueeze(1) - 1).clamp(min=0)
+        positions = torch.arange(x.size(1), device=x.device)
+        return padding.take_frames(x, 1, torch.minimum(positions, last))
+
+    def mean(self, x: Tensor) -> Tensor:
+        """The mean over each row's own frames, whose axis is kept. An empty row gives 0."""
+        count = along(self.on(x.device).clamp(min=1).unsqueeze(1), x, self.dim)
+        wide = torch.promote_types(x.dtype, torch.float32)  # A sum can pass fp16's range.
+        return (self.fill(x).sum(self.dim, keepdim=True, dtype=wide) / count).to(x.dtype)
+
+    def _select(self, x: Tensor, keep: Tensor, value: float, key: Hashable) -> Tensor:
+        # The CPU selects element by element, several times slower than it copies and fills frames.
+        if is_plain_cpu(keep) and self.dim == 1 and x.dim() > 2 and x.is_contiguous():
+            others = self.cached(key, lambda: (~keep).flatten().nonzero().squeeze(1))
+            return x.flatten(0, 1).index_fill(0, others, value).view(x.shape)
+        return torch.where(along(keep, x, self.dim), x, value)
+
+
+# The type of a ``num_frames`` argument. TorchScript must read it as a tensor.
+if TYPE_CHECKING:
+    Counts = Tensor | Frames
+else:
+    Counts = Tensor

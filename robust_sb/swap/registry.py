@@ -1,0 +1,51 @@
+"""The one table from stock class to robust class."""
+
+import inspect
+from types import FunctionType
+from typing import Any, TypeVar
+
+DEFAULTS: dict[str, Any] = {"fallback": "zeros", "length_aware": False}
+REGISTRY: dict[type, type] = {}
+
+T = TypeVar("T")
+
+
+def drop_in(cls: type[T]) -> type[T]:
+    """Register ``cls`` as the replacement for its last base class.
+
+    Unless it has a constructor of its own, it also gets the stock signature plus our options, since
+    ``Sequential.append`` looks for ``input_shape`` there.
+    """
+    stock: Any = cls.__bases__[-1]
+    REGISTRY[stock] = cls
+    cls._stock = stock  # type: ignore[attr-defined]
+    if hasattr(stock, "forward"):
+        cls._stock_forward = _renamed(stock.forward, "_stock_forward")  # type: ignore[attr-defined]
+    if "__init__" not in vars(cls):
+
+        def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+            super(cls, self).__init__(*args, **kwargs)  # type: ignore[misc]
+
+        ours = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+            for name, default in DEFAULTS.items()
+        ]
+        theirs = inspect.signature(stock.__init__).parameters.values()
+        signature = inspect.Signature(sorted([*theirs, *ours], key=lambda p: p.kind))
+        vars(__init__)["__signature__"] = signature
+        cls.__init__ = __init__  # type: ignore[method-assign]
+    return cls
+
+
+def robust_class(part: object) -> Any:
+    """The class that ``part`` has, or will have once it is converted."""
+    return REGISTRY.get(type(part), type(part))
+
+
+def _renamed(function: Any, name: str) -> Any:
+    """TorchScript cannot compile ``super().forward``, but it can compile a copy by another name."""
+    twin = FunctionType(
+        function.__code__, function.__globals__, name, function.__defaults__, function.__closure__
+    )
+    twin.__kwdefaults__, twin.__annotations__ = function.__kwdefaults__, function.__annotations__
+    return twin
