@@ -1,8 +1,12 @@
+import json
+import shutil
+
 import pytest
 import torch
 from speechbrain.utils import checkpoints as stock
 
-from robust_sb.utils.checkpoints import SEAL, Checkpointer
+from robust_sb.utils import seal as sealing
+from robust_sb.utils.checkpoints import RUN, SEAL, Checkpointer, CheckpointError, seal
 
 
 @pytest.fixture
@@ -57,7 +61,88 @@ def test_a_save_costs_no_more_for_the_saves_before_it(checkpointer, monkeypatch)
         return list_checkpoints()
 
     monkeypatch.setattr(checkpointer, "list_checkpoints", counted)
-    for _ in range(3):
+    for _ in range(4):
         listings.append(0)
         checkpointer.save_and_keep_only()
-    assert listings[0] == listings[2] > 0
+    assert listings[1] == listings[3] > 0
+
+
+def restarted(folder, optimizer=True):
+    parts = {"model": torch.nn.Linear(40, 40)}
+    if optimizer:
+        parts["optimizer"] = torch.optim.SGD(parts["model"].parameters())
+    return Checkpointer(folder, parts)
+
+
+def with_sizes_only(folder):
+    """Seal as the first release did."""
+    (folder / sealing.CHECKSUMS).unlink()
+    sizes = {file.name: file.stat().st_size for file in folder.iterdir() if file.name != SEAL}
+    (folder / SEAL).write_text(json.dumps(sizes))
+
+
+def zero_fill(file, part=slice(None)):
+    data = bytearray(file.read_bytes())
+    data[part] = bytes(len(data[part]))
+    file.write_bytes(data)
+
+
+@pytest.mark.parametrize("reseal", [seal, with_sizes_only])
+@pytest.mark.parametrize("part", [slice(None), slice(4096, None), slice(3000, 3100)])
+def test_a_zero_filled_file_gives_way_to_the_checkpoint_before_it(tmp_path, caplog, reseal, part):
+    whole, spoilt = (restarted(tmp_path).save_checkpoint() for _ in range(2))
+    reseal(whole.path), reseal(spoilt.path)
+    zero_fill(spoilt.paramfiles["model"], part)
+    assert restarted(tmp_path).recover_if_possible().path == whole.path
+    assert "model.ckpt does not hold what was saved" in caplog.text
+
+
+def test_a_checkpoint_is_read_once_and_again_only_when_it_changes(tmp_path, monkeypatch):
+    first = restarted(tmp_path).save_checkpoint()
+    read, checksum = [], sealing._checksum
+    monkeypatch.setattr(sealing, "_checksum", lambda path: read.append(path) or checksum(path))
+    checkpointer = restarted(tmp_path)
+    for _ in range(3):
+        checkpointer.save_and_keep_only(num_to_keep=9)
+    assert len(read) == len(set(read)) == 4 * 3
+    zero_fill(first.paramfiles["model"])
+    assert len(checkpointer.list_checkpoints()) == 3
+
+
+@pytest.mark.parametrize("name", ["model.ckpt", SEAL, stock.METAFNAME])
+@pytest.mark.parametrize("spoil", [zero_fill, lambda file: file.unlink()])
+def test_a_folder_of_damaged_checkpoints_is_not_taken_for_empty(tmp_path, caplog, name, spoil):
+    assert restarted(tmp_path).recover_if_possible() is None
+    only = restarted(tmp_path).save_checkpoint()
+    spoil(only.path / name)
+    with pytest.raises(CheckpointError, match=f"(?s)earlier work.*{name}.*backup") as refusal:
+        restarted(tmp_path).recover_if_possible()
+    assert "delet" not in (caplog.text + str(refusal.value)).lower()
+
+
+def test_weights_without_their_optimizer_load_for_testing_and_refuse_training(tmp_path):
+    restarted(tmp_path).save_checkpoint()
+    saver = restarted(tmp_path)
+    saver.save_checkpoint().paramfiles["optimizer"].unlink()
+    with pytest.raises(CheckpointError, match=r"optimizer\.ckpt.*--test_only"):
+        restarted(tmp_path).recover_if_possible()
+    tester = restarted(tmp_path, optimizer=False)
+    tester.recover_if_possible()
+    assert torch.equal(tester.recoverables["model"].weight, saver.recoverables["model"].weight)
+
+
+def test_weights_changed_on_purpose_load_once_they_are_sealed_again(tmp_path):
+    checkpoint, other = restarted(tmp_path).save_checkpoint(), torch.nn.Linear(40, 40)
+    torch.save(other.state_dict(), checkpoint.paramfiles["model"])
+    with pytest.raises(CheckpointError, match=r"seal\(folder\)"):
+        restarted(tmp_path).recover_if_possible()
+    seal(checkpoint.path)
+    (loader := restarted(tmp_path)).recover_if_possible()
+    assert torch.equal(loader.recoverables["model"].weight, other.weight)
+
+
+def test_a_run_keeps_its_id_across_restarts_and_copies(tmp_path):
+    first = restarted(tmp_path / "a").save_checkpoint().meta[RUN]
+    copy = shutil.copytree(tmp_path / "a", tmp_path / "copy")
+    assert restarted(copy).save_checkpoint().meta[RUN] == first
+    assert restarted(tmp_path / "b").save_checkpoint().meta[RUN] != first
