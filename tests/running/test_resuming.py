@@ -44,8 +44,15 @@ class Resumable(ResumableMixin, Plain):
     pass
 
 
-def make_dataset(count=14):
-    data = {f"u{index}": {"duration": 0.1 * (index + 1)} for index in range(count)}
+def converted(*args):
+    """A Brain that gets the mixin after it was built."""
+    brain = Plain(*args)
+    brain.__class__ = Resumable
+    return brain
+
+
+def make_dataset(count=14, **columns):
+    data = {f"u{index}": {"duration": 0.1 * (index + 1), **columns} for index in range(count)}
     return DynamicItemDataset(data, output_keys=["id", "duration"])
 
 
@@ -58,13 +65,23 @@ def by_bucket(dataset, min_length=0.25):
     return {"batch_sampler": sampler}
 
 
+def by_stock(dataset, **options):
+    return {"batch_size": 2, "shuffle": True, **options}
+
+
 def run(folder, batching=by_item, stop_at=None, cls=Resumable, dataset=None, build=None, **options):
     torch.manual_seed(0)
     model, counter = torch.nn.Linear(1, 1), EpochCounter(3)
     brain = cls(
         {"model": model},
         lambda parameters: torch.optim.Adam(parameters, 0.1),
-        {"counter": counter, "stop_at": stop_at, "seen": [], "log": []},
+        {
+            "counter": counter,
+            "stop_at": stop_at,
+            "seen": [],
+            "log": [],
+            "sample_rate": options.pop("sample_rate", 8000),
+        },
         {"device": "cpu", "noprogressbar": True, **options},
         Checkpointer(folder, {"model": model, "counter": counter}),
     )
@@ -174,3 +191,88 @@ def test_a_speechbrain_without_the_hooks_fails_with_the_supported_versions(monke
     monkeypatch.delattr(sb.Brain, "_fit_train")
     with pytest.raises(RuntimeError, match=r"1\.0\.0 to 1\.1"):
         Resumable({})
+
+
+def test_a_brain_that_gets_the_mixin_after_it_was_built_resumes(tmp_path):
+    whole = run(tmp_path / "whole")
+    first = run(tmp_path / "run", stop_at=(sb.Stage.VALID, 2, 1), cls=converted)
+    assert_same_run(whole, first, run(tmp_path / "run", cls=converted))
+
+
+@pytest.mark.parametrize(
+    "stop_at", [(sb.Stage.VALID, 1, 1), (sb.Stage.TRAIN, 2, 2), (sb.Stage.TRAIN, 3, 3)]
+)
+@pytest.mark.parametrize("batching", [by_item, by_stock])
+def test_nominal_epochs_go_on_where_they_stopped(tmp_path, batching, stop_at):
+    def looped(dataset):
+        return batching(dataset) | {"looped_nominal_epoch": 3}
+
+    whole = run(tmp_path / "whole", looped)
+    assert len(whole.hparams.seen) == 9
+    first = run(tmp_path / "run", looped, stop_at, ckpt_interval_steps=1)
+    assert_same_run(whole, first, run(tmp_path / "run", looped))
+
+
+COLUMNS = {"wrd": "yes and/or no", "wav": "/scratch/job 1/a.wav"}
+CHANGES = [
+    ({"batching": lambda data: by_stock(data, batch_size=5)}, "batch_size was 2 and is 5"),
+    ({"batching": lambda data: by_stock(data, shuffle=False)}, "the sampler was .*Random"),
+    ({"dataset": make_dataset(**COLUMNS | {"wrd": "no and/or no"})}, "column 'wrd' changed"),
+    ({"dataset": make_dataset(**COLUMNS | {"wav": "/scratch/b.wav"})}, "column 'wav' changed"),
+    ({"dataset": make_dataset(13, **COLUMNS)}, "IDs or their order changed"),
+    ({"sample_rate": 16000}, "sample_rate was 8000 and is 16000"),
+]
+
+
+def test_a_mid_epoch_resume_with_other_batches_or_data_is_refused(tmp_path, monkeypatch):
+    same = {"batching": by_stock, "dataset": make_dataset(**COLUMNS)}
+    whole = run(tmp_path / "whole", **same)
+    first = run(tmp_path, stop_at=(sb.Stage.TRAIN, 2, 3), ckpt_interval_steps=2, **same)
+    for change, reason in CHANGES:
+        with pytest.raises(ValueError, match=f"mid-epoch.*{reason}"):
+            run(tmp_path, **same | change)
+    with monkeypatch.context() as patch:
+        patch.setattr("robust_sb.running.settings.world_size", lambda: 4)
+        with pytest.raises(ValueError, match="number of processes was 1 and is 4"):
+            run(tmp_path, **same)
+    moved = make_dataset(**COLUMNS | {"wav": "/scratch/job 2/a.wav"})
+    assert_same_run(whole, first, run(tmp_path, by_stock, dataset=moved))
+
+
+@pytest.mark.parametrize("stage", [sb.Stage.VALID, sb.Stage.TRAIN])
+def test_once_an_epoch_is_trained_the_batch_size_may_change(tmp_path, stage):
+    def singly(data):
+        return {"batch_sampler": DynamicBatchSampler(data, 2, 2, max_batch_ex=1, min_length=0.25)}
+
+    run(tmp_path, by_bucket, (stage, 2 if stage == sb.Stage.VALID else 3, 1))
+    seen = run(tmp_path, singly, sample_rate=16000).hparams.seen
+    assert sorted(seen) == sorted([f"u{index}"] for index in range(2, 14))
+
+
+def test_a_loader_that_keeps_no_position_says_that_the_epoch_starts_again(tmp_path, caplog):
+    run(tmp_path, stop_at=(sb.Stage.TRAIN, 3, 3), build=DataLoader, ckpt_interval_steps=1)
+    assert len(run(tmp_path, build=DataLoader).hparams.seen) == 6
+    assert "DataLoader keeps no position" in caplog.text
+
+
+def test_a_fit_within_an_epoch_trains_as_it_does_on_stock(tmp_path):
+    class Nesting(Plain):
+        is_inner = False
+
+        def on_fit_start(self):
+            if not self.is_inner:
+                super().on_fit_start()
+
+        def on_stage_start(self, stage, epoch=None):
+            if stage == sb.Stage.TRAIN and not self.is_inner:
+                self.is_inner = True
+                for _ in range(2):
+                    self.fit(range(1), make_dataset(2))
+                self.is_inner = False
+
+    def in_order(dataset):
+        return {"batch_size": 7}
+
+    stock = run(tmp_path / "stock", in_order, cls=Nesting)
+    ours = run(tmp_path / "ours", in_order, cls=type("Ours", (ResumableMixin, Nesting), {}))
+    assert (ours.hparams.seen, ours.hparams.log) == (stock.hparams.seen, stock.hparams.log)
