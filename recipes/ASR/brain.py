@@ -82,10 +82,11 @@ class ASR(ResumableMixin, sb.Brain):
     def on_stage_end(self, stage: sb.Stage, stage_loss: float, epoch: int | None = None) -> None:
         if stage not in self.surveyed:
             self._report_oddities(stage)
+        left_out = self._count_left_out(stage)
         if stage == sb.Stage.TRAIN:
-            self.train_stats = {"loss": stage_loss}
+            self.train_stats = {"loss": stage_loss, **left_out}
             return
-        stats = self._score(stage_loss)
+        stats = self._score(stage_loss) | left_out
         if stage == sb.Stage.VALID:
             stats["filtered"] = self.hparams.valid_filter.num_dropped
             progress = {"epoch": epoch, "lr": self.optimizer.param_groups[0]["lr"]}
@@ -100,9 +101,19 @@ class ASR(ResumableMixin, sb.Brain):
                 with open(self.hparams.wer_file, "w", encoding="utf-8") as file:
                     self.wer.write_stats(file)
 
+    def _count_left_out(self, stage: sb.Stage) -> dict[str, int]:
+        """Bring every process's bad utterances into the main one's log."""
+        everywhere = _gather(self.left_out[stage])
+        if if_main_process():
+            for name, reason in (item for part in everywhere for item in part.items()):
+                self.leave_out(name, reason, stage)
+        return {"left out": len(self.left_out[stage])} if self.left_out[stage] else {}
+
     def _score(self, loss: float) -> dict[str, Any]:
         parts = _gather((self.results, loss))
         self.results = dict(sorted(item for results, _ in parts for item in results.items()))
+        if not self.results:
+            raise ValueError("Every utterance to be scored has bad audio. The log names them.")
         self.wer = score(self.results)
         return {
             "loss": sum(loss * len(results) for results, loss in parts) / len(self.results),

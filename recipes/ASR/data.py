@@ -28,8 +28,13 @@ def read_split(hparams: Mapping[str, Any], split: str) -> DynamicItemDataset:
 
 
 def transcripts(dataset: DynamicItemDataset, text_key: str) -> dict[str, str]:
-    """Each ID's transcript, with single spaces between its words."""
-    return {name: " ".join(str(entry[text_key]).split()) for name, entry in dataset.data.items()}
+    """Each ID's transcript, with single spaces between its words. JSON may give a list of them."""
+    return {name: " ".join(_words(entry[text_key])) for name, entry in dataset.data.items()}
+
+
+def _words(text: Any) -> list[str]:
+    parts = text if isinstance(text, list) else [text]
+    return [word for part in parts for word in str(part).split()]
 
 
 def add_pipelines(

@@ -1,6 +1,9 @@
 """Writes a trained model to a folder that SpeechBrain's ``from_hparams`` loads."""
 
+import filecmp
 import io
+import json
+import logging
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +13,11 @@ from hyperpyyaml import resolve_references
 from ruamel.yaml import YAML
 from speechbrain.utils.checkpoints import DEFAULT_SAVE_HOOKS, get_default_hook
 
+from robust_sb.utils.checkpoints import RUN
+
+logger = logging.getLogger(__name__)
+
+ORIGIN = "origin.json"
 TEMPLATES = Path(__file__).parent / "inference"
 KEPT = (
     "sample_rate",
@@ -25,10 +33,38 @@ KEPT = (
 )
 
 
+def claim_destination(hparams: Mapping[str, Any]) -> None:
+    """Before training, raise ``FileExistsError`` if the export's folder holds another run's."""
+    folder, checkpointer = Path(hparams["pretrained_folder"]), hparams["checkpointer"]
+    if not (folder / "model.ckpt").exists():
+        return
+    newest, origin = checkpointer.find_checkpoint(), _origin(folder)
+    if newest is None or (origin and origin[RUN] != newest.meta.get(RUN)):
+        raise FileExistsError(
+            f"{folder} holds the model of a run whose checkpoints are not in "
+            f"{checkpointer.checkpoints_dir}, and this run would replace it. Move that folder "
+            "away, or give another --output_folder or --pretrained_folder."
+        )
+    if not origin:  # The first release's recipe records none, so go by the weights.
+        for checkpoint in checkpointer.find_checkpoints(min_key="WER"):
+            if filecmp.cmp(checkpoint.paramfiles["model"], folder / "model.ckpt", shallow=False):
+                _set_origin(folder, checkpoint.meta)
+
+
 def export(hparams: Mapping[str, Any], hparams_file: str, overrides: str) -> None:
     """Save the weights, the tokenizer and the YAML's layers, with no path or training setting."""
     folder = Path(hparams["pretrained_folder"])
+    best, origin = hparams["checkpointer"].find_checkpoint(min_key="WER").meta, _origin(folder)
+    is_outdone = origin and origin[RUN] == best.get(RUN) and origin["WER"] >= best["WER"]
+    if (folder / "model.ckpt").exists() and not is_outdone:
+        logger.warning(
+            "%s is kept as it is, since it may be the only copy of a better model or of another "
+            "run's. Move it away and run again to export the model that was just tested.",
+            folder,
+        )
+        return
     folder.mkdir(parents=True, exist_ok=True)
+    _set_origin(folder, best)
     shutil.copyfile(hparams["tokenizer_file"], folder / "tokenizer.ckpt")
     for name in ("model", "normalize"):
         get_default_hook(hparams[name], DEFAULT_SAVE_HOOKS)(hparams[name], folder / f"{name}.ckpt")
@@ -40,6 +76,19 @@ def export(hparams: Mapping[str, Any], hparams_file: str, overrides: str) -> Non
     template = TEMPLATES / ("joint.yaml" if "seq_lin" in hparams else "ctc.yaml")
     text = f"{layers.getvalue()}\n{template.read_text(encoding='utf-8')}"
     (folder / "hyperparams.yaml").write_text(text, encoding="utf-8")
+
+
+def _origin(folder: Path) -> dict[str, Any]:
+    """The run that an export is from, and its validation WER. Empty if it does not say."""
+    try:
+        return json.loads((folder / ORIGIN).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return {}
+
+
+def _set_origin(folder: Path, meta: Mapping[str, Any]) -> None:
+    origin = json.dumps({RUN: meta.get(RUN), "WER": meta["WER"]})
+    (folder / ORIGIN).write_text(origin, encoding="utf-8")
 
 
 def _uncommented(node: Any) -> Any:

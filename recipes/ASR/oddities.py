@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
 
 from torch import Tensor
+
+from robust_sb.core.ctc import frames_needed
 
 logger = logging.getLogger(__name__)
 
@@ -18,9 +19,7 @@ def find_oddities(wav: Tensor, num_frames: int, tokens: Sequence[int]) -> list[s
         "digital silence": len(wav) > 0 and not wav.any(),
         "audio of one frame at most": len(wav) > 0 and num_frames <= 1,
         "empty transcript": not tokens,
-        "transcript too long for its audio": (
-            len(tokens) + sum(a == b for a, b in pairwise(tokens)) > num_frames
-        ),
+        "transcript too long for its audio": frames_needed(tokens) > num_frames,
     }
     return [kind for kind, found in checks.items() if found]
 

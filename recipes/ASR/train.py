@@ -15,16 +15,16 @@ from typing import Any
 import speechbrain as sb
 import torch
 from hyperpyyaml import load_hyperpyyaml
-from sentencepiece import SentencePieceProcessor
 from speechbrain.utils.distributed import ddp_init_group, if_main_process, run_on_main
 
 from batches import make_loader
 from brain import ASR
 from data import add_pipelines, read_split, transcripts
-from export import export
+from export import claim_destination, export
 from model import Recognizer
 from robust_sb import min_input_length, preflight
-from tokenizer import train_tokenizer
+from robust_sb.utils.checkpoints import SETTINGS
+from tokenizer import load_tokenizer, train_tokenizer
 
 logger = logging.getLogger("train")
 
@@ -44,13 +44,22 @@ def load_hparams(hparams_file: str, overrides: str) -> dict[str, Any]:
 
 def prepare(hparams: dict[str, Any]) -> None:
     """Write the manifests and the tokenizer. One process does this for all."""
+    newest = hparams["checkpointer"].find_checkpoint()
+    claim_destination(hparams)
     if hparams.get("data_preparation"):
         importlib.import_module(hparams["data_preparation"]).prepare(hparams)
     path = Path(hparams["tokenizer_file"])
-    if hparams["checkpointer"].find_checkpoint() is None:
+    if newest is None:
         texts = list(transcripts(read_split(hparams, "train"), hparams["text_key"]).values())
         train_tokenizer(texts, path, hparams["token_type"], hparams["output_neurons"])
-    elif not path.exists():
+        return
+    rate = newest.meta.get(SETTINGS, {}).get("sample_rate", hparams["sample_rate"])
+    if rate != hparams["sample_rate"]:
+        raise ValueError(
+            f"The checkpoints' sample_rate was {rate} and is {hparams['sample_rate']}. Go back to "
+            "it, or start a new run in another --output_folder."
+        )
+    if not path.exists():
         raise FileNotFoundError(
             f"There is no {path}, so the checkpoints were trained on other units. Go back to their "
             "token_type and output_neurons, or start a new run in another --output_folder."
@@ -77,7 +86,8 @@ def min_duration(hparams: dict[str, Any], split: str, recognizer: Recognizer) ->
 def show_results(brain: ASR, count: int = 6) -> None:
     """Print transcripts from across the test split, and the WER."""
     names = list(brain.results)
-    print(f"\nThe model is in {brain.hparams.pretrained_folder}")
+    if not brain.debug:
+        print(f"\nThe model is in {brain.hparams.pretrained_folder}")
     print(f"All test transcripts are in {brain.hparams.wer_file}. Some of them:")
     for name in names[:: len(names) // count + 1]:
         reference, hypothesis = brain.results[name]
@@ -97,7 +107,7 @@ def main(argv: list[str]) -> ASR:
         logging.disable(logging.WARNING)  # The main process reports for all.
 
     run_on_main(prepare, args=[hparams])
-    hparams["tokenizer"] = SentencePieceProcessor(model_file=hparams["tokenizer_file"])
+    hparams["tokenizer"] = load_tokenizer(Path(hparams["tokenizer_file"]))
     recognizer = Recognizer(hparams)
     for split in SPLITS:
         dataset = read_split(hparams, split)
@@ -118,7 +128,8 @@ def main(argv: list[str]) -> ASR:
             "or give the --output_folder of a trained run."
         )
     brain.evaluate(test, min_key="WER")
-    run_on_main(export, args=[hparams, hparams_file, overrides])
+    if not brain.debug:  # Such a model would replace a real one, or stand in its way.
+        run_on_main(export, args=[hparams, hparams_file, overrides])
     if if_main_process():
         show_results(brain)
     return brain

@@ -51,6 +51,12 @@ def clips(prefix, *durations):
     return {f"{prefix}{i}": (noise(s), texts[i % len(texts)]) for i, s in enumerate(durations)}
 
 
+def spoilt(seconds, value=np.nan):
+    samples = noise(seconds)
+    samples[100] = value
+    return samples, "go"
+
+
 def write_corpus(folder, **splits):
     """Each split maps IDs to (samples, text) or (samples, text, rate). Training clips are long."""
     defaults = {
@@ -63,7 +69,8 @@ def write_corpus(folder, **splits):
         rows = [["ID", "duration", "wav", "wrd"]]
         for name, item in items.items():
             samples, text, rate = (*item, RATE)[:3]
-            soundfile.write(folder / f"{name}.wav", samples, rate)
+            subtype = "PCM_16" if (np.abs(samples) <= 1).all() else "FLOAT"
+            soundfile.write(folder / f"{name}.wav", samples, rate, subtype)
             rows.append([name, len(samples) / rate, f"$data_root/{name}.wav", text])
         with open(folder / f"{split}.csv", "w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows(rows)

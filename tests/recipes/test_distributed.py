@@ -5,7 +5,16 @@ import sys
 
 import pytest
 
-from tests.recipes.support import RECIPE, arguments, clips, log, run, scored_ids, write_corpus
+from tests.recipes.support import (
+    RECIPE,
+    arguments,
+    clips,
+    log,
+    run,
+    scored_ids,
+    spoilt,
+    write_corpus,
+)
 
 # Starting the processes is most of the cost, so one launch makes all the runs.
 LAUNCHED = """
@@ -72,7 +81,22 @@ def test_two_processes_train_in_step_and_score_as_one_does(tmp_path, monkeypatch
         arguments(corpus, output, distributed_backend="gloo", **options)
         for output, options in settings.items()
     ]
-    reports = launch(tmp_path, monkeypatch, *commands)
+    # One utterance a batch: a rank that meets a bad one has nothing left of that batch.
+    bad = write_corpus(
+        tmp_path / "bad",
+        train=clips("train", 0.7, 0.8, 0.9) | {"train_bad": spoilt(0.75)},
+        valid=clips("valid", 0.7) | {"valid_bad": spoilt(0.8)},
+    )
+    singly = {"batch_size": 1, "eval_batch_size": 1, "dynamic_batching": False, "preflight": False}
+    commands.append(arguments(bad, tmp_path / "spoilt", distributed_backend="gloo", **singly))
+    *reports, (first, second) = launch(tmp_path, monkeypatch, *commands)
+
+    assert len(first["TRAIN"]) == len(second["TRAIN"]) == 4
+    assert {name for (name,) in first["TRAIN"] + second["TRAIN"]} == {"train0", "train1", "train2"}
+    assert first["weights"] == second["weights"]  # Which NaN would not be.
+    assert (first["VALID"], second["VALID"]) == ([["valid0"]] * 2, [])
+    assert [log(tmp_path / "spoilt").count(f"'{s}_bad'") for s in ("train", "valid")] == [1, 1]
+    assert log(tmp_path / "spoilt", "train_log.txt").count("left out: 1") == 4
 
     for (output, options), (first, second) in zip(settings.items(), reports, strict=True):
         assert (len(first["prepared"]), len(second["prepared"])) == (1, 0)

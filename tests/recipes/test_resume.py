@@ -1,3 +1,4 @@
+import shutil
 import signal
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import pytest
 import speechbrain as sb
 import torch
 
+from robust_sb.utils.checkpoints import CheckpointError
 from tests.recipes.support import RECIPE, arguments, log, run, scored_ids, weights
 
 STEADY = {"dropout": 0.0, "augment": False, "ckpt_interval_minutes": 0, "ckpt_interval_steps": 1}
@@ -144,3 +146,78 @@ def test_another_training_threshold_is_refused_with_the_reason(corpus, output):
     run(corpus, output, number_of_epochs=1)
     with pytest.raises(ValueError, match=r"min_length was 0\.0 and is 0\.8"):
         run(corpus, output, min_train_duration=0.8)
+
+
+def exported(output):
+    return {file.name: file.read_bytes() for file in (output / "pretrained").iterdir()}
+
+
+def test_a_finished_run_without_its_optimizer_is_tested_and_never_trained_over(
+    corpus, output, watch
+):
+    import train
+
+    results, before = run(corpus, output).results, exported(output)
+    watch.trained.clear()
+    for file in output.glob("save/*/optimizer.ckpt"):
+        file.unlink()
+    with pytest.raises(CheckpointError, match=r"optimizer\.ckpt.*--test_only"):
+        run(corpus, output)
+    assert train.main([*arguments(corpus, output), "--test_only"]).results == results
+    assert watch.trained == [] and exported(output) == before
+
+
+def test_an_export_is_replaced_by_its_own_run_only(corpus, output, tmp_path, watch):
+    import train
+
+    other, brief = tmp_path / "other", {"number_of_epochs": 1, "preflight": False}
+    run(corpus, output, **brief), run(corpus, other, seed=2, **brief)
+    before = exported(output)
+    with pytest.raises(FileExistsError, match="--pretrained_folder"):
+        run(corpus, other, seed=2, pretrained_folder=output / "pretrained", **brief)
+    with pytest.raises(ValueError, match="sample_rate was 8000 and is 16000"):
+        run(corpus, output, sample_rate=16000, **brief)
+    train.main([*arguments(corpus, output, lr=0.1, **brief), "--debug"])
+    shutil.rmtree(output / "save")
+    watch.trained.clear()
+    with pytest.raises(FileExistsError, match="Move that folder away"):
+        run(corpus, output)
+    assert watch.trained == [] and exported(output) == before
+
+
+def test_an_export_follows_the_best_checkpoint_and_outlives_it(corpus, output, monkeypatch):
+    from brain import ASR
+
+    score, rates = ASR._score, {1: 50.0, 2: 10.0}
+
+    def improving(self, loss):
+        return score(self, loss) | {"WER": rates[self.hparams.epoch_counter.current]}
+
+    monkeypatch.setattr(ASR, "_score", improving)
+    run(corpus, output, number_of_epochs=1)
+    (output / "pretrained" / "origin.json").unlink()  # As the first release's recipe leaves it.
+    best = run(corpus, output).checkpointer.find_checkpoint(min_key="WER").paramfiles["model"]
+    torch.testing.assert_close(weights(output), torch.load(best), rtol=0, atol=0)
+    before = exported(output)
+    best.write_bytes(bytes(best.stat().st_size))
+    run(corpus, output, number_of_epochs=1, preflight=False)
+    assert exported(output) == before and "is kept as it is" in log(output)
+    (output / "pretrained" / "origin.json").unlink()
+    run(corpus, output, number_of_epochs=1, preflight=False)
+    assert exported(output)["model.ckpt"] == before["model.ckpt"]
+
+
+def test_a_cut_tokenizer_is_named_with_a_remedy_that_works(corpus, output):
+    from tokenizer import load_tokenizer
+
+    results = run(corpus, output, number_of_epochs=1).results
+    (path,) = output.glob("save/*.model")
+    whole = path.read_bytes()
+    for cut in [bytes(len(whole)), *(whole[:size] for size in range(len(whole)))]:
+        path.write_bytes(cut)
+        with pytest.raises(ValueError, match="cut short"):
+            load_tokenizer(path)
+    with pytest.raises(ValueError, match=r"char_10\.model is cut short.*tokenizer\.ckpt"):
+        run(corpus, output, number_of_epochs=1)
+    shutil.copyfile(output / "pretrained" / "tokenizer.ckpt", path)
+    assert run(corpus, output, number_of_epochs=1).results == results

@@ -1,4 +1,5 @@
 import csv
+import json
 import re
 
 import numpy as np
@@ -13,6 +14,7 @@ from tests.recipes.support import (
     noise,
     run,
     scored_ids,
+    spoilt,
     weights,
     with_stock_classes,
     write_corpus,
@@ -116,6 +118,35 @@ def test_hypotheses_do_not_depend_on_the_batch_size(corpus, output, yaml):
     together = run(corpus, output, yaml, eval_batch_size=5, number_of_epochs=1).results
     assert run(corpus, output, yaml, eval_batch_size=1, number_of_epochs=1).results == together
     assert len({hypothesis for _, hypothesis in together.values()}) > 1
+
+
+def test_bad_audio_is_named_once_and_the_run_is_the_one_without_it(tmp_path, output):
+    good = {split: clips(split, 0.5, 0.6, 0.9) for split in ("train", "valid", "test")}
+    values = {"train": np.nan, "valid": 1e29, "test": np.inf}
+    bad = {split: good[split] | {f"{split}_bad": spoilt(1, values[split])} for split in good}
+    # One batch holds a whole split, so only the order of its rows differs between the two runs.
+    settings = {"batch_size": 4, "eval_batch_size": 4, "dynamic_batching": False, "augment": False}
+    settings |= {"preflight": False, "min_valid_duration": 0}
+    clean = run(write_corpus(tmp_path / "good", **good), tmp_path / "clean", **settings)
+    brain = run(write_corpus(tmp_path / "bad", **bad), output, **settings)
+    assert brain.results == clean.results
+    for name in ("glob_mean", "glob_std"):
+        torch.testing.assert_close(*(getattr(b.hparams.normalize, name) for b in (brain, clean)))
+    lines = log(output, "train_log.txt")
+    assert re.sub(r", \w+ left out: 1", "", lines) == log(tmp_path / "clean", "train_log.txt")
+    assert lines.count("left out: 1") == 5
+    assert [log(output).count(f"'{split}_bad'") for split in good] == [1, 1, 1]
+
+
+def test_a_json_transcript_may_be_a_list_of_words(tmp_path):
+    from data import read_split, transcripts
+
+    texts = {"list": ["zero", "please"], "none": [], "text": " zero  please", "number": 7}
+    entries = {name: {"duration": 1, "wav": "a.wav", "wrd": text} for name, text in texts.items()}
+    (tmp_path / "train.json").write_text(json.dumps(entries))
+    hparams = {"train_csv": tmp_path / "train.json", "data_folder": ".", "text_key": "wrd"}
+    expected = {"list": "zero please", "none": "", "text": "zero please", "number": "7"}
+    assert transcripts(read_split(hparams, "train"), "wrd") == expected
 
 
 def test_spreadsheet_manifests_stereo_and_other_rates_are_read(tmp_path, output):
