@@ -1,0 +1,140 @@
+"""What was written against the first release, or stored by it, still works."""
+
+import importlib
+import json
+import pkgutil
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import speechbrain as sb
+import torch
+from speechbrain.inference.ASR import EncoderASR
+
+import robust_sb
+from robust_sb.utils.checkpoints import CheckpointError
+from tests.recipes.conftest import contained  # noqa: F401
+from tests.recipes.support import RECIPE, arguments, clips, log, scored_ids, spoilt, write_corpus
+
+RELEASED = Path(__file__).parent / "released"
+INDEX = json.loads((RELEASED / "index.json").read_text(encoding="utf-8"))
+MODELS = ["container", "ECAPA", "CRDNN", "searcher"]
+
+same_speechbrain = pytest.mark.skipif(
+    sb.__version__.split(".")[:2] != INDEX["speechbrain"].split(".")[:2],
+    reason=f"stored under SpeechBrain {INDEX['speechbrain']}, whose objects other versions lack",
+)
+
+
+def unpacked(name, folder):
+    shutil.unpack_archive(RELEASED / f"{name}.tar.xz", folder)
+    return folder
+
+
+@pytest.fixture
+def recipe(request, tmp_path, monkeypatch):
+    """Runs the released recipe or today's, which share their modules' names."""
+    is_released = getattr(request, "param", "released") == "released"
+    folder = unpacked("recipe", tmp_path / "recipe") if is_released else RECIPE
+    names = [file.stem for file in folder.glob("*.py")]
+    hidden = {name: sys.modules.pop(name) for name in names if name in sys.modules}
+    monkeypatch.syspath_prepend(folder)
+    train = importlib.import_module("train")
+    assert Path(train.__file__).parent == folder
+
+    def fit_batch(self, batch):
+        run.trained.append(batch.id)
+        return sb.Brain.fit_batch(self, batch)
+
+    def run(data, results, yaml="demo.yaml", **settings):
+        return train.main(arguments(data, results, folder / "hparams" / yaml, **settings))
+
+    run.trained, train.ASR.fit_batch = [], fit_batch
+    yield run
+    for name in names:
+        sys.modules.pop(name, None)
+    sys.modules.update(hidden)
+
+
+def test_every_name_in_the_released_docs_and_recipe_imports():
+    assert len(INDEX["names"]) > 100
+    missing = []
+    for name in INDEX["names"]:
+        try:
+            pkgutil.resolve_name(name)
+        except (ImportError, AttributeError):
+            missing.append(name)
+    assert missing == []
+
+
+@pytest.mark.parametrize("yaml", ["demo.yaml", "branchformer_large.yaml"])
+def test_the_released_recipe_trains_tests_and_exports(recipe, tmp_path, yaml):
+    data, results = write_corpus(tmp_path / "corpus"), tmp_path / "output"
+    recipe(data, results, yaml, number_of_epochs=1)
+    assert len(scored_ids(results)) == 5
+    weights = torch.load(results / "pretrained" / "model.ckpt")
+    assert recipe.trained and all(tensor.isfinite().all() for tensor in weights.values())
+
+
+def test_the_released_recipe_survives_bad_audio_and_keeps_earlier_work(recipe, tmp_path):
+    splits = {s: clips(s, 0.7, 0.8) | {f"{s}_bad": spoilt(0.75)} for s in ("train", "test")}
+    data, results = write_corpus(tmp_path / "corpus", **splits), tmp_path / "output"
+    settings = {"number_of_epochs": 1, "preflight": False}
+    brain = recipe(data, results, **settings)
+    assert scored_ids(results) == ["test0", "test1"] and "leaving out 'train_bad'" in log(results)
+    assert brain.hparams.normalize.glob_mean.isfinite().all()
+
+    recipe.trained.clear()
+    for name, reason in [("optimizer", "--test_only"), ("model", "holds earlier work")]:
+        for file in results.glob(f"save/*/{name}.ckpt"):
+            file.unlink()
+        with pytest.raises(CheckpointError, match=reason):
+            recipe(data, results, **settings)
+    assert recipe.trained == []
+
+
+@same_speechbrain
+@pytest.mark.parametrize("recipe", ["released", "today"], indirect=True)
+def test_a_run_that_the_release_began_ends_as_it_would_have(recipe, tmp_path):
+    results = unpacked("run", tmp_path / "output")
+    expected = torch.load(results / "expected.pt")
+    at_stop = torch.load(max(results.glob("save/CKPT*")) / "model.ckpt")
+    brain = recipe(write_corpus(tmp_path / "corpus"), results, **expected["settings"])
+    assert recipe.trained == expected["remaining"]
+    assert "Skipping" not in log(results) and len(scored_ids(results)) == 5
+
+    final = torch.load(brain.checkpointer.find_checkpoint().paramfiles["model"])
+    trained = [name for name, _ in brain.hparams.model.named_parameters()]
+
+    def distance(weights):
+        # The median, since Adam turns the rounding noise of a zero gradient into whole steps.
+        gaps = [(weights[name] - expected["weights"][name]).flatten() for name in trained]
+        return torch.cat(gaps).abs().median()
+
+    assert distance(final) < distance(at_stop) / 100
+
+
+@same_speechbrain
+def test_a_released_pretrained_folder_gives_its_outputs(tmp_path):
+    folder = unpacked("run", tmp_path / "run")
+    expected = torch.load(folder / "expected.pt")
+    wavs, lengths = expected["wavs"], expected["lengths"]
+    asr = EncoderASR.from_hparams(str(folder / "pretrained"))
+    assert_close(asr.encode_batch(wavs[:1], lengths[:1]), expected["alone"])
+    robust_sb.convert(asr, length_aware=True)
+    assert_close(asr.encode_batch(wavs, lengths), expected["batch"])
+    assert asr.transcribe_batch(wavs, lengths)[0] == expected["texts"]
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@same_speechbrain
+@pytest.mark.parametrize("name", [name + kind for name in MODELS for kind in ("", "-length-aware")])
+def test_a_pickled_model_gives_its_outputs(tmp_path, name):
+    stored = torch.load(unpacked("models", tmp_path) / f"{name}.pt", weights_only=False)
+    for call, expected in zip(stored["calls"], stored["outputs"], strict=True):
+        with torch.no_grad():
+            assert_close(stored["model"](*(part.clone() for part in call)), expected)
