@@ -1,25 +1,31 @@
-"""Reading audio: a header alone, or the samples as mono at a chosen rate."""
+"""Reading audio: its size alone, or its samples as mono at a chosen rate."""
 
 import math
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import soundfile
+import numpy as np
 import torch
 from torch import Tensor
-from torchaudio.functional import resample
 
-Source = str | os.PathLike[str] | Mapping[str, Any]
+from robust_sb.corpus.decoding import open_audio
+from robust_sb.corpus.errors import AudioError
+from robust_sb.corpus.resampling import resample
+from robust_sb.corpus.sources import Seconds, Segment, Source, audio_source
+
+__all__ = [
+    "AudioError",
+    "AudioInfo",
+    "Seconds",
+    "Source",
+    "audio_info",
+    "audio_source",
+    "bad_samples",
+    "load_audio",
+    "survey_audio",
+]
 
 # Floats scaled like 32-bit integers pass, with room for gain; a power spectrum is still finite.
 _LOUDEST = 2.0**36
-
-
-class AudioError(ValueError):
-    """A file is not audio that can be read, or a segment of it makes no sense."""
 
 
 class AudioInfo(NamedTuple):
@@ -30,26 +36,40 @@ class AudioInfo(NamedTuple):
     channels: int
 
 
+class AudioSurvey(NamedTuple):
+    """A segment's size and its whole file's, and what decoding it showed."""
+
+    info: AudioInfo
+    file_seconds: float
+    already_cut: bool
+    missing_samples: int = 0
+    bad_samples: str | None = None
+
+
 def load_audio(source: Source, sample_rate: int) -> Tensor:
     """Read a file or a segment as a 1-D float tensor, downmixed and resampled.
 
     Arguments
     ---------
     source : path or dict
-        A dict has ``file`` and may have ``start`` and ``stop``, in samples at the file's own rate.
-        Without ``stop`` it runs to the file's end; ``start == stop`` is empty.
+        A dict has ``file``, or ``files`` for one recording's microphones. It may have ``start`` and
+        ``stop``, in samples at the file's own rate or as ``Seconds``. Without ``stop``, or with -1,
+        it runs to the file's end; ``start == stop`` is empty. ``channel`` picks one, as ``"A"`` or
+        ``"B"`` or counting from 0.
     sample_rate : int
         The rate of the result, in Hz.
     """
-    with _open(source) as (file, start, count):
-        if count == 0:
-            return torch.zeros(0)
-        if start:
-            file.seek(start)
-        signal = torch.from_numpy(file.read(count, dtype="float32", always_2d=True)).mean(dim=1)
-        if file.samplerate == sample_rate or len(signal) == 0:
-            return signal
-        return resample(signal, file.samplerate, sample_rate)
+    segment = Segment.of(source)
+    parts, sizes = [], []
+    for path in segment.files:
+        with open_audio(path) as file:
+            parts.append(file.read(*segment.span(file)))
+            sizes.append(AudioInfo(len(parts[-1]), file.sample_rate, file.channels))
+    info = _joined(segment, sizes)
+    samples = torch.from_numpy(parts[0] if len(parts) == 1 else np.hstack(parts))
+    channel = segment.channel_of(samples.size(1))
+    signal = samples.mean(dim=1) if channel is None else samples[:, channel].contiguous()
+    return resample(signal, info.sample_rate, sample_rate)
 
 
 def audio_info(source: Source) -> AudioInfo:
@@ -58,14 +78,27 @@ def audio_info(source: Source) -> AudioInfo:
     WAV and the like need only their header. An MP3 header's count can be an estimate and a FLAC
     file can be cut short, so the first is decoded and the second has its last sample read.
     """
-    with _open(source) as (file, start, count):
-        if count and file.format == "MP3":
-            file.seek(start)
-            count = len(file.read(count, dtype="int16"))
-        elif count and file.format == "FLAC":
-            file.seek(start + count - 1)
-            file.read(1)
-        return AudioInfo(count, file.samplerate, file.channels)
+    return survey_audio(source).info
+
+
+def survey_audio(source: Source, decode: bool = False) -> AudioSurvey:
+    """``audio_info`` and more. With ``decode``, every sample is looked at, a block at a time."""
+    segment = Segment.of(source)
+    sizes, missing, bad = [], 0, None
+    for path in segment.files:
+        with open_audio(path) as file:
+            start, stop = segment.span(file)
+            if decode:
+                count = 0
+                for block in file.blocks(start, stop):
+                    count += len(block)
+                    bad = bad or bad_samples(torch.from_numpy(block))
+                missing += file.promised(start, stop) - count
+            else:
+                count = file.count(start, stop)
+            sizes.append(AudioInfo(count, file.sample_rate, file.channels))
+            whole, is_cut = file.length / file.sample_rate, segment.is_whole(file)
+    return AudioSurvey(_joined(segment, sizes), whole, is_cut, missing, bad)
 
 
 def bad_samples(signal: Tensor) -> str | None:
@@ -88,51 +121,14 @@ def bad_samples(signal: Tensor) -> str | None:
     return None
 
 
-def audio_source(entry: Mapping[str, Any], key: str = "wav") -> Source:
-    """The source that a manifest entry names, joined with its ``start`` and ``stop`` columns.
-
-    >>> audio_source({"wav": "talk.wav", "start": 800, "stop": 1600})
-    {'file': 'talk.wav', 'start': 800, 'stop': 1600}
-    """
-    source = entry[key]
-    bounds = {name: entry[name] for name in ("start", "stop") if entry.get(name) is not None}
-    return {"file": source, **bounds} if bounds and not isinstance(source, Mapping) else source
-
-
-@contextmanager
-def _open(source: Source) -> Iterator[tuple[soundfile.SoundFile, int, int]]:
-    """Yield the open file, the first sample wanted, and how many of those wanted it holds."""
-    segment: Mapping[str, Any] = source if isinstance(source, Mapping) else {"file": source}
-    path = segment.get("file")
-    if not isinstance(path, str | os.PathLike):
-        raise AudioError(f"{source!r} names no audio file. Give a path, or a dict with 'file'.")
-    start, stop = _bound(segment, "start") or 0, _bound(segment, "stop")
-    if stop is not None and stop < start:
-        raise AudioError(f"The segment of {path} stops at sample {stop}, before its start {start}.")
-    if not os.path.exists(path):
-        raise FileNotFoundError(f"There is no audio file at '{path}'.")
-    if not Path(path).is_file():
-        raise AudioError(f"{path} is not a regular file.")
-    try:
-        with soundfile.SoundFile(path) as file:
-            end = file.frames if stop is None else min(stop, file.frames)
-            yield file, start, max(end - start, 0)
-    except (soundfile.SoundFileError, TypeError, UnicodeError) as error:  # TypeError: raw PCM
-        cause = str(getattr(error, "error_string", error)).rstrip(".")
-        raise AudioError(
-            f"Cannot read {path} as audio ({cause}). Replace it, or convert it to WAV or FLAC."
-        ) from error
-
-
-def _bound(segment: Mapping[str, Any], name: str) -> int | None:
-    value = segment.get(name)
-    if value is None or value == "":
-        return None
-    try:
-        if float(value).is_integer() and float(value) >= 0:
-            return int(float(value))
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise AudioError(
-        f"The segment of {segment['file']} has {name}={value!r}. Give a count of samples from 0 up."
-    )
+def _joined(segment: Segment, sizes: list[AudioInfo]) -> AudioInfo:
+    """The size of the segment's files side by side, or of the channel that it picks."""
+    count, rate, _ = sizes[0]
+    for path, size in zip(segment.files, sizes, strict=True):
+        if size[:2] != (count, rate):
+            raise AudioError(
+                f"{segment.files[0]} gives {count} samples at {rate} Hz, but {path} gives "
+                f"{size.num_samples} at {size.sample_rate} Hz. One recording's files must agree."
+            )
+    channels = sum(size.channels for size in sizes)
+    return AudioInfo(count, rate, channels if segment.channel_of(channels) is None else 1)

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import pickle
 import random
 
 import pytest
@@ -71,11 +72,72 @@ def test_a_transcript_stays_text(text, tmp_path):
         assert load_dataset(write(tmp_path, name, content), ROOT).data["a"]["wrd"] == text
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.json"])
+def test_a_recipe_can_take_a_column_by_its_own_spelling(name, tmp_path):
+    forms = {
+        "a.csv": ",Show,EpId,Wav,ID\n0,Talk,7,x,a\n",
+        "a.json": '{"a": {"Show": "Talk", "EpId": "7", "Wav": "x"}}',
+    }
+    dataset = load_dataset(write(tmp_path, name, forms[name]))
+    dataset.add_dynamic_item(max, takes=["Show", "epid"], provides="last")
+    dataset.set_output_keys(["last", "EpId", "show", "Wav"])
+    copied = pickle.loads(pickle.dumps(dataset.filtered_sorted(sort_key="EpId")))
+    assert dataset[0] == copied[0] == {"last": "Talk", "EpId": "7", "show": "Talk", "Wav": "x"}
+
+
+def test_an_utterance_may_be_called_total_and_what_is_skipped_is_logged(tmp_path, caplog):
+    head = "ID,duration,mix_wav\n"
+    text = f"Mixtures\n{head}total,1,t.wav\n{head}sum,2,s.wav\nTotal,3,\n"
+    assert load_dataset(write(tmp_path, "a.csv", text)).data_ids == ["total", "sum"]
+    assert [message.partition("a.csv, ")[2] for message in caplog.messages] == [
+        "line 1: skipped text above the header.",
+        "line 4: skipped a repeated header.",
+        "line 6: skipped a row of totals.",
+    ]
+
+
+def test_a_transcript_that_is_a_list_stays_one(tmp_path):
+    path = write(tmp_path, "a.json", '{"a": {"words": ["zero", "{noise}/", "please"]}}')
+    assert load_dataset(path).data["a"]["words"] == ["zero", "{noise}/", "please"]
+
+
+ABSURD = "x " * 50_000
+LONG = {
+    "column.csv": f"ID,{ABSURD},{ABSURD}\na,1,2\n",
+    "id.csv": f"ID,duration\n{ABSURD},soon\n",
+    "key.json": f'{{"a": {{"{ABSURD * 100}": 1, "{ABSURD * 100}": 2}}}}',
+}
+
+
+@pytest.mark.parametrize("name", LONG)
+def test_an_absurd_field_gets_a_short_message_with_its_remedy(name, tmp_path):
+    with pytest.raises(ManifestError, match=f"{name}.*(Rename one|in seconds)") as error:
+        load_dataset(write(tmp_path, name, LONG[name]))
+    assert len(str(error.value)) < 1500
+
+
 REFUSED = {
     "thousands.csv": (HEAD + 'a,"1,234",x,y\n', "line 2.*'1,234' is ambiguous"),
     "mixed.csv": (SEMICOLONS.replace("1,234", "1.234"), "line 3.*'1.234' is ambiguous"),
     "grouped.csv": ("ID;wav;start;stop\na;x;0;16.000\n", "line 2.*stop.*thousands"),
-    "seconds.csv": ("ID,wav,start,stop\na,x,0.5,1.5\n", "line 2.*start.*samples"),
+    "unit.csv": (
+        "ID,duration,start,wav\na,0.5,3.0,x\n",
+        "line 2.*seconds or samples.*segment_unit",
+    ),
+    "end.csv": ("ID,wav,start,end\na,x,1,3\n", "line 2.*seconds or samples"),
+    "ms.csv": ("ID,duration,wav,start,end\na,2,x,500,2500\n", "line 2.*milliseconds"),
+    "half.csv": ("ID,duration,wav,start,stop\na,1,x,0.5,16000.5\n", "line 2.*whole number"),
+    "mix.csv": ("ID,mix_wav\na,$typo\n", r"line 2.*\$typo.*no replacement"),
+    "pitch.json": ('{"a": {"pitch": "{typo}/a.npy"}}', "'a'.*{typo}.*no replacement"),
+    "cuts.jsonl": ('{"id": "a", "start": 0, "supervisions": []}\n' * 2, "lhotse.*CSV"),
+    "cut.jsonl": ('{"id": "a", "recording_id": "r", "start": 0}\n', "lhotse.*CSV"),
+    "cuts.jsonl.gz": (b"\x1f\x8b\x08", "compressed"),
+    "lines.json": ('{"wav": "a"}\n{"wav": "b"}\n', "line 2.*JSON lines"),
+    "nemo.json": ('{"audio_filepath": "a"}\n{"text": "b"}\n', "line 2.*audio_filepath"),
+    "train.tsv": ("client_id\tpath\tsentence\nf3\ta.mp3\tYes\n", "Common Voice.*prepare"),
+    "wav.scp": ("a /data/a.wav\nb /data/b.wav\n", "Kaldi's wav.scp.*CSV"),
+    "piped.scp": ("a sph2pipe -f wav a.sph |\n", "Kaldi's wav.scp"),
+    "segments": ("a rec 0.5 1.25\n", "Kaldi's segments"),
     "number.csv": (HEAD + "a,long,x,y\n", "line 2.*'a'.*not a number"),
     "comma.csv": (HEAD + "a,1,x,yes, please\n", "line 2.*5 fields.*quotes"),
     "short.csv": ("title\n" + HEAD + "\na,1\n", "line 4.*2 fields"),
@@ -111,6 +173,8 @@ def test_any_bytes_give_a_dataset_or_our_own_error(name, tmp_path):
     rng = random.Random(name)
     seeds = [form.encode() if isinstance(form, str) else form for form in FORMS.values()]
     seeds += [b"", b"ID,start,stop\na,1,2\n", b'{"a":{"stop":1,"wav":{"file":["{x}",null]}}}']
+    seeds += [b"ID;duration;start;end;channel\na;1;0,5;1,5;1\n", b"ID,begin_time\na,1.5\n"]
+    seeds += [b'{"audio_filepath":"a","offset":1,"duration":2}\n' * 2]
     pieces = [bytes([byte]) for byte in b'\0\xff\xfe\r\n\t ",;|.:$[]{}-9e\\']
     pieces += [b"id", b"null", b"1e999", b"9" * 5000, b"\\ud800", "٣".encode(), b""]
     loaded = 0
