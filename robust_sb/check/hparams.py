@@ -11,13 +11,16 @@ from hyperpyyaml.core import recursive_update
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap
 
-from robust_sb.check.result import CheckError
+from robust_sb.check.result import CheckError, ModelError
 from robust_sb.core.diagnosis import describe
 
 _REFERENCE = re.compile(r"<([^>\[.]*)[^>]*>")
 _BUILDS = ("!new:", "!apply:", "!applyref:", "!include:")
+_PLACEHOLDERS = {"!PLACEHOLDER", "PLACEHOLDER"}  # One recipe writes !<PLACEHOLDER>.
 _CONVERT = ("!apply:robust_sb.convert", "!apply:robust_sb.swap.conversion.convert")
-_DOWNLOADS = re.compile(r"huggingface|from_hparams|from_pretrained|Pretrainer|fetch|torch\.hub")
+DOWNLOADS = re.compile(
+    r"huggingface|transformers\.|fairseq|from_hparams|from_pretrained|Pretrainer|fetch|torch\.hub"
+)
 
 
 class Hparams:
@@ -46,6 +49,19 @@ class Hparams:
     def __contains__(self, key: str) -> bool:
         return key in self._tree
 
+    def __iter__(self) -> Iterator[str]:
+        return (key for key in self._tree if isinstance(key, str))
+
+    def classes(self, key: str, kinds: tuple[str, ...] = (*_BUILDS, "!name:")) -> list[str]:
+        """What the key's own value names, at any depth: class and function paths, and files."""
+        tags = [_tag(node) for node in _nodes(self._tree[key])]
+        built = [tag for tag in tags if tag.startswith(kinds) and tag not in _CONVERT]
+        return [tag.partition(":")[2] for tag in built]
+
+    def downloads(self, key: str) -> str | None:
+        """The class in the key's own value that would download a model, if there is one."""
+        return next(filter(DOWNLOADS.search, self.classes(key, _BUILDS)), None)
+
     def tag(self, key: str) -> str:
         """The tag on the key's own value, such as ``!new:torch.nn.ReLU``, or an empty string."""
         return _tag(self._tree[key])
@@ -73,7 +89,7 @@ class Hparams:
     def value(self, key: str) -> Any:
         """A plain setting, or None if it is absent, an object or still a placeholder."""
         tags = [tag for _, tag in self._tags(self.needs([key]))]
-        if key not in self or self.is_object(key) or "!PLACEHOLDER" in tags:
+        if key not in self or self.is_object(key) or not _PLACEHOLDERS.isdisjoint(tags):
             return None
         return self.build([key])[key]
 
@@ -88,14 +104,12 @@ class Hparams:
                 if targets:
                     tree[key] = YAML().load(f"{_CONVERT[0]} [[]]")
                     tree[key][0] += [YAML().load(f"!ref <{name}>") for name in targets]
+        for key in sorted(needed):
+            if name := self.downloads(key):
+                raise ModelError(f"{key} ({name}) would download a model, so it is not built.")
         for key, tag in self._tags(needed):
-            if tag == "!PLACEHOLDER":
-                raise CheckError(f"{key} is a !PLACEHOLDER that the model needs. Pass --{key}.")
-            if tag.startswith(_BUILDS) and _DOWNLOADS.search(tag):
-                raise CheckError(
-                    f"{key} ({tag}) would download a model, so it is not built. Name other keys "
-                    "with --pipeline, or check the data alone with --pipeline none."
-                )
+            if tag in _PLACEHOLDERS:
+                raise ModelError(f"{key} is a !PLACEHOLDER that the model needs. Pass --{key}.")
         stream = io.StringIO()
         stream.name = self.path  # For !include:, which is relative to the file.
         try:
@@ -104,7 +118,7 @@ class Hparams:
             return load_hyperpyyaml(stream)
         except Exception as error:
             names = ", ".join(keys)
-            raise CheckError(f"Cannot build {names} of {self.path}. {describe(error)}") from error
+            raise ModelError(f"Cannot build {names} of {self.path}. {describe(error)}") from error
 
     def _tags(self, keys: set[str]) -> Iterator[tuple[str, str]]:
         return ((key, _tag(node)) for key in sorted(keys) for node in _nodes(self._tree[key]))

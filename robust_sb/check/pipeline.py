@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 
+from robust_sb.check.coverage import left_out
 from robust_sb.check.hparams import Hparams
 from robust_sb.check.min_length import (
     call_with_lengths,
@@ -18,19 +19,13 @@ from robust_sb.check.min_length import (
     run_at_length,
     search_min_length,
 )
-from robust_sb.check.result import CheckError
+from robust_sb.check.result import CheckError, ModelError
 from robust_sb.core import diagnosis
 
-USUAL_KEYS = (
-    "compute_features",
-    "normalize",
-    "mean_var_norm",
-    "CNN",
-    "Transformer",
-    "enc",
-    "encoder",
-    "embedding_model",
-)
+_FEATURE_KEYS = ("compute_features", "normalize", "mean_var_norm", "mean_var_norm_input")
+_MODEL_KEYS = ("CNN", "Transformer", "enc", "encoder", "embedding_model")
+USUAL_RATE = 16000
+USUAL_KEYS = (*_FEATURE_KEYS, *_MODEL_KEYS, "model")
 
 
 @dataclass(frozen=True)
@@ -46,16 +41,39 @@ class FrameRate:
 
 
 def find_keys(hparams: Hparams) -> list[str]:
-    """The usual keys that the file has, in order. A container stands in for what it holds."""
+    """The usual keys that the file has, in order. A container stands in for what it holds.
+
+    Raises ``ModelError`` unless they are the whole way from the waveform to the encoder's output.
+    """
     present = [key for key in USUAL_KEYS if key in hparams and hparams.is_object(key)]
+    if "model" in present and not _is_the_encoder(hparams, present):
+        present.remove("model")
     holds = {key: hparams.needs([key]) for key in present}
     outer = [key for key in present if not any(key in holds[k] for k in present if k != key)]
-    if not outer:
-        raise CheckError(
-            f"{hparams.path} has none of the keys {', '.join(USUAL_KEYS)}. Name the modules from "
-            "waveform to encoder output with --pipeline, or use --pipeline none."
-        )
-    return sorted(outer, key=lambda key: min(i for i, k in enumerate(present) if k in holds[key]))
+    keys = sorted(outer, key=lambda key: min(i for i, k in enumerate(present) if k in holds[key]))
+    missing = left_out(hparams, keys)
+    if download := next(filter(hparams.downloads, missing), None):
+        raise ModelError(f"{download} would download a model, so it is not built.")
+    if missing:
+        raise ModelError(f"Only the recipe's code tells how to run {', '.join(missing)}.")
+    if set(present) <= set(_FEATURE_KEYS):
+        raise ModelError(f"{hparams.path} has no encoder under any of {', '.join(_MODEL_KEYS)}.")
+    return keys
+
+
+def _is_the_encoder(hparams: Hparams, present: list[str]) -> bool:
+    """``model`` mostly lists what is trained. In some recipes it is what follows the features."""
+    is_list = hparams.tag("model").endswith(("ModuleList", "ModuleDict"))
+    is_alone = set(present).isdisjoint(_MODEL_KEYS) and "compute_features" in present
+    return is_alone and hparams.tag("model").startswith("!new:") and not is_list
+
+
+def stated_rate(hparams: Hparams) -> int | None:
+    """The YAML's ``sample_rate``, if it has one."""
+    rate = hparams.value("sample_rate")
+    if rate and (not isinstance(rate, int | float) or rate < 1):
+        raise CheckError(f"sample_rate must be a number of Hz, not {rate!r}.")
+    return int(rate) if rate else None
 
 
 class Pipeline:
@@ -83,10 +101,7 @@ class Pipeline:
                 self.root._modules[key] = built[key].eval()
         fill_in_statistics(self.root.modules())
         rates = [getattr(module, "sample_rate", None) for module in self.root.modules()]
-        rate = next(filter(None, [hparams.value("sample_rate"), *rates]), 16000)
-        if not isinstance(rate, int | float) or rate < 1:
-            raise CheckError(f"sample_rate must be a number of Hz, not {rate!r}.")
-        self.sample_rate = int(rate)
+        self.sample_rate = stated_rate(hparams) or int(next(filter(None, rates), USUAL_RATE))
         noise = torch.Generator().manual_seed(0)
         self.example = 0.1 * torch.randn(1, self.sample_rate, generator=noise)
 
@@ -101,10 +116,9 @@ class Pipeline:
             samples = search_min_length(self, self.example)
         except Exception as error:
             where = diagnosis.module_that_raised(error, self.root) or "the pipeline"
-            raise CheckError(
+            raise ModelError(
                 f"{' -> '.join(self.keys)} does not run on a waveform. In {where}: "
-                f"{diagnosis.describe(error).rstrip('.')}. Name the modules from waveform to "
-                "encoder output with --pipeline, or check the data alone with --pipeline none."
+                f"{diagnosis.describe(error).rstrip('.')}."
             ) from error
         culprit = None
         with diagnosis.watch_for_nan(self.root) as not_finite:

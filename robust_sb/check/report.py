@@ -19,7 +19,8 @@ _REMEDIES = {
     "empty_audio": "Remove these rows.",
     "empty_text": "Transcribe or remove them, unless they are meant as silence.",
     "ctc_infeasible": "CTC learns nothing from these. Use larger units or less subsampling.",
-    "missing_file": "Correct the paths, or set $data_root with --data_folder or --replace.",
+    "missing_file": "Correct the paths, or see --data_folder, --replace and --audio-path.",
+    "bad_samples": "Repair or remove these files: one such sample can turn a model to NaN.",
     "sample_rate": "Resample them, or read them with robust_sb.corpus.audio.load_audio.",
     "channels": "Downmix them, or read them with robust_sb.corpus.audio.load_audio.",
     "duration_mismatch": "Correct the durations: sorting and samplers rely on them.",
@@ -28,7 +29,7 @@ _REMEDIES = {
 
 
 def as_json(result: Result) -> str:
-    """One JSON object, in ASCII."""
+    """One JSON object, in ASCII. Minimums are null where the model could not be measured."""
     report = {
         "version": JSON_VERSION,
         "min_samples": result.min_samples,
@@ -41,7 +42,10 @@ def as_json(result: Result) -> str:
         "min_samples_after_changes": result.min_samples_after_changes,
         "notes": result.notes,
         "findings": [finding._asdict() for finding in result.findings],
+        "measured": result.measured,
     }
+    if result.not_measured:
+        report.update(min_samples=None, min_seconds=None, min_samples_after_changes=None)
     return json.dumps(report)
 
 
@@ -62,9 +66,10 @@ def save_plot(result: Result, path: Path) -> None:
     colours = ["tab:red" if edge < result.min_seconds else "tab:blue" for edge in edges[:-1]]
     shown = colours if result.min_samples > 1 else "tab:blue"
     axes.bar(edges[:-1], counts, np.diff(edges), align="edge", color=shown)
-    axes.axvline(result.min_seconds, color="black", ls="--", label=f"minimum: {_size(result)}")
+    if result.measured:
+        axes.axvline(result.min_seconds, color="black", ls="--", label=f"minimum: {_size(result)}")
+        axes.legend()
     axes.set(xlabel="Duration (s); the last bar includes all longer ones", ylabel="Utterances")
-    axes.legend()
     figure.savefig(path, format="png", dpi=120)
 
 
@@ -76,7 +81,10 @@ def _size(result: Result, samples: int | None = None) -> str:
 
 
 def _model(result: Result) -> Iterator[str]:
-    yield f"Pipeline: {' -> '.join(result.pipeline) or 'none'}"
+    if not result.measured:
+        yield "The model was not measured: this report is about the data alone."
+        return
+    yield f"Pipeline: {' -> '.join(result.pipeline)}"
     yield f"Minimum:  {_size(result)}"
     if result.limiting_layer:
         yield f"Set by:   {result.limiting_layer}"
@@ -103,7 +111,7 @@ def _histogram(result: Result) -> Iterator[str]:
     edges, counts = _bins(result, 16)
     mark = result.min_seconds if result.min_samples > 1 else 0
     for low, high, count in zip(edges, [*edges[1:-1], None], counts, strict=False):
-        if low == mark:
+        if result.measured and low == mark:
             yield f"  {f' minimum: {_size(result)} ':-^{_BAR + 26}}"
         span = f"{low:.4g} and up" if high is None else f"{low:.4g} to {high:.4g}"
         yield f"  {span:>16} {count:>8} {'#' * math.ceil(_BAR * count / counts.max())}".rstrip()
@@ -119,7 +127,7 @@ def _findings(result: Result) -> Iterator[str]:
         yield f"  {kind}: {len(findings)}"
         for finding in findings[:_SHOWN]:
             name = "" if finding.id is None else f"{finding.id[:100]}: "
-            yield f"    {name}{finding.message[:600]}"
+            yield f"    {name}{finding.message}"
         if len(findings) > _SHOWN:
             yield f"    and {len(findings) - _SHOWN} more, which --json lists"
         if kind in _REMEDIES:

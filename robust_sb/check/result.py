@@ -10,6 +10,7 @@ KINDS = (
     "ctc_infeasible",
     "missing_file",
     "unreadable",
+    "bad_samples",
     "sample_rate",
     "channels",
     "duration_mismatch",
@@ -21,6 +22,10 @@ KINDS = (
 
 class CheckError(Exception):
     """The check could not be made. The message says why, and what to do."""
+
+
+class ModelError(CheckError):
+    """The YAML does not give a model to measure. The data can still be checked."""
 
 
 class Finding(NamedTuple):
@@ -42,7 +47,10 @@ class YamlChange(NamedTuple):
 
 @dataclass
 class Result:
-    """Everything that the report shows. ``durations`` are in seconds."""
+    """Everything that the report shows. ``durations`` are in seconds.
+
+    ``not_measured`` says why the model's minimum is unknown. ``min_samples`` is then 1.
+    """
 
     hparams: str
     pipeline: list[str]
@@ -55,6 +63,11 @@ class Result:
     durations: list[float] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    not_measured: str | None = None
+
+    @property
+    def measured(self) -> bool:
+        return bool(self.pipeline)
 
     @property
     def min_seconds(self) -> float:

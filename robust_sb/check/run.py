@@ -6,11 +6,13 @@ from typing import Any
 import sentencepiece
 
 from robust_sb.check.advice import yaml_changes
+from robust_sb.check.coverage import left_out
 from robust_sb.check.data import DataCheck
 from robust_sb.check.hparams import Hparams
-from robust_sb.check.pipeline import FrameRate, Pipeline, find_keys
-from robust_sb.check.result import CheckError, Finding, Result
+from robust_sb.check.pipeline import USUAL_RATE, FrameRate, Pipeline, find_keys, stated_rate
+from robust_sb.check.result import CheckError, Finding, ModelError, Result
 from robust_sb.check.snapshot import preserved
+from robust_sb.corpus.errors import shorten
 
 
 def run_check(
@@ -24,13 +26,18 @@ def run_check(
     """Check ``manifests`` against the modules under ``keys``, or under the usual keys if None.
 
     ``tokenizer`` is ``"char"`` or a SentencePiece model file. ``options`` go to ``DataCheck``.
+    A model that cannot be measured is a finding, and the data is checked without it.
     """
-    keys = find_keys(hparams) if keys is None else keys
-    if tokenizer is None and keys and hparams.value("token_type") == "char":
-        tokenizer = "char"
     tokenize = _load_tokenizer(tokenizer) if tokenizer else None
-    with preserved():  # Keeps the warnings of our trials out of the report.
-        result, frame_rate = _measure(hparams, keys, for_ctc=tokenize is not None)
+    try:
+        keys = find_keys(hparams) if keys is None else keys
+        if tokenize is None and keys and hparams.value("token_type") == "char":
+            tokenize = _load_tokenizer("char")
+        with preserved():  # Keeps the warnings of our trials out of the report.
+            result, frame_rate = _measure(hparams, keys, for_ctc=tokenize is not None)
+    except ModelError as error:
+        result, tokenize, frame_rate = _without_model(hparams, shorten(str(error))), None, None
+        options["check_rate"] = stated_rate(hparams) is not None
 
     known = {"data_root": hparams.value("data_root") or hparams.value("data_folder")}
     known["data_folder"] = hparams.value("data_folder")
@@ -50,6 +57,10 @@ def _measure(
     pipeline = Pipeline(hparams, keys)
     result = Result(hparams.path, pipeline.keys, pipeline.sample_rate)
     result.min_samples, result.limiting_layer = pipeline.minimum()
+    if keys and (missing := left_out(hparams, keys)):
+        result.notes.append(
+            f"--pipeline leaves out {', '.join(missing)}. The whole model may need longer audio."
+        )
     frame_rate = pipeline.frame_rate(result.min_samples) if for_ctc else None
     if for_ctc and frame_rate is None:
         message = (
@@ -61,6 +72,21 @@ def _measure(
         hparams, pipeline, result.min_samples, result.limiting_layer
     )
     return result, frame_rate
+
+
+def _without_model(hparams: Hparams, reason: str) -> Result:
+    rate = stated_rate(hparams)
+    message = (
+        "The model was not measured, so no utterance was held against its minimum or its CTC "
+        f"frames. {reason.rstrip('.')}. Try the recipe's own code on its worst batches with "
+        f"`robust-sb run --dry-run train.py {hparams.path}`. Or name the modules from waveform to "
+        "encoder output with --pipeline, or ask for the data alone with --pipeline none."
+    )
+    result = Result(hparams.path, [], rate or USUAL_RATE, not_measured=reason)
+    result.findings.append(Finding("model", None, message))
+    if rate is None:
+        result.notes.append(f"{hparams.path} has no sample_rate, so rates were not compared.")
+    return result
 
 
 def _load_tokenizer(name: str) -> Callable[[str], Sequence[Any]]:

@@ -314,12 +314,10 @@ def test_the_text_report_marks_the_minimum_and_escapes_control_characters(run):
         ({"hparams": "gone.yaml"}, "gone.yaml"),
         ({"manifest": "gone.csv"}, "gone.csv"),
         ({"yaml": "a: ["}, "hparams.yaml"),
-        ({"yaml": "data_folder: x"}, "--pipeline"),
-        ({"yaml": FEATURES + "enc: !new:torch.nn.Linear [3, 3]"}, "In enc"),
-        ({"yaml": FEATURES + "enc: !new:torch.nn.Linear [!ref <noise_folder>]"}, "--noise_folder"),
-        ({"yaml": FEATURES + "enc: !apply:speechbrain.inference.X.from_hparams"}, "download"),
         ({"rows": HEAD + "a,1,$other/x,y\n"}, "--replace"),
         ({"rows": "ID,sound\na,x\n"}, "--audio-column"),
+        ({"rows": "ID,duration,start,wav\na,1,3.0,x\n"}, "--segment-unit"),
+        ({"args": ["--audio-path", "{fold}/{wav}"]}, "--replace fold="),
         ({"args": ["--kernal", "3"]}, "--kernal"),
         ({"args": ["--pipeline", "nope"]}, "nope"),
         ({"args": ["--tokenizer", "data.csv"]}, "SentencePiece"),
@@ -332,6 +330,113 @@ def test_what_cannot_be_checked_gives_status_2_and_the_cause(run, options, cause
     Path("hparams.yaml").write_text(options.pop("yaml", BRANCHFORMER))
     status, text = run(*options.pop("args", []), **options)
     assert status == 2 and cause in text and "Could not check" not in text
+
+
+HEAD_ONLY = "enc: !new:torch.nn.ReLU\n"
+NOT_MEASURABLE = {
+    "has no encoder": FEATURES,
+    "In enc": FEATURES + "enc: !new:torch.nn.Linear [3, 3]",
+    "--noise_folder": FEATURES + "enc: !new:torch.nn.Linear [!ref <noise_folder>]",
+    "not_installed": FEATURES + "enc: !new:not_installed.Encoder",
+    "X.from_hparams) would download": FEATURES + "enc: !apply:speechbrain.inference.X.from_hparams",
+    "wav2vec2 would download": "data_folder: x\nwav2vec2: !new:a.huggingface.Wav2Vec2\n"
+    + HEAD_ONLY,
+    "how to run front": FEATURES + HEAD_ONLY + "front: !new:my.Front\nmodules: [!ref <front>]",
+    "how to run cnn": FEATURES
+    + HEAD_ONLY
+    + "cnn: !new:my.Sequential [!name:my.Conv ]\nmodules: [!ref <cnn>]",
+}
+
+
+@pytest.mark.parametrize("cause", NOT_MEASURABLE)
+def test_without_the_whole_model_there_is_no_minimum_but_the_data_is_checked(run, cause):
+    Path("hparams.yaml").write_text(NOT_MEASURABLE[cause])
+    status, report = run("--json", rows=HEAD + row("tiny", 5) + "gone,1,gone.wav,yes\n")
+    assert status == 1 and found(report) == [("model", None), ("missing_file", "gone")]
+    assert (report["measured"], report["min_samples"], report["pipeline"]) == (False, None, [])
+    text = run()[1]
+    assert cause in text and "robust-sb run --dry-run train.py hparams.yaml" in text
+    assert "1 sample" not in text
+
+
+def test_a_model_key_after_the_features_is_the_encoder(run):
+    Path("hparams.yaml").write_text(FEATURES + "model: !new:torch.nn.AvgPool2d [3]\n")
+    assert run("--json")[1]["min_samples"] == 320
+
+
+def test_a_named_pipeline_is_told_what_it_leaves_out(run):
+    assert "--pipeline leaves out Transformer" in run("--pipeline", "compute_features,CNN")[1]
+
+
+@pytest.fixture
+def check_data(run):
+    def check_data(rows, *args, **options):
+        return run("--json", "--pipeline", "none", *args, rows=rows, **options)[1]
+
+    return check_data
+
+
+def test_decoding_finds_bad_samples_and_damage_that_headers_hide(check_data):
+    noise = np.random.default_rng(0).uniform(-0.1, 0.1, 32000)
+    for name, value in {"nan": np.nan, "huge": 1e29, "loud": 32767}.items():
+        soundfile.write(f"{name}.wav", np.insert(noise, 9000, value), 16000, "FLOAT")
+    for name in ("hole.flac", "hole.mp3"):
+        soundfile.write(name, noise, 16000)
+        data = Path(name).read_bytes()
+        Path(name).write_bytes(data[: len(data) // 2] + bytes(700) + data[len(data) // 2 + 700 :])
+    names = ["nan.wav", "huge.wav", "loud.wav", "hole.flac", "hole.mp3"]
+    rows = "ID,wav,start,clean_wav\n" + "".join(f"{name},{name},,\n" for name in names)
+    rows += "after,nan.wav,9001,\ntarget,loud.wav,,nan.wav\n"
+    assert found(check_data(rows)) == []
+    assert found(check_data(rows, "--decode")) == [
+        ("bad_samples", "nan.wav"),
+        ("bad_samples", "huge.wav"),
+        ("unreadable", "hole.flac"),
+        ("unreadable", "hole.mp3"),
+        ("bad_samples", "target"),
+    ]
+
+
+def test_a_segment_in_seconds_can_be_too_short(run):
+    rows = "ID,audio_path,begin_time,end_time\nshort,good.wav,0.5,0.7\nlong,good.wav,0.1,0.9\n"
+    assert found(run("--json", rows=rows)[1]) == [("too_short", "short")]
+
+
+AMI = {"a": {"wav": {"files": ["good.wav"] * 2, "duration": 0.5, "start": 0, "stop": 8000}}}
+CLEAN_LAYOUTS = {
+    "VoxCeleb": ("ID,duration,wav,start,stop\na,1.0,good.wav,0,8000\n", [], "whole file's"),
+    "WSJ0Mix": ("ID,duration,mix_wav,s1_wav,noise_wav\n0,1.0,2.wav,2.wav,\n", [], "is 1.0"),
+    "GigaSpeech clips": ("ID,audio_path,begin_time,end_time\na,good.wav,70.5,71.5\n", [], "cut"),
+    "Switchboard": ("ID,start,stop,channel,wav\na,0,8000,B,stereo.wav\n", [], ""),
+    "whole seconds": ("ID,duration,start,wav\na,1,1,2.wav\n", ["--segment-unit=seconds"], ""),
+    "AMI": (json.dumps(AMI), [], ""),
+    "AMI as declared": (json.dumps(AMI), ["--no-audio"], "No audio"),
+    "SEP-28k": (
+        ",Show,Start,Stop,ID\n0,good,64000,80000,0\n",
+        ["--audio-path", "{data_root}/{Show}.wav"],
+        "has no name",
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", CLEAN_LAYOUTS)
+def test_a_sound_manifest_of_speechbrains_has_no_findings(check_data, layout):
+    rows, args, note = CLEAN_LAYOUTS[layout]
+    row("2", 32000), row("stereo", 16000, channels=2)
+    report = check_data(rows, *args, manifest="data.json" if rows[0] == "{" else "data.csv")
+    assert found(report) == [] and note in " ".join(report["notes"])
+
+
+def test_a_missing_target_is_named_by_its_column(check_data):
+    report = check_data("ID,noisy_wav,clean_wav\na,good.wav,gone.wav\n")
+    assert found(report) == [("missing_file", "a")]
+    assert report["findings"][0]["message"].startswith("clean_wav: ")
+
+
+def test_an_absurd_field_gives_a_short_report(run):
+    for fields in ({"wav": "x" * 10**5}, {"wav": [0] * 10**5}, {"x" * 10**6: 1}):
+        _, text = run("--pipeline=none", rows=json.dumps({"a": fields}), manifest="data.json")
+        assert "..." in text and len(text) < 3000
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
