@@ -27,6 +27,7 @@ class TakesFrames:
     length_aware: bool = False  # While stock's constructor runs a dummy input.
     _site: Site
     _time_dim = 1
+    __jit_ignored_attributes__: ClassVar[list[str]] = ["_site"]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if has_carrier(args, kwargs):

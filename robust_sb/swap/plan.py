@@ -9,7 +9,7 @@ import torch
 from speechbrain.inference.interfaces import Pretrained
 
 from robust_sb.compat.torch_internals import wrapped_by
-from robust_sb.swap import routes
+from robust_sb.swap import catalogue, routes
 from robust_sb.swap.registry import REGISTRY, robust_class
 
 REFLECTION_PADS = (torch.nn.ReflectionPad1d, torch.nn.ReflectionPad2d, torch.nn.ReflectionPad3d)
@@ -92,7 +92,9 @@ def plan_conversion(model: Any) -> ConversionReport:
 
 def walk(part: Any, path: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
     """Each module, container and other part that ``convert`` reaches, once, with its path."""
-    seen = set() if seen is None else seen
+    if seen is None:
+        catalogue.load_optional()
+        seen = set()
     if id(part) not in seen:
         seen.add(id(part))
         yield path, part
@@ -102,6 +104,7 @@ def walk(part: Any, path: str = "", seen: set[int] | None = None) -> Iterator[tu
 
 def steps_of(model: Any) -> dict[int, Step]:
     """The ``Step`` of each module that has one, by ``id``."""
+    catalogue.load_optional()
     steps: dict[int, Step] = {}
 
     def visit(part: Any, dim: int, is_entry: bool, is_outermost: bool) -> None:
