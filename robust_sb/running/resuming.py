@@ -9,6 +9,7 @@ from speechbrain.core import INTRA_EPOCH_CKPT_FLAG
 from speechbrain.dataio.dataloader import LoopedLoader, SaveableDataLoader
 from speechbrain.utils import checkpoints
 
+from robust_sb.compat.upstream import check_names
 from robust_sb.running.bad_audio import SkipBadAudioMixin
 from robust_sb.running.loaders import is_loader, samplers, set_epoch
 from robust_sb.running.settings import changes, epoch_settings
@@ -46,7 +47,7 @@ class ResumableMixin(SkipBadAudioMixin):
     _unsaved_epoch: int | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        _check_hooks()
+        check_names(sb.Brain)
         super().__init__(*args, **kwargs)
         if self.checkpointer is None:
             raise ValueError("ResumableMixin has nowhere to save. Pass checkpointer= to the Brain.")
@@ -62,7 +63,7 @@ class ResumableMixin(SkipBadAudioMixin):
         valid_loader_kwargs: dict[str, Any] | None = None,
     ) -> None:
         """As stock. A loader that you built yourself has its position saved too."""
-        _check_hooks()
+        check_names(sb.Brain, SaveableDataLoader, LoopedLoader)
         self._seal_checkpoints()
         options = train_loader_kwargs or {}
         self._fits_running += 1
@@ -94,6 +95,7 @@ class ResumableMixin(SkipBadAudioMixin):
 
     def _seal_checkpoints(self) -> None:
         if type(self.checkpointer) is checkpoints.Checkpointer:
+            check_names(checkpoints.Checkpointer)
             self.checkpointer.__class__ = Checkpointer
 
     def _register(self, loader: Any) -> None:
@@ -176,15 +178,6 @@ class ResumableMixin(SkipBadAudioMixin):
         return self._optimizer_step_limit_exceeded or super()._should_save_intra_epoch_ckpt(
             *args, **kwargs
         )
-
-
-def _check_hooks() -> None:
-    for hook in ("_fit_train", "_fit_valid", "_should_save_intra_epoch_ckpt"):
-        if not hasattr(sb.Brain, hook):
-            raise RuntimeError(
-                f"SpeechBrain {sb.__version__} has no Brain.{hook}, which ResumableMixin "
-                "extends. Install a version from 1.0.0 to 1.1.x."
-            )
 
 
 def _end_epoch(loader: Any) -> None:

@@ -11,6 +11,7 @@ import torch
 from speechbrain.utils import checkpoints as stock
 from speechbrain.utils.distributed import ddp_barrier, ddp_broadcast, if_main_process
 
+from robust_sb.compat.upstream import check_names
 from robust_sb.utils.seal import SEAL, damage, removed, seal
 
 __all__ = ["RUN", "SEAL", "SETTINGS", "CheckpointError", "Checkpointer", "seal"]
@@ -51,6 +52,10 @@ class Checkpointer(stock.Checkpointer):
     # Stock instances are given this class after their __init__, so nothing here is set by one.
     settings: Mapping[str, Any] | None = None
     _reported: frozenset[Path] = frozenset()
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        check_names(stock.Checkpointer)
+        super().__init__(*args, **kwargs)
 
     def save_checkpoint(self, meta: dict[str, Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         """Save as stock does, then seal the checkpoint."""

@@ -1,0 +1,174 @@
+"""Each of torch's private names still does what we use it for."""
+
+import copy
+import inspect
+import pickle
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.autograd import forward_ad
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.nn.modules import module as torch_module
+from torch.testing import assert_close
+
+from robust_sb.compat import torch_internals as internals
+
+X = torch.ones(1, 2)
+KINDS = ["forward_pre", "forward", "full_backward_pre", "full_backward"]
+
+
+def test_every_name_has_a_test_here():
+    defined = [
+        name
+        for name, value in vars(internals).items()
+        if callable(value) and inspect.getmodule(value) is internals and name[0] != "_"
+    ]
+    tested = re.findall(r"internals\.(\w+)", Path(__file__).read_text(encoding="utf-8"))
+    assert {*defined, *internals.__all__} - set(tested) == set()
+
+
+def test_the_base_of_the_batch_norms_covers_them_and_no_other_norm():
+    for kind in (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm):
+        assert issubclass(kind, internals.BatchNorm)
+    for kind in (nn.InstanceNorm1d, nn.GroupNorm, nn.LayerNorm):
+        assert not issubclass(kind, internals.BatchNorm)
+
+
+def test_a_tree_is_flattened_in_order_and_rebuilt_with_its_types():
+    leaves, spec = internals.tree_flatten((1, {"b": [2, None], "a": 3}))
+    assert leaves == [1, 2, None, 3]
+    assert internals.tree_unflatten(list("wxyz"), spec) == ("w", {"b": ["x", "y"], "a": "z"})
+
+
+@pytest.mark.parametrize("transform", [torch.func.vmap, torch.func.grad])
+def test_function_transforms_are_seen(transform):
+    seen = [internals.is_transformed()]
+    transform(lambda x: seen.append(internals.is_transformed()) or x.sum())(X)
+    assert seen == [False, True]
+
+
+def test_forward_mode_is_seen():
+    with forward_ad.dual_level():
+        assert internals.is_forward_mode()
+    assert not internals.is_forward_mode()
+
+
+@pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
+def test_ddp_is_seen_from_inside_its_forward_only(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    layer, seen = nn.Linear(2, 2), []
+    layer.register_forward_hook(lambda *_: seen.append(internals.is_inside_ddp()))
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        wrapper = nn.parallel.DistributedDataParallel(layer)
+        wrapper(X), layer(X)
+    finally:
+        dist.destroy_process_group()
+    assert seen == [True, False]
+    assert internals.wrapped_by(wrapper) is layer
+
+
+def test_a_constant_function_runs_once_while_a_whole_graph_is_traced():
+    calls = []
+
+    @internals.constant_under_compile
+    def scale():
+        calls.append(Path.cwd())  # No graph could hold this.
+        return 3
+
+    compiled = torch.compile(lambda x: x * scale(), backend="eager", fullgraph=True)
+    assert_close([compiled(X), compiled(X)], [3 * X] * 2)
+    assert len(calls) == 1
+
+
+def test_the_table_of_children_keeps_repeats_and_gaps_and_is_the_modules_own():
+    layer = nn.ReLU()
+    chain = nn.Sequential(layer, None, layer)
+    assert list(internals.children(chain).values()) == [layer, None, layer]
+    internals.children(chain)["1"] = layer
+    assert chain[1] is layer
+
+
+@pytest.mark.parametrize("padding", [0, 2, "same", "valid"])
+def test_inner_padding_is_what_a_convolution_adds(padding):
+    conv = nn.Conv1d(1, 1, 3, dilation=2, padding=padding)
+    assert internals.inner_padding(conv) == conv(torch.ones(1, 1, 5)).size(2) - 1
+
+
+def test_wrappers_give_up_their_module():
+    layer = nn.Linear(2, 2)
+    wrappers = [torch.compile(layer, backend="eager"), checkpoint_wrapper(layer)]
+    wrappers.append(nn.DataParallel(layer))
+    assert [internals.wrapped_by(wrapper) for wrapper in wrappers] == [layer] * 3
+    assert [internals.is_compiled(wrapper) for wrapper in wrappers] == [True, False, False]
+    assert internals.wrapped_by(nn.Sequential(layer)) is internals.wrapped_by(len) is None
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("is_global", [False, True])
+def test_every_kind_of_hook_is_seen(kind, is_global):
+    layer = nn.Linear(2, 2)
+    owner, prefix = (torch_module, "register_module") if is_global else (layer, "register")
+    with getattr(owner, f"{prefix}_{kind}_hook")(lambda *_: None):
+        assert internals.is_watched(nn.ReLU(), layer)
+    assert not internals.is_watched(layer)
+
+
+def test_a_forward_set_on_an_instance_is_seen():
+    layer = nn.ReLU()
+    layer.forward = torch.tanh
+    assert internals.is_watched(layer)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_another_forward_runs_under_the_modules_hooks_and_leaves_it_alone(kind):
+    layer, seen, x = nn.Identity(), [], X.clone().requires_grad_()
+    getattr(layer, f"register_{kind}_hook")(lambda module, *_: seen.append(module))
+    internals.intercept_calls(layer, doubled)
+    y = internals.call_with_forward(layer, torch.neg, x)
+    y.sum().backward()
+    assert seen == [layer]
+    assert_close((y, layer(X)), (-X, 2 * X))
+
+
+def doubled(module, *args, **kwargs):
+    return 2 * internals.call_directly(module, *args, **kwargs)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_calls_are_intercepted_with_their_hooks_until_they_are_released():
+    layer = nn.Identity()
+    internals.intercept_calls(layer, doubled)
+    assert_close(torch.jit.script(layer)(X), X)
+    layer.register_forward_hook(lambda module, args, y: y + 1)
+    assert internals.is_intercepted(layer)
+    assert_close(layer(input=X), 4 * X)
+    internals.release_calls(layer)
+    assert not internals.is_intercepted(layer)
+    assert_close(layer(X), 2 * X)
+
+
+def replica(module):
+    """As ``DataParallel`` makes it. A module without tensors needs no GPU for that."""
+    return nn.parallel.replicate(module, [0])[0]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, replica, pickle.dumps])
+def test_a_duplicate_is_intercepted_and_runs_itself(duplicate):
+    layer = nn.Threshold(9, 1)
+    internals.intercept_calls(layer, doubled)
+    twin = duplicate(layer)
+    twin = pickle.loads(twin) if isinstance(twin, bytes) else twin
+    twin.value = 5
+    assert_close((layer(X), twin(X)), (2 * X, 10 * X))
+
+
+def test_a_replica_knows_its_original():
+    layer = type("Knowing", (internals.KnowsItsOriginal, nn.Module), {})()
+    twin = replica(layer)
+    assert twin._original is layer and layer._original is None
+    assert list(twin.children()) == []
