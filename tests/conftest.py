@@ -1,7 +1,9 @@
 import importlib
 
 import pytest
+import speechbrain
 import torch
+from speechbrain.inference.interfaces import Pretrained
 
 torch.set_num_threads(1)  # The suite runs in two processes.
 
@@ -31,6 +33,8 @@ def device(request, monkeypatch):
         pytest.skip("This torch cannot have a backend written in Python.")
     for kind in (torch.nn.LSTM, torch.nn.GRU):
         monkeypatch.setattr(kind, "forward", lambda *_, **__: pytest.skip("It has no fused RNN."))
+    for kind in (speechbrain.Brain, Pretrained):  # Each sets this for a CPU and for CUDA only.
+        monkeypatch.setattr(kind, "device_type", STAND_IN, raising=False)
     stand_in = importlib.import_module("tests.second_device")
     with stand_in.on():
         yield stand_in.DEVICE
