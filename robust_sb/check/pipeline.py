@@ -20,6 +20,7 @@ from robust_sb.check.min_length import (
     search_min_length,
 )
 from robust_sb.check.result import CheckError, ModelError
+from robust_sb.compat.torch_internals import children
 from robust_sb.core import diagnosis
 
 _FEATURE_KEYS = ("compute_features", "normalize", "mean_var_norm", "mean_var_norm_input")
@@ -98,7 +99,7 @@ class Pipeline:
         self.root = torch.nn.Module()
         for key in sorted(built, key=lambda key: len(hparams.needs([key]))):
             if isinstance(built[key], torch.nn.Module):
-                self.root._modules[key] = built[key].eval()
+                children(self.root)[key] = built[key].eval()
         fill_in_statistics(self.root.modules())
         rates = [getattr(module, "sample_rate", None) for module in self.root.modules()]
         self.sample_rate = stated_rate(hparams) or int(next(filter(None, rates), USUAL_RATE))

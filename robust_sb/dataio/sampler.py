@@ -9,6 +9,7 @@ import numpy as np
 from speechbrain.dataio import sampler as stock
 from torch.utils.data import Sampler
 
+from robust_sb.compat.upstream import check_names
 from robust_sb.corpus.declared import manifest_entries, read_lengths, unit_of
 from robust_sb.corpus.filtering import Filtering, FilterReport
 
@@ -106,6 +107,7 @@ class DynamicBatchSampler(Filtering, stock.DynamicBatchSampler):
         *,
         min_length: float = 0.0,
     ) -> None:
+        check_names(stock.DynamicBatchSampler)
         if batch_ordering not in ("random", "ascending", "descending"):
             raise ValueError(
                 "batch_ordering must be 'random', 'ascending' or 'descending', "

@@ -7,6 +7,7 @@ from speechbrain.decoders import scorer as stock
 from speechbrain.decoders.ctc import CTCPrefixScore
 from torch import Tensor
 
+from robust_sb.compat.upstream import check_names
 from robust_sb.core.lengths import frame_mask
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.registry import drop_in
@@ -20,6 +21,10 @@ class CTCScorer(Robust, stock.CTCScorer):
     ``length_aware=True``, each row gets its own ``ctc_window_size`` window, where stock takes one
     window around the attention peaks of the whole batch.
     """
+
+    def _configure(self, fallback: str, length_aware: bool) -> None:
+        check_names(CTCPrefixScore)
+        super()._configure(fallback, length_aware)
 
     def reset_mem(self, x: Tensor, enc_lens: Tensor) -> None:
         """Start on encoder states ``x``, of which each row has ``enc_lens`` frames."""

@@ -11,6 +11,7 @@ from typing import Any
 import speechbrain as sb
 from speechbrain.dataio.batch import PaddedBatch
 
+from robust_sb.compat.upstream import check_names
 from robust_sb.running.loaders import Relay, is_loader, samplers, second_pass, world_size
 from robust_sb.running.rows import bad_rows, select_rows
 
@@ -77,6 +78,11 @@ class SkipBadAudioMixin(sb.Brain):
             message = "%s: leaving out %r: %s. Repair its audio, or take it off the manifest."
             logger.error(message, stage.name.lower(), name, reason)
 
+    def fit(self, *args: Any, **kwargs: Any) -> None:
+        """As stock, without the bad utterances."""
+        check_names(sb.Brain, PaddedBatch)
+        super().fit(*args, **kwargs)
+
     def evaluate(
         self,
         test_set: Any,
@@ -86,6 +92,7 @@ class SkipBadAudioMixin(sb.Brain):
         test_loader_kwargs: dict[str, Any] | None = None,
     ) -> Any:
         """As stock, without the bad utterances."""
+        check_names(PaddedBatch)
         if not is_loader(test_set):
             options = {**(test_loader_kwargs or {}), "ckpt_prefix": None}
             test_set = self.make_dataloader(test_set, sb.Stage.TEST, **options)

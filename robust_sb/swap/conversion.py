@@ -49,6 +49,7 @@ class Robust:
             self._place(path, Notices(vars(self).pop("_said")))
 
     def _build(self, *args: Any, **kwargs: Any) -> None:
+        _check_upstream(type(self))
         super().__init__(*args, **kwargs)
 
     def _configure(self, fallback: str, length_aware: bool) -> None:
@@ -120,8 +121,7 @@ def apply_options(model: Any, options: dict[str, Any], defaults: dict[str, Any] 
     ``defaults``."""
     parts = list(walk(model))
     for kind in {type(part) for _, part in parts}:  # Before anything is changed.
-        for stock in filter(REGISTRY.__contains__, kind.__mro__):
-            check_class(stock, REGISTRY[stock])
+        _check_upstream(kind)
     notices = Notices()
     for path, part in parts:
         if type(part) in REGISTRY:
@@ -134,6 +134,11 @@ def apply_options(model: Any, options: dict[str, Any], defaults: dict[str, Any] 
             release_calls(part)
     if (defaults | options)["length_aware"]:
         _open_to_lengths(model, parts, notices)
+
+
+def _check_upstream(kind: type) -> None:
+    for stock in filter(REGISTRY.__contains__, kind.__mro__):
+        check_class(stock, REGISTRY[stock])
 
 
 def _open_to_lengths(model: Any, parts: list[tuple[str, Any]], notices: Notices) -> None:

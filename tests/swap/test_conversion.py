@@ -22,7 +22,6 @@ def test_every_robust_class_is_at_its_stock_path_with_the_package_swapped():
         assert robust.__module__ == stock.__module__.replace("speechbrain", "robust_sb")
         assert robust.__name__.startswith(stock.__name__)  # 1.0.0 has a ...GreedySearch.
         upstream.check_class(stock, robust)
-    assert set(upstream.RELIED_ON) <= {stock.__name__ for stock in REGISTRY}
 
 
 def test_convert_knows_every_speechbrain_layer_that_pads_by_reflection():
