@@ -168,7 +168,7 @@ def test_half_precision_works_wherever_stocks_does(name, dtype, how, device):
 
     stock, ours = case.pair(length_aware=True)
     try:
-        expected = run(stock, None)
+        expected = run(stock, lengths if "hypermixing" in name else None)  # Its mask is float32.
     except (RuntimeError, ValueError):
         pytest.skip("Stock does not run in this type.")
     found = run(ours, lengths)

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 
 from robust_sb.check.extremes import extreme_batches
 from robust_sb.check.min_length import fill_in_statistics
+from robust_sb.check.rehearsal import has_own, search_in_every_epoch, started
 from robust_sb.check.snapshot import preserved
 from robust_sb.compat.torch_internals import children
 from robust_sb.core import diagnosis
@@ -41,6 +42,7 @@ class Failure:
     module: str | None
     cause: str
     remedy: str
+    is_crash: bool = True  # Else the batch ran, to a loss or gradient that is not finite.
 
     def __str__(self) -> str:
         ids = ", ".join(map(repr, self.ids[:_SHOWN_IDS])) or "(the batch has no IDs)"
@@ -76,9 +78,11 @@ def preflight(
     """Run the shortest and the longest batch of each split, and leave no trace.
 
     Each goes through the recipe's ``on_stage_start``, ``compute_forward`` and
-    ``compute_objectives``, at its precision, with a backward pass for training. No optimiser steps
-    and no checkpoint is read or written. On the longest batches, a seq2seq search stops after
-    ``SEARCH_STEPS`` steps. Under DDP, call it on every rank.
+    ``compute_objectives``, at its precision, with a backward pass for training. If that fails and
+    the recipe has its own ``fit_batch`` or ``evaluate_batch``, that has the last word. Weights are
+    put back, and no checkpoint is read or written. Validation searches whatever the recipe's
+    ``valid_search_interval``, but stops after ``SEARCH_STEPS`` steps on the longest batches. Under
+    DDP, call it on every rank.
 
     Arguments
     ---------
@@ -110,6 +114,7 @@ def preflight(
     notes: list[str] = []
     with preserved(brain, splits, losses.report), _alone(), brain.no_sync():
         root, epoch = _recipe_modules(brain), _enter_first_epoch(brain)
+        search_in_every_epoch(brain)
         for stage, data, options in splits:
             if stage == Stage.TRAIN:
                 brain.on_stage_start(stage, epoch)
@@ -139,20 +144,44 @@ def _try_split(
         notes.append(f"{stage.name}: {note}")
     for name, ids, load in batches:
         try:
-            batch = load()
+            batch = _screened(brain, load(), stage)
         except Exception as error:
             remedy = "The batch could not be loaded. `robust-sb check` lists bad files and rows."
             yield Failure(stage.name, name, ids, None, diagnosis.describe(error), remedy), error
             continue
+        if batch is None:
+            continue
         try:
             with _brief_searches(root) if name == "longest" else nullcontext():
-                _step(brain, root, stage, batch)
+                _either_step(brain, root, stage, batch)
         except Exception as error:
             module = getattr(error, "module", None) or diagnosis.module_that_raised(error, root)
             cause = diagnosis.describe(error)
             # The traceback's frames hold this batch's activations, which the next one needs freed.
             traceback.clear_frames(error.__traceback__)
-            yield Failure(stage.name, name, ids, module, cause, _remedy(error, stage)), error
+            crash = not isinstance(error, diagnosis.NotFiniteError)
+            yield Failure(stage.name, name, ids, module, cause, _remedy(error, stage), crash), error
+
+
+def _screened(brain: Any, batch: Any, stage: Stage) -> Any:
+    """The batch as the Brain will get it, if it is one that leaves out bad audio."""
+    return brain.without_bad_audio(batch, stage) if hasattr(brain, "without_bad_audio") else batch
+
+
+def _either_step(brain: Brain, root: torch.nn.Module, stage: Stage, batch: Any) -> None:
+    """A recipe with its own step may give ``compute_forward`` other arguments or more state."""
+    training = stage == Stage.TRAIN
+    try:
+        return _step(brain, root, stage, batch)
+    except diagnosis.NotFiniteError:
+        raise
+    except Exception:
+        if not has_own(brain, "fit_batch" if training else "evaluate_batch"):
+            raise
+    with started(brain), torch.set_grad_enabled(training):
+        loss = brain.fit_batch(batch) if training else brain.evaluate_batch(batch, stage=stage)
+    if not diagnosis.is_finite(loss):
+        raise diagnosis.NotFiniteError("The loss is NaN or infinite.")
 
 
 def _step(brain: Brain, root: torch.nn.Module, stage: Stage, batch: Any) -> None:

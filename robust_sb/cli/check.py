@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import importlib.util
 import io
 import os
 import sys
@@ -16,6 +15,7 @@ from robust_sb.check.hparams import Hparams
 from robust_sb.check.pipeline import USUAL_KEYS
 from robust_sb.check.result import CheckError, Result
 from robust_sb.check.run import run_check
+from robust_sb.cli.options import plot_file
 from robust_sb.core.diagnosis import describe, printable
 from robust_sb.corpus.errors import ManifestError, MissingReplacementError, shorten
 from robust_sb.corpus.segments import UNITS
@@ -121,10 +121,7 @@ def _check(args: argparse.Namespace, overrides: list[str]) -> Result:
         if not os.path.exists(path):
             raise CheckError(f"There is no manifest at {path}.")
     if args.plot:
-        if args.plot.suffix.lower() != ".png" or not args.plot.parent.is_dir():
-            raise CheckError(f"--plot takes a .png file in a folder that exists, not {args.plot}.")
-        if importlib.util.find_spec("matplotlib") is None:
-            raise CheckError("--plot needs matplotlib: pip install 'robust-sb[plot]'.")
+        plot_file(args.plot, CheckError)
     keys = None if args.pipeline is None else args.pipeline.replace(",", " ").split()
     _, _, override_yaml = speechbrain.parse_arguments([args.hparams, *overrides])
     result = run_check(

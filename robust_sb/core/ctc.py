@@ -1,14 +1,25 @@
 """When a CTC alignment exists."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
+
+import torch
+from torch import Tensor
+
+from robust_sb.core.lengths import frame_mask
+
+
+def frames_needed_by_row(tokens: Tensor, counts: Tensor) -> Tensor:
+    """The fewest frames that CTC can align with each row: one a token, and a blank between repeats."""
+    repeats = (tokens[:, 1:] == tokens[:, :-1]) & frame_mask(counts, tokens.size(1))[:, 1:]
+    return counts + repeats.sum(1)
 
 
 def frames_needed(tokens: Sequence[Any]) -> int:
-    """The fewest frames that CTC can align with ``tokens``: one each, and a blank between repeats.
+    """The same for one sequence of any tokens.
 
     >>> frames_needed("hello")
     6
     """
-    return len(tokens) + sum(bool(a == b) for a, b in pairwise(tokens))
+    row = torch.tensor([[hash(token) for token in tokens]], dtype=torch.long, device="cpu")
+    return int(frames_needed_by_row(row, torch.tensor([len(tokens)], device="cpu")))

@@ -1,4 +1,4 @@
-"""Collation that accepts empty tensors."""
+"""Collation that accepts empty tensors, and can put the lengths on them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,8 @@ import torch
 from speechbrain.dataio import batch as stock
 from speechbrain.utils import data_utils
 from torch import Tensor
+
+from robust_sb.swap.batches import carrying_lengths
 
 
 def batch_pad_right(
@@ -38,7 +40,8 @@ def batch_pad_right(
 class PaddedBatch(stock.PaddedBatch):
     """SpeechBrain's ``PaddedBatch``, in which an empty tensor has a relative length of 0.
 
-    Pass it to a data loader as ``collate_fn``.
+    Pass it to a data loader as ``collate_fn``. With ``length_aware=True``, padded sequences of
+    floats carry their lengths, so that length-aware modules need no lengths argument.
 
     Example
     -------
@@ -47,6 +50,8 @@ class PaddedBatch(stock.PaddedBatch):
     (torch.Size([2, 0]), tensor([0., 0.]))
     """
 
+    length_aware = False
+
     def __init__(
         self,
         examples: list[dict[str, Any]],
@@ -54,6 +59,13 @@ class PaddedBatch(stock.PaddedBatch):
         device_prep_keys: list[str] | None = None,
         padding_func: Callable[..., tuple[Tensor, Tensor]] = batch_pad_right,
         *args: Any,
+        length_aware: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(examples, padded_keys, device_prep_keys, padding_func, *args, **kwargs)
+        self.__setstate__({"length_aware": length_aware})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self.length_aware:  # A tensor that comes from a loader's worker has lost its lengths.
+            carrying_lengths(self)

@@ -124,9 +124,6 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
 
 
 class _DecoderAttention(Robust):
-    if TYPE_CHECKING:
-        _stock_forward: Any
-
     def forward(
         self, enc_states: Tensor, enc_len: Tensor, dec_states: Tensor
     ) -> tuple[Tensor, Tensor]:

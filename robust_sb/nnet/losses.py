@@ -11,7 +11,10 @@ import torch
 from speechbrain.nnet import losses as stock
 from torch import Tensor
 
-from robust_sb.core.lengths import check_lengths, frame_mask, is_capturing, to_num_frames
+from robust_sb.core.ctc import frames_needed_by_row
+from robust_sb.core.lengths import as_tensor, check_lengths, frame_mask, is_capturing, to_num_frames
+from robust_sb.swap.carrier import plain
+from robust_sb.swap.registry import FUNCTIONS
 
 logger = logging.getLogger(__name__)
 
@@ -62,8 +65,7 @@ def ctc_min_frames(targets: Tensor, target_lens: Tensor) -> Tensor:
     """
     batch_size, width = targets.shape
     num_tokens = to_num_frames(target_lens, width, batch_size).to(targets.device)
-    repeats = (targets[:, 1:] == targets[:, :-1]) & frame_mask(num_tokens, width)[:, 1:]
-    return num_tokens + repeats.sum(1)
+    return frames_needed_by_row(targets, num_tokens)
 
 
 def ctc_infeasible(
@@ -99,12 +101,16 @@ def ctc_loss(
     >>> ctc_loss(log_probs, torch.zeros(1, 0).long(), lens, 0 * lens, 0, reduction="batch")
     tensor([2.0794])
     """
+    log_probs, input_lens, target_lens = (
+        plain(log_probs),
+        *map(as_tensor, (input_lens, target_lens)),
+    )
     batch_size, time, _ = log_probs.shape
     num_frames = to_num_frames(input_lens, time, batch_size).to(log_probs.device)
     num_tokens = to_num_frames(target_lens, targets.size(1), batch_size).to(log_probs.device)
     nan = log_probs.detach().sum(-1).isnan()
     valid = frame_mask(num_frames, time)
-    _count_infeasible(num_frames, ctc_min_frames(targets, target_lens))
+    _count_infeasible(num_frames, frames_needed_by_row(targets, num_tokens.to(targets.device)))
     _count_empty("ctc_loss", num_tokens == 0)
     _count_nan_in_padding("ctc_loss", nan & ~valid)
 
@@ -142,6 +148,7 @@ def nll_loss(
     >>> nll_loss(log_probs, targets, torch.tensor([1.0, 0.0]), reduction="batch")
     tensor([0.6931, 0.0000])
     """
+    log_probabilities, length = plain(log_probabilities), as_tensor(length)
     class_dim = -1 if log_probabilities.dim() == 3 else 1
     if class_dim == -1:
         log_probabilities, targets = stock.truncate(log_probabilities, targets, allowed_len_diff)
@@ -165,7 +172,8 @@ def nll_loss(
         )
         log_probabilities = torch.where(valid.unsqueeze(class_dim), log_probabilities, 0.0)
         # An empty row now holds zeros, so any divisor will do where stock would divide by 0.
-        length = torch.where(empty if reduction == "batch" else empty.all(), 1.0, length)
+        if is_capturing() or empty.any():
+            length = torch.where(empty if reduction == "batch" else empty.all(), 1.0, length)
     return stock.nll_loss(
         log_probabilities, targets, length, label_smoothing, allowed_len_diff, weight, reduction
     )
@@ -191,8 +199,8 @@ def kldiv_loss(
     if label_smoothing <= 0:
         return nll_loss(log_probabilities, targets, length, reduction=reduction)
 
-    if length is None:
-        length = torch.ones(len(targets))
+    log_probabilities = plain(log_probabilities)
+    length = torch.ones(len(targets)) if length is None else as_tensor(length)
     check_lengths(length, len(targets))
     length = length.to(targets.device)
     empty = (length == 0) | (targets.numel() == 0)
@@ -209,6 +217,9 @@ def kldiv_loss(
         reduction,
     )
     return torch.where(empty, 0.0, loss) if reduction == "batch" else loss
+
+
+FUNCTIONS.update({getattr(stock, loss.__name__): loss for loss in (ctc_loss, nll_loss, kldiv_loss)})
 
 
 def _count_infeasible(num_frames: Tensor, needed: Tensor) -> None:

@@ -8,6 +8,8 @@ from speechbrain.dataio.batch import PaddedBatch, PaddedData
 from torch import Tensor
 
 from robust_sb.corpus.audio import bad_samples
+from robust_sb.swap.batches import carrying_lengths
+from robust_sb.swap.carrier import plain
 
 
 def bad_rows(batch: PaddedBatch, keys: Collection[str] | None = None) -> dict[int, str]:
@@ -42,11 +44,11 @@ def select_rows(batch: PaddedBatch, rows: Sequence[int]) -> PaddedBatch:
     for key, field in _fields(batch).items():
         setattr(selected, key, _select(field, list(rows)))
     selected._PaddedBatch__length = len(rows)
-    return selected
+    return carrying_lengths(selected) if getattr(batch, "length_aware", False) else selected
 
 
 def _fields(batch: PaddedBatch) -> dict[str, Any]:
-    return {key: batch[key] for key in batch._PaddedBatch__keys}
+    return {key: plain(batch[key]) for key in batch._PaddedBatch__keys}
 
 
 def _counts(field: PaddedData) -> Tensor:

@@ -64,7 +64,7 @@ def mark(x: Tensor, cargo: Cargo | None) -> Tensor:
     if cargo is None or x.layout != torch.strided:
         return x
     carrier: Any = x.view_as(x)
-    carrier.__class__ = _carrier_of(type(carrier))
+    carrier.__class__ = _carrier_of(carrier.__class__)
     carrier.tensor, carrier.cargo = x, cargo
     return carrier
 

@@ -6,14 +6,16 @@ from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import torch
+from speechbrain import Brain
 
 from robust_sb.compat.torch_internals import intercept_calls, release_calls
 from robust_sb.compat.upstream import check_class
 from robust_sb.swap import routes
+from robust_sb.swap.brain import PreparesBatches, mix_in
 from robust_sb.swap.entry import intercepted
 from robust_sb.swap.notices import Notices, Site
-from robust_sb.swap.plan import ConversionReport, plan_conversion, steps_of, walk
-from robust_sb.swap.registry import DEFAULTS, REGISTRY, drop_in
+from robust_sb.swap.plan import ConversionReport, hparams_of, plan_conversion, steps_of, walk
+from robust_sb.swap.registry import DEFAULTS, REGISTRY, drop_in, robust_function
 
 __all__ = ["REGISTRY", "ConversionReport", "Robust", "convert", "drop_in", "plan_conversion"]
 
@@ -77,8 +79,10 @@ def convert(model: T, fallback: str = "zeros", length_aware: bool = False) -> T:
 
     Arguments
     ---------
-    model : module, ``Pretrained`` interface, or a dict or list of them
-        Layers that are robust already take the new settings too.
+    model : module, ``Pretrained`` interface, ``Brain``, or a dict or list of them
+        Layers that are robust already take the new settings too. Of a Brain, the modules and the
+        features, searchers and losses in its ``hparams`` are converted. With ``length_aware``, its
+        batches then carry their lengths.
     fallback : str
         ``"zeros"`` or ``"replicate"``: the padding for input too short to reflect.
     length_aware : bool
@@ -92,9 +96,9 @@ def convert(model: T, fallback: str = "zeros", length_aware: bool = False) -> T:
     """
     options = {"fallback": fallback, "length_aware": length_aware}
     check_options(options)
-    if not isinstance(model, (torch.nn.Module, Mapping, list, tuple, Robust, *REGISTRY)):
+    if not isinstance(model, (torch.nn.Module, Brain, Mapping, list, tuple, Robust, *REGISTRY)):
         raise TypeError(
-            f"convert needs a built module, or a dict or list of them, but got {model!r}. "
+            f"convert needs a built module or Brain, or a dict or list of them, but got {model!r}. "
             "In YAML, build it with !new: and pass it with !ref."
         )
     report = plan_conversion(model)
@@ -132,8 +136,29 @@ def apply_options(model: Any, options: dict[str, Any], defaults: dict[str, Any] 
             part._place(path, notices)
         if isinstance(part, torch.nn.Module) and options.get("length_aware") is False:
             release_calls(part)
+        if isinstance(part, Brain):
+            _convert_brain(part, options)
     if (defaults | options)["length_aware"]:
         _open_to_lengths(model, parts, notices)
+
+
+def revert(model: Any) -> None:
+    """Give each object of a robust class its stock class, to see what stock makes of its weights."""
+    apply_options(model, {"length_aware": False})
+    stock_classes = {robust: stock for stock, robust in REGISTRY.items()}
+    for _, part in list(walk(model)):
+        if type(part) in stock_classes:
+            part.__class__ = stock_classes[type(part)]
+
+
+def _convert_brain(brain: Any, options: dict[str, Any]) -> None:
+    hparams = hparams_of(brain)
+    hparams.update({key: robust_function(value) for key, value in hparams.items()})
+    if options.get("length_aware"):
+        mix_in(brain, PreparesBatches)
+        brain._convert_again = partial(apply_options, brain, options)
+    if isinstance(brain, PreparesBatches) and "length_aware" in options:
+        brain._carries_lengths = options["length_aware"]
 
 
 def _check_upstream(kind: type) -> None:

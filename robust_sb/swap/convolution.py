@@ -29,7 +29,7 @@ class Convolution(Layer):
         if torch.jit.is_scripting():
             counts = self._scripted_counts(x, lengths, num_frames)
             if counts is None and self._stock_can_pad(x):
-                return self._stock_forward(x)
+                return self._run_stock(x)
             self._require_frames(x)
             x = pad(x, self._time_dim, self._geometry(), self.fallback, counts)
             return self._convolve(self._pad_other_axes(x))
@@ -62,11 +62,16 @@ class Convolution(Layer):
     def _convolve(self, padded: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             padding, self.padding = self.padding, "valid"
-            y = self._stock_forward(padded)
+            y = self._run_stock(padded)
             self.padding = padding
             return y
         else:
             return self._stock.forward(Proxy(self, padding="valid"), padded)
+
+    def _run_stock(self, x: Tensor) -> Tensor:
+        y = self._stock_forward(x)
+        assert y is not None  # TorchScript finds a path through stock's QConv2d with no result.
+        return y
 
     def _stock_can_pad(self, x: Tensor) -> bool:
         return self._stock_can_pad_axis(x.size(self._time_dim), self._geometry())

@@ -190,7 +190,7 @@ def _passes_frames(wrapper: Any, frames: Frames) -> bool:
 def _follow_wrapper(wrapper: Any, frames: Frames, args: Any, kwargs: Any) -> Followed:
     inner, call = unwrap(wrapper), wrapper
     if isinstance(wrapper, DataParallel) and len(wrapper.device_ids) > 1:
-        replicas = Proxy(wrapper, parallel_apply=partial(_follow_replicas, wrapper, frames))
+        replicas: Any = Proxy(wrapper, parallel_apply=partial(_follow_replicas, wrapper, frames))
         call = partial(type(wrapper).forward, replicas)
     # A graph takes a tensor. It would be compiled anew for each object that holds other counts.
     counts = frames.on(args[0].device) if is_compiled(wrapper) else frames

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from speechbrain import Brain
 from speechbrain.inference.interfaces import Pretrained
 
 from robust_sb.compat.torch_internals import wrapped_by
 from robust_sb.swap import catalogue, routes
-from robust_sb.swap.registry import REGISTRY, robust_class
+from robust_sb.swap.registry import REGISTRY, robust_class, robust_function
 
 REFLECTION_PADS = (torch.nn.ReflectionPad1d, torch.nn.ReflectionPad2d, torch.nn.ReflectionPad3d)
 
@@ -25,7 +26,7 @@ class ConversionReport:
     Attributes
     ----------
     changed : dict
-        The class name of each module that gets a class of ours.
+        The class name of each module that gets a class of ours, and a Brain's losses by key.
     unrecognised : dict
         The same for those that may fail on short input and are left alone: subclasses of a class
         that we replace, compiled TorchScript, and other layers that pad by reflection.
@@ -76,6 +77,8 @@ def plan_conversion(model: Any) -> ConversionReport:
         name = type(part).__name__
         if type(part) in REGISTRY:
             report.changed[path or name] = name
+        elif isinstance(model, Brain) and "." not in path and robust_function(part) is not part:
+            report.changed[path] = getattr(part, "func", part).__name__
         elif not hasattr(part, "_configure") and _is_at_risk(part):
             report.unrecognised[path or name] = name
         way = inherited.get(path.rpartition(".")[0], BATCHED)
@@ -133,12 +136,17 @@ def steps_of(model: Any) -> dict[int, Step]:
     return steps
 
 
+def hparams_of(brain: Brain) -> dict[str, Any]:
+    """The table behind ``brain.hparams``, which a Brain need not have."""
+    return vars(brain.hparams) if hasattr(brain, "hparams") else {}
+
+
 def _is_holder(part: Any) -> bool:
     if isinstance(part, torch.jit.ScriptModule):
         return False
     if isinstance(part, torch.nn.Module):
         return type(part).forward is torch.nn.Module.forward or isinstance(part, Pretrained)
-    return isinstance(part, Mapping | list | tuple)
+    return isinstance(part, Brain | Mapping | list | tuple)
 
 
 def _held_by(part: Any) -> list[tuple[Any, Any]]:
@@ -147,6 +155,8 @@ def _held_by(part: Any) -> list[tuple[Any, Any]]:
         return held
     if isinstance(part, torch.nn.Module):
         held += part.named_children()
+    elif isinstance(part, Brain):
+        held += [*part.modules.items(), *hparams_of(part).items()]
     elif isinstance(part, Mapping):
         held += part.items()
     elif isinstance(part, list | tuple):

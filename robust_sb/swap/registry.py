@@ -1,11 +1,14 @@
-"""The one table from stock class to robust class."""
+"""The tables from stock's classes and functions to ours."""
 
 import inspect
+from collections.abc import Callable
+from functools import partial
 from types import FunctionType
 from typing import Any, TypeVar
 
 DEFAULTS: dict[str, Any] = {"fallback": "zeros", "length_aware": False}
 REGISTRY: dict[type, type] = {}
+FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 T = TypeVar("T")
 
@@ -40,6 +43,20 @@ def drop_in(cls: type[T]) -> type[T]:
 def robust_class(part: object) -> Any:
     """The class that ``part`` has, or will have once it is converted."""
     return REGISTRY.get(type(part), type(part))
+
+
+def robust_function(value: Any) -> Any:
+    """Ours for a stock function, also inside partials, as YAML makes them. Else ``value`` itself."""
+    if isinstance(value, FunctionType):
+        return FUNCTIONS.get(value, value)
+    if type(value) is not partial:
+        return value
+    function = robust_function(value.func)
+    keywords = {name: robust_function(item) for name, item in value.keywords.items()}
+    is_same = all(keywords[name] is item for name, item in value.keywords.items())
+    return (
+        value if is_same and function is value.func else partial(function, *value.args, **keywords)
+    )
 
 
 def _renamed(function: Any, name: str) -> Any:

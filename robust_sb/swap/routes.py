@@ -6,6 +6,7 @@ from typing import Any
 
 from speechbrain.nnet import activations, attention, containers, dropout, embedding, linear
 from speechbrain.nnet import normalization as norms
+from speechbrain.nnet.transducer.transducer_joint import Transducer_joint
 from speechbrain.processing import features
 from torch import nn
 
@@ -43,7 +44,7 @@ _RULES = {
     "batch norm": (BatchNorm, nn.SyncBatchNorm),
     "its children": (
         *(linear.Linear, norms.LayerNorm, norms.BatchNorm1d, norms.BatchNorm2d),
-        attention.PositionalwiseFeedForward,
+        *(attention.PositionalwiseFeedForward, Transducer_joint),
     ),
     CHAIN: (nn.Sequential, containers.Sequential, containers.ModuleList),
 }

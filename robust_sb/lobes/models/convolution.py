@@ -67,7 +67,8 @@ class ConvolutionalSpatialGatingUnit(Composite, stock.ConvolutionalSpatialGating
         geometry, inner = conv._geometry(), conv.conv
         conv._check(x, frames, geometry)
         weights = norm.weight, norm.bias, inner.weight, inner.bias
-        y = gate(x, weights, norm.eps, geometry, conv.fallback, frames and frames.counts)
+        counts = None if frames is None else frames.counts
+        y = gate(x, weights, norm.eps, geometry, conv.fallback, counts)
         if not dropout.training or dropout.p == 0:
             return y
         # Dropout draws in memory order. Drawing in stock's layout gives stock's mask for a seed.

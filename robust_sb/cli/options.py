@@ -1,0 +1,73 @@
+"""What several subcommands ask of their arguments."""
+
+import argparse
+import importlib.util
+import math
+import sys
+from collections.abc import Collection
+from pathlib import Path
+
+from robust_sb.core.diagnosis import printable
+from robust_sb.running.script import RecipeError
+
+
+def add_recipe(parser: argparse.ArgumentParser) -> None:
+    """Add the script, and all that follows it as the script's own arguments."""
+    parser.add_argument("script", type=Path, metavar="train.py", help="the recipe's script")
+    parser.add_argument(
+        "arguments",
+        nargs=argparse.REMAINDER,
+        metavar="...",
+        help="its hparams.yaml and its own arguments",
+    )
+
+
+def check_recipe(args: argparse.Namespace, unclaimed: list[str], ours: Collection[str]) -> None:
+    """Raise ``RecipeError`` unless there is a script, with ``ours`` and no others before it."""
+    usage = f"robust-sb {args.command} [{' | '.join(ours)}] train.py hparams.yaml [--key value]"
+    if unclaimed:
+        raise RecipeError(f"{unclaimed[0]} is not our option, so it belongs at the end: {usage}")
+    if args.script.suffix in (".yaml", ".yml"):
+        raise RecipeError(f"The recipe's script comes before {args.script}: {usage}")
+    if not args.script.is_file():
+        raise RecipeError(f"There is no script at {args.script}.")
+    first = next(iter(args.arguments), "")
+    if first.endswith((".yaml", ".yml")) and first[0] != "-" and not Path(first).is_file():
+        raise RecipeError(f"There is no YAML file at {first}.")
+    for word in args.arguments:
+        # A word like --silence may also be a key of the YAML.
+        if (flag := word.partition("=")[0]) in ours and not _is_key(flag[2:], first):
+            raise RecipeError(f"{flag} is our option, so it belongs before the script: {usage}")
+
+
+def _is_key(name: str, yaml: str) -> bool:
+    return Path(yaml).is_file() and f"\n{name}:".encode() in b"\n" + Path(yaml).read_bytes()
+
+
+def plot_file(path: Path, error: type[Exception]) -> None:
+    """Raise ``error`` unless a plot can be saved at ``path``."""
+    if path.suffix.lower() != ".png" or not path.parent.is_dir():
+        raise error(f"--plot takes a .png file in a folder that exists, not {path}.")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise error("--plot needs matplotlib: pip install 'robust-sb[plot]'.")
+
+
+def seconds(text: str) -> float:
+    """An argument that is a duration."""
+    if not (math.isfinite(value := float(text)) and 0 < value <= 60):
+        raise argparse.ArgumentTypeError(f"takes seconds, above 0 and up to 60, not {text}")
+    return value
+
+
+def count(text: str) -> int:
+    """An argument that is a whole number from 1 up."""
+    if (value := int(text)) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
+    return value
+
+
+def fail(error: Exception, status: int = 2) -> int:
+    """Print ``error`` without a traceback, and return ``status``."""
+    lines = map(printable, f"robust-sb: error: {error}".split("\n"))
+    print(*lines, sep="\n", file=sys.stderr)
+    return status

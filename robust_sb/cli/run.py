@@ -1,0 +1,54 @@
+"""``robust-sb run``: its options and its exit status."""
+
+import argparse
+from pathlib import Path
+
+from robust_sb.check.preflight import PreflightError
+from robust_sb.cli import options
+from robust_sb.running.launch import launch
+from robust_sb.running.policy import Policy
+from robust_sb.running.script import RecipeError
+from robust_sb.swap.conversion import FALLBACKS
+
+OURS = ("--length-aware", "--fallback", "--silence", "--dry-run", "--no-preflight")
+
+
+def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    """Add the subcommand."""
+    run = subparsers.add_parser(
+        "run",
+        allow_abbrev=False,
+        help="run a SpeechBrain recipe with robust modules, and no file edited",
+        description="Run a recipe's script as Python would. Each Brain that it builds is "
+        "converted, tries its worst batches before epoch 1, and saves before each validation.",
+        epilog="For several processes: torchrun --nproc_per_node 2 -m robust_sb run ... "
+        "Exit status: the recipe's; 1 if preflight fails; 2 for bad arguments or no Brain.",
+    )
+    add = run.add_argument
+    add("--length-aware", action="store_true", help="give each utterance the result it gets alone")
+    add("--fallback", choices=FALLBACKS, help="padding for input too short to reflect (zeros)")
+    add(
+        "--silence",
+        type=options.seconds,
+        metavar="SECONDS",
+        help="extend shorter waveforms to this duration",
+    )
+    either = run.add_mutually_exclusive_group().add_argument
+    either("--dry-run", action="store_true", help="stop after preflight")
+    either("--no-preflight", action="store_true", help="start training without it")
+    options.add_recipe(run)
+    run.set_defaults(handler=handle)
+
+
+def handle(args: argparse.Namespace, unclaimed: list[str]) -> int:
+    """Returns 0 if the script comes to its end. Its own errors and exits pass through."""
+    policy = Policy(args.fallback, args.length_aware or None, args.silence)
+    try:
+        options.check_recipe(args, unclaimed, OURS)
+        launch(Path(args.script), args.arguments, policy, args.dry_run, not args.no_preflight)
+    except RecipeError as error:
+        return options.fail(error)
+    except PreflightError as error:
+        advice = "" if args.dry_run else "\n\nTo train all the same, add --no-preflight."
+        return options.fail(RuntimeError(f"{error}{advice}"), 1)
+    return 0

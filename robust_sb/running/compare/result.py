@@ -1,0 +1,88 @@
+"""What the trials found, and which policy that speaks for."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from robust_sb.running.compare.metrics import Metric, Score
+from robust_sb.running.policy import Policy
+
+RESAMPLES = 2000
+
+
+@dataclass
+class Trial:
+    """One policy in one batching: the utterances that ran, and the number that did not."""
+
+    policy: str
+    batching: str
+    scores: dict[str, Score] = field(default_factory=dict)
+    crashed: int = 0
+    cause: str | None = None
+
+
+class Lead(NamedTuple):
+    """By how much the best policy is better than ``rival``, with a 95% interval."""
+
+    rival: str
+    size: float
+    low: float
+    high: float
+
+
+@dataclass
+class Comparison:
+    """Every trial of one checkpoint. ``policies`` has None for stock."""
+
+    metric: Metric
+    trials: list[Trial]
+    policies: dict[str, Policy | None]
+    utterances: int
+    batch_size: int
+    checkpoint: str
+
+    def score(self, trial: Trial) -> float | None:
+        """The metric over the utterances that ran, or None if it has no finite value."""
+        score = self.metric.total(list(trial.scores.values()))
+        return score if score is not None and math.isfinite(score) else None
+
+    def changed(self, trial: Trial) -> int:
+        """How many utterances ran both here and alone under the same policy, and differ."""
+        alone = self._alone(trial.policy).scores
+        return sum(alone[n].differs_from(s) for n, s in trial.scores.items() if n in alone)
+
+    def ranking(self) -> list[str]:
+        """The length-aware policies, best first. A crash ranks last, and a tie goes to the simpler."""
+
+        def cost(name: str) -> tuple[int, float]:
+            score = self.score(self._alone(name))
+            crashed = sum(trial.crashed for trial in self.trials if trial.policy == name)
+            return crashed, math.inf if score is None else round(score * self._sign, 6)
+
+        return sorted((name for name, p in self.policies.items() if p and p.length_aware), key=cost)
+
+    def lead(self) -> Lead | None:
+        """The first policy's lead over the second, by a paired bootstrap over the utterances."""
+        best, *rivals = self.ranking()
+        if not rivals:
+            return None
+        ours, theirs = self._alone(best).scores, self._alone(rivals[0]).scores
+        both = [name for name in ours if name in theirs]
+        gains = np.array([self._sign * (theirs[n].amount - ours[n].amount) for n in both])
+        weights = np.array([ours[name].weight for name in both])
+        if not (weights.any() and np.isfinite(gains).all()):
+            return None
+        gains, random = gains * (100 if self.metric.is_percent else 1), np.random.default_rng(0)
+        draws = (random.integers(len(both), size=len(both)) for _ in range(RESAMPLES))
+        leads = [gains[draw].sum() / max(weights[draw].sum(), 1) for draw in draws]
+        low, high = np.percentile(leads, [2.5, 97.5])
+        return Lead(rivals[0], gains.sum() / weights.sum(), low, high)
+
+    @property
+    def _sign(self) -> int:
+        return -1 if self.metric.higher_is_better else 1
+
+    def _alone(self, policy: str) -> Trial:
+        return next(t for t in self.trials if (t.policy, t.batching) == (policy, "alone"))

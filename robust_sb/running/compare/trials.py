@@ -1,0 +1,140 @@
+"""Decode the utterances under each policy and batching, with the recipe's own code."""
+
+import math
+from typing import Any
+
+import torch
+from speechbrain import Stage
+from tqdm import tqdm
+
+from robust_sb.core.diagnosis import describe, first_true, is_out_of_memory, tensors_in
+from robust_sb.corpus.errors import shorten
+from robust_sb.running.compare.metrics import Metric, Score, choose_metric, fingerprint
+from robust_sb.running.compare.result import Comparison, Trial
+from robust_sb.running.compare.utterances import Utterances
+from robust_sb.running.policy import Policy, sample_rate
+from robust_sb.running.script import RecipeError
+from robust_sb.swap.conversion import revert
+from robust_sb.swap.plan import hparams_of
+
+LONGEST_SILENCE = 10  # Seconds.
+
+POLICIES = {
+    "zeros": Policy("zeros", False),
+    "replicate": Policy("replicate", False),
+    "length_aware": Policy("zeros", True),
+}
+
+
+def run_trials(
+    brain: Any, utterances: Utterances, keys: dict[str, str], silence: float | None
+) -> Comparison:
+    """``keys`` hint at the recipe's metric. ``silence`` defaults to the stock model's minimum."""
+    decoder, batchings = Decoder(brain, utterances), utterances.batchings()
+    revert(brain)
+    policies: dict[str, Policy | None] = {"stock": None, **POLICIES}
+    if utterances.has_waveforms():
+        silence = silence or decoder.min_samples() / sample_rate(brain)
+        policies["silence"] = Policy("zeros", True, silence)
+    POLICIES["zeros"].apply(brain)
+    decoder.find_metric(keys)
+    revert(brain)
+
+    trials = []
+    total = len(policies) * len(batchings) * len(utterances.examples)
+    with tqdm(total=total, unit="utt", leave=False, dynamic_ncols=True) as progress:
+        for name, policy in policies.items():
+            if policy is not None:
+                policy.apply(brain)
+            for batching, batches in batchings.items():
+                progress.set_description(f"{name}, {batching}")
+                trials.append(decoder.decode(Trial(name, batching), batches, progress))
+    count, size = len(utterances.examples), utterances.batch_size
+    return Comparison(decoder.metric, trials, policies, count, size, brain.loaded_checkpoint)
+
+
+class Decoder:
+    """Runs ``evaluate_batch`` as validation does, but never ``on_stage_end``, which saves."""
+
+    def __init__(self, brain: Any, utterances: Utterances) -> None:
+        self.brain, self.utterances = brain, utterances
+        self.metric = Metric()
+        self._shapes: dict[int, torch.Size] = {}
+        self._output: Any = None
+        brain.compute_forward = self._watched_forward
+
+    def min_samples(self) -> int:
+        """The shortest waveform that the recipe runs as it is now, or 1 if it runs none."""
+
+        def runs(samples: int) -> bool:
+            try:
+                self._start()
+                return not math.isnan(self._evaluate(self.utterances.clip(samples)))
+            except Exception:
+                return False
+
+        rate = int(sample_rate(self.brain))
+        enough = next(filter(runs, (rate, 3 * rate, LONGEST_SILENCE * rate)), None)
+        return 1 if enough is None else first_true(runs, enough)
+
+    def find_metric(self, keys: dict[str, str]) -> None:
+        """See which metrics a batch fills. The longest utterance is the least likely to crash."""
+        self._start()
+        sizes = self.utterances.sizes
+        try:
+            self._evaluate(self.utterances.batch([sizes.index(max(sizes))]))
+        except Exception as error:
+            raise RecipeError(
+                f"The recipe's validation fails on its longest utterance. {describe(error)}"
+            ) from error
+        self.metric = choose_metric(self.brain, keys)
+
+    def decode(self, trial: Trial, batches: list[list[int]], progress: tqdm) -> Trial:
+        """Fill in ``trial``. A batch that raises costs only its own utterances."""
+        self._start()
+        for indices in batches:
+            try:
+                loss = self._evaluate(self.utterances.batch(indices))
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise RecipeError(f"{describe(error)} Lower --batch-size.") from error
+                trial.crashed += len(indices)
+                trial.cause = trial.cause or shorten(describe(error))
+                self._start()
+            else:
+                trial.scores |= self._scores(indices, loss)
+            progress.update(len(indices))
+        return trial
+
+    def _scores(self, indices: list[int], loss: float) -> dict[str, Score]:
+        if self.metric.attribute is not None:
+            return self.metric.take_scores(self.brain)
+        rows = next((y for y in tensors_in(self._output) if y.shape[:1] == (len(indices),)), None)
+        scores = {}
+        for row, index in enumerate(indices):
+            output = None
+            if rows is not None:
+                if len(indices) == 1:
+                    self._shapes[index] = rows.shape[1:]
+                output = fingerprint(rows[row], self._shapes.get(index, rows.shape[1:]))
+            scores[str(index)] = Score(loss, 1, output)
+        return scores
+
+    def _start(self) -> None:
+        counter = hparams_of(self.brain).get("epoch_counter")
+        torch.manual_seed(0)
+        self.brain.on_stage_start(Stage.VALID, getattr(counter, "current", 1))
+        self.brain.modules.eval()
+        self.brain.step = 0
+        if self.metric.attribute is not None:  # One that lives in the hparams is not made anew.
+            self.metric.take_scores(self.brain)
+
+    @torch.no_grad()
+    def _evaluate(self, batch: Any) -> float:
+        self.brain.step += 1
+        loss = self.brain.evaluate_batch(batch, stage=Stage.VALID)
+        return float(next(tensors_in(loss), torch.tensor(math.nan)).float().mean())
+
+    def _watched_forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._output = type(self.brain).compute_forward(self.brain, *args, **kwargs)
+        return self._output

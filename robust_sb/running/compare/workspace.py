@@ -1,0 +1,144 @@
+"""Run a recipe up to its ``fit`` on a copy of its output folder, and load its checkpoint."""
+
+import ast
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+from unittest.mock import patch
+
+import speechbrain as sb
+from speechbrain.utils.checkpoints import CKPT_PREFIX
+
+from robust_sb.check.hparams import Hparams
+from robust_sb.check.rehearsal import search_in_every_epoch, started
+from robust_sb.check.result import CheckError
+from robust_sb.running.loaders import innermost, is_loader
+from robust_sb.running.script import RecipeError, Stop, run_script
+
+T = TypeVar("T")
+
+FOLDER = "output_folder"
+
+
+def with_trained_brain(
+    script: Path, arguments: Sequence[str], work: Callable[[Any, Any, dict[str, str]], T]
+) -> T:
+    """Return ``work(brain, validation loader, keys)``, for the Brain that the script would fit.
+
+    ``keys`` are the ``min_key`` or ``max_key`` by which the recipe picks a checkpoint for its test.
+    The script never gets past ``fit``, as what follows would write results.
+    """
+    results, keys = [], _test_keys(script)
+
+    class Intercepted(sb.Brain):
+        def fit(
+            self,
+            epoch_counter: Any,
+            train_set: Any,
+            valid_set: Any = None,
+            progressbar: Any = None,
+            train_loader_kwargs: Any = None,
+            valid_loader_kwargs: Any = None,
+        ) -> None:
+            if valid_set is None:
+                raise RecipeError(f"{script} gives fit no validation set, so none can be decoded.")
+            if not is_loader(valid_set):
+                options = {**(valid_loader_kwargs or {}), "ckpt_prefix": None}
+                valid_set = self.make_dataloader(valid_set, sb.Stage.VALID, **options)
+            with _loaded(self, keys, shown):
+                results.append(work(self, innermost(valid_set), keys))
+            raise Stop
+
+        def evaluate(self, *args: Any, **kwargs: Any) -> None:
+            raise Stop
+
+    with _copied_output(arguments) as (redirected, shown), ExitStack() as patches:
+        for module in (sb, sb.core):  # It would overwrite the run's log and hyperparams.yaml.
+            patches.enter_context(patch.object(module, "create_experiment_directory"))
+        run_script(script, redirected, Intercepted)
+    if not results:
+        raise RecipeError(f"{script} never calls fit, which is what names the validation set.")
+    return results[0]
+
+
+@contextmanager
+def _loaded(brain: Any, keys: dict[str, str], shown: Callable[[Any], str]) -> Iterator[None]:
+    """The Brain as it is in validation, with the weights that the recipe's test would load."""
+    checkpointer = brain.checkpointer
+    if checkpointer is None:
+        raise RecipeError(
+            "The recipe's Brain has no checkpointer, so there are no weights to load."
+        )
+    if checkpointer.find_checkpoint() is None:
+        raise RecipeError(
+            f"There is no checkpoint in {shown(checkpointer.checkpoints_dir)}. Train first, or "
+            "give the same arguments as in training, such as --output_folder and --seed."
+        )
+    keys = keys if checkpointer.find_checkpoint(**keys) else {}
+    with started(brain):
+        scratch, brain.checkpointer = brain.checkpointer, checkpointer
+        brain.on_evaluate_start(**keys)
+        brain.checkpointer = scratch
+        brain.loaded_checkpoint = shown(checkpointer.find_checkpoint(**keys).path)
+        search_in_every_epoch(brain)
+        yield
+
+
+def _test_keys(script: Path) -> dict[str, str]:
+    for node in ast.walk(ast.parse(script.read_bytes())):
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "evaluate":
+            for keyword in node.keywords:
+                value = getattr(keyword.value, "value", None)
+                if keyword.arg in ("min_key", "max_key") and isinstance(value, str):
+                    return {keyword.arg: value}
+    return {}
+
+
+@contextmanager
+def _copied_output(arguments: Sequence[str]) -> Iterator[tuple[list[str], Callable[[Any], str]]]:
+    """Arguments that point at a copy of the output folder, and a way to name paths in the original.
+
+    Recipes write manifests, tokenizers and label maps there before they build a Brain.
+    """
+    original, data = _folders(arguments)
+    if original is None:
+        yield list(arguments), str
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = Path(scratch, "output")
+        if original.is_dir():
+            _copy(original.resolve(), copy, {data and data.resolve(), Path(scratch).resolve()})
+        flag, words = f"--{FOLDER}", ["", *arguments]
+        kept = [
+            b for a, b in zip(words, arguments, strict=False) if flag not in (a, b.split("=")[0])
+        ]
+        yield [*kept, f"{flag}={copy}"], lambda path: str(path).replace(str(copy), str(original))
+
+
+def _folders(arguments: Sequence[str]) -> list[Path | None]:
+    if not any(word.endswith((".yaml", ".yml")) for word in arguments):
+        return [None, None]
+    path, _, overrides = sb.parse_arguments(list(arguments))
+    try:
+        hparams = Hparams(path, overrides)
+        values = [hparams.value(key) for key in (FOLDER, "data_folder")]
+    except CheckError as error:
+        raise RecipeError(str(error)) from error
+    return [Path(value) if isinstance(value, str) else None for value in values]
+
+
+def _copy(source: Path, target: Path, linked: set[Path | None]) -> None:
+    """Checkpoints and the corpus are only read, so they are linked. So is what was a link."""
+    target.mkdir()
+    for path in source.iterdir():
+        is_checkpoint = path.name.startswith(CKPT_PREFIX)
+        if is_checkpoint or path in linked or (path.is_symlink() and not path.is_dir()):
+            os.symlink(path.resolve(), target / path.name)
+        elif path.is_dir() and path.resolve() not in (source, *source.parents):
+            _copy(path.resolve(), target / path.name, linked)
+        elif path.is_file():
+            shutil.copy2(path, target / path.name)

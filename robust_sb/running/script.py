@@ -1,0 +1,61 @@
+"""Run a recipe's script as Python would, with a mixin in each Brain that it builds."""
+
+import sys
+from collections.abc import Sequence
+from functools import wraps
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest.mock import patch
+
+from speechbrain import Brain
+
+from robust_sb.swap.brain import mix_in
+
+
+class RecipeError(Exception):
+    """The command cannot do its work on this recipe. The message says what to change."""
+
+
+class Stop(BaseException):
+    """Ends the script early. As with ``SystemExit``, its ``except Exception`` lets this through."""
+
+
+def run_script(script: Path, arguments: Sequence[str], mixin: type) -> bool:
+    """Run ``script`` as ``__main__``, and return whether it was stopped.
+
+    Its own exceptions and ``sys.exit`` pass through. Raises ``RecipeError`` if it builds no Brain.
+    """
+    build, built = Brain.__init__, []
+
+    @wraps(build)
+    def build_with_mixin(brain: Brain, *args: Any, **kwargs: Any) -> None:
+        build(brain, *args, **kwargs)
+        mix_in(brain, mixin)
+        built.append(type(brain))
+
+    # runpy would put the full path in sys.argv[0], or a relative one in __file__.
+    main = ModuleType("__main__")
+    main.__file__ = str(script.absolute())
+    code = compile(script.read_bytes(), main.__file__, "exec", dont_inherit=True)
+    caller, sys.modules["__main__"] = sys.modules["__main__"], main
+    try:
+        with (
+            patch.object(Brain, "__init__", build_with_mixin),
+            patch.object(sys, "argv", [str(script), *arguments]),
+            patch.object(sys, "path", [str(script.resolve().parent), *sys.path]),
+        ):
+            exec(code, vars(main))
+    except Stop:
+        return True
+    except SystemExit as error:
+        if error.code or built or {"-h", "--help"} & set(arguments):
+            raise
+    finally:
+        sys.modules["__main__"] = caller
+    if not built:
+        raise RecipeError(
+            f"{script} ended without building a speechbrain.Brain, so robust_sb changed nothing. "
+            "Give the recipe's training script, or call robust_sb.convert on the model in this one."
+        )
+    return False

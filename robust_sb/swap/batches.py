@@ -1,0 +1,77 @@
+"""What is done to a loader's batch before a model sees it: lengths put on, and silence added."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from speechbrain.dataio.batch import PaddedBatch, PaddedData
+from torch import Tensor
+
+from robust_sb.core.frames import Frames
+from robust_sb.core.padding import extend
+from robust_sb.swap.cargo import carry_both
+from robust_sb.swap.carrier import Carrier, plain, rebuilt
+
+# What SpeechBrain's recipes call their waveforms: sig, mix_sig, signal, noisy_wav.
+_WAVEFORM = re.compile(r"(^|_)(sig|signal|wav|waveform|audio)s?\d*($|_)", re.IGNORECASE)
+
+
+def is_waveform(name: str, value: Any) -> bool:
+    """Whether a field of a batch or of an example holds audio, going by its name and type."""
+    return isinstance(value, Tensor) and value.is_floating_point() and bool(_WAVEFORM.search(name))
+
+
+def change_fields(
+    batch: Any, change: Callable[[str, PaddedData], PaddedData], name: str = ""
+) -> Any:
+    """Apply ``change`` to each padded sequence of floats, in place where the container allows."""
+    if isinstance(batch, PaddedData):
+        data = plain(batch.data)
+        return change(name, batch) if data.is_floating_point() and data.dim() > 1 else batch
+    table = vars(batch) if isinstance(batch, PaddedBatch) else batch
+    if isinstance(table, dict):
+        for key, value in table.items():
+            table[key] = change_fields(value, change, str(key))
+    elif isinstance(batch, tuple | list):
+        items = [change_fields(item, change, name) for item in batch]
+        if any(new is not old for new, old in zip(items, batch, strict=True)):
+            return rebuilt(batch, items)
+    return batch
+
+
+def carrying_lengths(batch: Any) -> Any:
+    """``batch``, whose padded sequences of floats now carry their lengths."""
+
+    def change(name: str, field: PaddedData) -> PaddedData:
+        return field if isinstance(field.data, Carrier) else PaddedData(*carry_both(*field))
+
+    return change_fields(batch, change)
+
+
+def with_silence(batch: Any, min_samples: int) -> Any:
+    """``batch``, with each waveform extended to ``min_samples`` by silence that counts as speech."""
+
+    def change(name: str, field: PaddedData) -> PaddedData:
+        x, lengths = plain(field)
+        if not is_waveform(name, x):
+            return field
+        frames = Frames.of(x, lengths)
+        if min(frames.tolist()) >= min_samples:
+            return field
+        x = extend(frames.fill(x), 1, min_samples)
+        return PaddedData(x, frames.map(lambda counts: counts.clamp(min=min_samples)).relative(x))
+
+    return change_fields(batch, change)
+
+
+def waveform_names(batch: Any) -> list[str]:
+    """The fields of ``batch`` that ``with_silence`` extends."""
+    names = []
+
+    def note(name: str, field: PaddedData) -> PaddedData:
+        if is_waveform(name, field.data):
+            names.append(name)
+        return field
+
+    change_fields(batch, note)
+    return names
