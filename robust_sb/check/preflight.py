@@ -150,6 +150,7 @@ def _try_split(
             yield Failure(stage.name, name, ids, None, diagnosis.describe(error), remedy), error
             continue
         if batch is None:
+            notes.append(f"{stage.name}: the {name} batch has no usable audio, and was not tried.")
             continue
         try:
             with _brief_searches(root) if name == "longest" else nullcontext():
@@ -165,7 +166,8 @@ def _try_split(
 
 def _screened(brain: Any, batch: Any, stage: Stage) -> Any:
     """The batch as the Brain will get it, if it is one that leaves out bad audio."""
-    return brain.without_bad_audio(batch, stage) if hasattr(brain, "without_bad_audio") else batch
+    screen = getattr(brain, "without_bad_audio", None)
+    return screen(batch, stage, fill=True) if screen else batch
 
 
 def _either_step(brain: Brain, root: torch.nn.Module, stage: Stage, batch: Any) -> None:

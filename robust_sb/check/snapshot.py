@@ -31,7 +31,7 @@ _FOLLOWED = (torch.nn.Module, torch.optim.Optimizer, DataLoader, Sampler, Simple
 def preserved(*roots: Any) -> Iterator[list[torch.nn.Module]]:
     """Restore ``roots``, all that they hold and the global random state on exit.
 
-    Warnings are held back meanwhile, as the real run will give them. Yields the modules found.
+    The log is held back meanwhile, as the real run will write it. Yields the modules found.
     """
     parts = list(_reachable(roots))
     undo = [step for part in parts for step in _undo_steps(part)]
@@ -41,7 +41,7 @@ def preserved(*roots: Any) -> Iterator[list[torch.nn.Module]]:
         partial(logging.disable, logging.root.manager.disable),
     ]
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    logging.disable(max(logging.WARNING, logging.root.manager.disable))
+    logging.disable(max(logging.ERROR, logging.root.manager.disable))
     try:
         with torch.random.fork_rng(devices, device_type="cuda"), warnings.catch_warnings():
             warnings.simplefilter("ignore")

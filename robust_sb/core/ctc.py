@@ -10,7 +10,7 @@ from robust_sb.core.lengths import frame_mask
 
 
 def frames_needed_by_row(tokens: Tensor, counts: Tensor) -> Tensor:
-    """The fewest frames that CTC can align with each row: one a token, and a blank between repeats."""
+    """The fewest frames that CTC needs for each row: one a token, and a blank between repeats."""
     repeats = (tokens[:, 1:] == tokens[:, :-1]) & frame_mask(counts, tokens.size(1))[:, 1:]
     return counts + repeats.sum(1)
 

@@ -66,6 +66,6 @@ class PaddedBatch(stock.PaddedBatch):
         self.__setstate__({"length_aware": length_aware})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         if self.length_aware:  # A tensor that comes from a loader's worker has lost its lengths.
             carrying_lengths(self)

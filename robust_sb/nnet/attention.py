@@ -3,7 +3,7 @@
 ``RelPosMHAXL``, ``RoPEMHA`` and ``HyperMixing`` already do. The first is here for speed and export.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from speechbrain.nnet import attention as stock

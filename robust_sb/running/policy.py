@@ -36,6 +36,7 @@ class Policy:
 
 def sample_rate(brain: Brain) -> float:
     """The rate that the YAML or the feature extractor names, or else SpeechBrain's usual one."""
-    rates = [hparams_of(brain).get("sample_rate")]
+    names = ("sample_rate", "sampling_rate")
+    rates = [rate for key, rate in hparams_of(brain).items() if key.lower() in names]
     rates += [getattr(part, "sample_rate", None) for _, part in walk(brain)]
     return next((rate for rate in rates if isinstance(rate, int | float)), USUAL_RATE)

@@ -49,7 +49,7 @@ def carrying_lengths(batch: Any) -> Any:
 
 
 def with_silence(batch: Any, min_samples: int) -> Any:
-    """``batch``, with each waveform extended to ``min_samples`` by silence that counts as speech."""
+    """``batch``, with each waveform extended to ``min_samples``. The silence counts as speech."""
 
     def change(name: str, field: PaddedData) -> PaddedData:
         x, lengths = plain(field)

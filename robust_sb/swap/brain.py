@@ -39,9 +39,9 @@ def _blank(lineage: tuple[type, ...]) -> Brain:
 
 
 class PreparesBatches(Brain):
-    """Puts the lengths on each batch where it enters the recipe's code, and takes them off the loss.
+    """Puts lengths on each batch where it enters the recipe's code, and takes them off the loss.
 
-    Recipes give these methods other arguments than ``Brain`` does, so all are passed on as they are.
+    Recipes give these methods other arguments than ``Brain`` does, so all are passed on.
     """
 
     _carries_lengths = False

@@ -143,7 +143,7 @@ def apply_options(model: Any, options: dict[str, Any], defaults: dict[str, Any] 
 
 
 def revert(model: Any) -> None:
-    """Give each object of a robust class its stock class, to see what stock makes of its weights."""
+    """Give each robust object its stock class, to see what stock makes of the same weights."""
     apply_options(model, {"length_aware": False})
     stock_classes = {robust: stock for stock, robust in REGISTRY.items()}
     for _, part in list(walk(model)):

@@ -54,7 +54,7 @@ class Comparison:
         return sum(alone[n].differs_from(s) for n, s in trial.scores.items() if n in alone)
 
     def ranking(self) -> list[str]:
-        """The length-aware policies, best first. A crash ranks last, and a tie goes to the simpler."""
+        """The length-aware policies, best first. Crashes rank last; a tie goes to the simpler."""
 
         def cost(name: str) -> tuple[int, float]:
             score = self.score(self._alone(name))

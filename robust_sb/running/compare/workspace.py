@@ -32,7 +32,8 @@ def with_trained_brain(
     ``keys`` are the ``min_key`` or ``max_key`` by which the recipe picks a checkpoint for its test.
     The script never gets past ``fit``, as what follows would write results.
     """
-    results, keys = [], _test_keys(script)
+    results: list[T] = []
+    keys = _test_keys(script)
 
     class Intercepted(sb.Brain):
         def fit(
