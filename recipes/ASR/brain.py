@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 import speechbrain as sb
+import torch
 import torch.distributed as dist
 from speechbrain.decoders import ctc_greedy_decode
 from speechbrain.utils.distributed import if_main_process
@@ -33,12 +34,17 @@ class ASR(ResumableMixin, sb.Brain):
 
     def compute_forward(self, batch: Any, stage: sb.Stage) -> Outputs:
         batch = batch.to(self.device)
+        wavs, lengths = batch.sig
+        # DataParallel's replicas would each draw a speed, and give outputs of different sizes.
+        if stage == sb.Stage.TRAIN and self.hparams.augment and wavs.size(1):
+            with torch.autocast(wavs.device.type, enabled=False):  # bf16 would add audible noise.
+                wavs = self.hparams.speed_perturb(wavs)
         tokens_bos = None
         if self.is_joint:
             tokens_bos = pad(batch.tokens.data, (1, 0), value=self.hparams.bos_index)
         # Ranks evaluate different numbers of batches, so they must not meet in DDP's forward.
         network = self.modules["recognizer"] if stage == sb.Stage.TRAIN else self.recognizer
-        return network(*batch.sig, tokens_bos, self.hparams.epoch_counter.current)
+        return network(wavs, lengths, tokens_bos, self.hparams.epoch_counter.current)
 
     def compute_objectives(self, outputs: Outputs, batch: Any, stage: sb.Stage) -> Tensor:
         tokens, token_lengths = batch.tokens

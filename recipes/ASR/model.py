@@ -27,7 +27,6 @@ class Recognizer(torch.nn.Module):
         self.Transformer = hparams["Transformer"]
         self.ctc_lin = hparams["ctc_lin"]
         self.seq_lin: Any = hparams.get("seq_lin")
-        self.speed_perturb = hparams["speed_perturb"]
         self.mask_features = hparams["mask_features"]
         self.augment = hparams["augment"]
 
@@ -43,13 +42,9 @@ class Recognizer(torch.nn.Module):
             lengths = wavs.new_ones(len(wavs))
         if wavs.size(1) == 0:
             wavs, lengths = wavs.new_zeros(len(wavs), 1), torch.zeros_like(lengths)
-        augment = self.training and self.augment
-        if augment:
-            with torch.autocast(wavs.device.type, enabled=False):  # bf16 would add audible noise.
-                wavs = self.speed_perturb(wavs)
         feats, lengths = _with_lengths(self.compute_features, wavs, lengths)
         feats = self.normalize(feats, lengths, epoch=epoch)
-        if augment:
+        if self.training and self.augment:
             feats, _ = self.mask_features(feats, lengths)
         src, lengths = _with_lengths(self.CNN, feats, lengths)
         visible = lengths.clamp(min=1 / src.size(1))  # Stock attention needs a frame in each row.

@@ -1,11 +1,13 @@
 import logging
 import os
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import speechbrain as sb
 
-from tests.recipes.support import write_corpus
+from tests.recipes.support import Stop, write_corpus
 
 
 @pytest.fixture
@@ -16,6 +18,33 @@ def corpus(tmp_path):
 @pytest.fixture
 def output(tmp_path):
     return tmp_path / "output"
+
+
+@pytest.fixture
+def watch(monkeypatch):
+    """Records the (epoch, step) of each training batch, and stops the run at `watch.stop_at`."""
+    from brain import ASR
+
+    watch = SimpleNamespace(stop_at=None, trained=[])
+
+    def visit(brain, stage):
+        place = (brain.hparams.epoch_counter.current, brain.step)
+        if (stage, *place) == watch.stop_at:
+            watch.stop_at, watch.trained = None, []
+            raise Stop(brain.checkpointer.find_checkpoint())
+        return place
+
+    def fit_batch(self, batch):
+        watch.trained.append(visit(self, sb.Stage.TRAIN))
+        return sb.Brain.fit_batch(self, batch)
+
+    def evaluate_batch(self, batch, stage):
+        visit(self, stage)
+        return sb.Brain.evaluate_batch(self, batch, stage)
+
+    monkeypatch.setattr(ASR, "fit_batch", fit_batch)
+    monkeypatch.setattr(ASR, "evaluate_batch", evaluate_batch)
+    return watch
 
 
 @pytest.fixture(autouse=True)

@@ -39,6 +39,11 @@ TINY_JOINT = {
     "max_batch_length": 3,
     "grad_accumulation_factor": 1,
 }
+STEADY = {"dropout": 0.0, "augment": False, "ckpt_interval_minutes": 0, "ckpt_interval_steps": 1}
+
+
+class Stop(Exception):
+    pass
 
 
 def noise(seconds, rate=RATE):
@@ -77,15 +82,15 @@ def write_corpus(folder, **splits):
     return folder
 
 
-def arguments(corpus, output, yaml="demo.yaml", **overrides):
+def arguments(corpus, output, yaml="demo.yaml", flags=(), **overrides):
     """The recipe's command line for a tiny model."""
-    settings = {"data_folder": corpus, "output_folder": output, **TINY}
+    settings = {"data_folder": corpus, "output_folder": output, "device": "cpu", **TINY}
     if "large" in Path(yaml).name:
         settings |= TINY_JOINT | {
             f"{s}_csv": corpus / f"{s}.csv" for s in ("train", "valid", "test")
         }
     options = [f"--{name}={value}" for name, value in (settings | overrides).items()]
-    return [str(RECIPE / "hparams" / yaml), "--noprogressbar", "--device=cpu", *options]
+    return [str(RECIPE / "hparams" / yaml), "--noprogressbar", *options, *flags]
 
 
 def run(*args, **kwargs):
@@ -109,6 +114,12 @@ def weights(output):
 def scored_ids(output):
     text = (output / "wer_test.txt").read_text(encoding="utf-8")
     return re.findall(r"^(\w+), %WER", text, re.MULTILINE)
+
+
+def complaints(output):
+    """The library's warnings, but for those that short clips and an untrained model deserve."""
+    lines = re.findall(r" - robust_sb\S* - (?:WARNING|ERROR) - (.*)", log(output))
+    return [line for line in lines if not re.search("SpeechBrain needs|at the step limit", line)]
 
 
 def log(output, name="log.txt"):

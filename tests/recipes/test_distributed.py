@@ -9,6 +9,7 @@ from tests.recipes.support import (
     RECIPE,
     arguments,
     clips,
+    complaints,
     log,
     run,
     scored_ids,
@@ -106,6 +107,7 @@ def test_two_processes_train_in_step_and_score_as_one_does(tmp_path, monkeypatch
         assert first["TEST"] == [["test2", "test1"], ["test0"]]
         assert second["TEST"] == [["test4", "test3"]]
         assert log(output, "train_log.txt").count("valid scored: 1, valid filtered: 3") == 2
+        assert complaints(output) == []
         assert scored_ids(output) == [f"test{index}" for index in range(5)]
 
         with_two = log(output, "wer_test.txt")

@@ -2,16 +2,14 @@ import shutil
 import signal
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 import speechbrain as sb
 import torch
 
 from robust_sb.utils.checkpoints import CheckpointError
-from tests.recipes.support import RECIPE, arguments, log, run, scored_ids, weights
+from tests.recipes.support import RECIPE, STEADY, Stop, arguments, log, run, scored_ids, weights
 
-STEADY = {"dropout": 0.0, "augment": False, "ckpt_interval_minutes": 0, "ckpt_interval_steps": 1}
 SAMPLERS = pytest.mark.parametrize("dynamic", [False, True])
 
 KILLED_RUN = """
@@ -27,37 +25,6 @@ def fit_batch(self, batch):
 train.ASR.fit_batch = fit_batch
 train.main(sys.argv[1:])
 """
-
-
-class Stop(Exception):
-    pass
-
-
-@pytest.fixture
-def watch(monkeypatch):
-    """Records the (epoch, step) of each training batch, and stops the run at `watch.stop_at`."""
-    from brain import ASR
-
-    watch = SimpleNamespace(stop_at=None, trained=[])
-
-    def visit(brain, stage):
-        place = (brain.hparams.epoch_counter.current, brain.step)
-        if (stage, *place) == watch.stop_at:
-            watch.stop_at, watch.trained = None, []
-            raise Stop(brain.checkpointer.find_checkpoint())
-        return place
-
-    def fit_batch(self, batch):
-        watch.trained.append(visit(self, sb.Stage.TRAIN))
-        return sb.Brain.fit_batch(self, batch)
-
-    def evaluate_batch(self, batch, stage):
-        visit(self, stage)
-        return sb.Brain.evaluate_batch(self, batch, stage)
-
-    monkeypatch.setattr(ASR, "fit_batch", fit_batch)
-    monkeypatch.setattr(ASR, "evaluate_batch", evaluate_batch)
-    return watch
 
 
 def assert_ends_as_an_uninterrupted_run(corpus, output, **settings):

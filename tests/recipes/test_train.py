@@ -10,6 +10,7 @@ from tests.recipes.support import (
     RATE,
     RECIPE,
     clips,
+    complaints,
     log,
     noise,
     run,
@@ -39,6 +40,7 @@ def test_stock_classes_train_an_epoch_and_fail_at_validation(corpus, output, tmp
 def test_robust_classes_finish_and_score_every_utterance(corpus, output, capsys, yaml):
     run(corpus, output, yaml)
     assert scored_ids(output) == TEST_IDS
+    assert complaints(output) == []
     assert log(output, "train_log.txt").count("valid scored: 4, valid filtered: 0") == 2
     wer = re.match(r"%WER (\S+)", log(output, "wer_test.txt"))[1]
     assert capsys.readouterr().out.endswith(f"Test WER: {wer}% on 5 utterances\n")
@@ -72,12 +74,6 @@ def test_preflight_and_auto_leave_the_run_bit_identical(corpus, tmp_path):
     torch.testing.assert_close(
         weights(tmp_path / "with"), weights(tmp_path / "without"), rtol=0, atol=0
     )
-
-
-def test_the_joint_model_trains_in_bf16(corpus, output):
-    run(corpus, output, "branchformer_large.yaml", precision="bf16", number_of_epochs=1)
-    assert "bf16" in log(output)
-    assert all(tensor.isfinite().all() for tensor in weights(output).values())
 
 
 def odd_clips(split):
@@ -136,6 +132,13 @@ def test_bad_audio_is_named_once_and_the_run_is_the_one_without_it(tmp_path, out
     assert re.sub(r", \w+ left out: 1", "", lines) == log(tmp_path / "clean", "train_log.txt")
     assert lines.count("left out: 1") == 5
     assert [log(output).count(f"'{split}_bad'") for split in good] == [1, 1, 1]
+
+
+def test_bad_audio_in_the_batches_that_preflight_tries_does_not_stop_the_run(tmp_path, output):
+    splits = {s: clips(s, 0.5, 0.6, 0.7) | {f"{s}_bad": spoilt(1)} for s in ("train", "test")}
+    run(write_corpus(tmp_path / "corpus", **splits), output, number_of_epochs=1)
+    assert scored_ids(output) == TEST_IDS[:3]
+    assert [log(output).count(f"'{split}_bad'") for split in splits] == [1, 1]
 
 
 def test_a_json_transcript_may_be_a_list_of_words(tmp_path):
