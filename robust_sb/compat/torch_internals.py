@@ -57,7 +57,8 @@ def wrapped_by(module: Any) -> Module | None:
     if isinstance(module, (DataParallel, DistributedDataParallel)):
         return module.module
     table = module._modules if isinstance(module, Module) else {}
-    return table[_COMPILED] if _COMPILED in table else table.get(_CHECKPOINTED)
+    name = _COMPILED if _COMPILED in table else _CHECKPOINTED
+    return table[name] if name in table else None  # noqa: SIM401 (TorchScript's has no get.)
 
 
 def is_compiled(module: Module) -> bool:

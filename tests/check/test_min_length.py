@@ -124,3 +124,11 @@ def test_model_example_and_random_state_are_left_as_found(through_closure):
 
 def test_first_true_finds_every_boundary():
     assert [first_true(lambda n, k=k: n >= k, 99) for k in range(1, 100)] == list(range(1, 100))
+
+
+@pytest.mark.parametrize(("is_converted", "least"), [(False, 9600), (True, 1)])
+def test_a_fresh_global_normaliser_is_measured_on_its_device(is_converted, least, device):
+    model = branchformer_pipeline()
+    model = (convert(model) if is_converted else model).to(device)
+    assert min_input_length(model, torch.randn(1, least).to(device)) == least
+    assert model.normalize.glob_mean.numel() == 0

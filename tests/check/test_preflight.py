@@ -34,7 +34,7 @@ class Recipe(sb.Brain):
         self.scores = []
 
     def compute_forward(self, batch, stage):
-        x, lengths = batch.sig
+        x, lengths = batch.to(self.device).sig
         x = self.modules.normalize(x, lengths)
         x = x + 0.1 * (random.random() + np.random.rand() + self.hparams.rng.random())
         x = self.modules.norm(self.modules.lazy(x).transpose(1, 2)).transpose(1, 2)
@@ -55,6 +55,7 @@ def make_brain(cost=lambda y, batch, stage: y.square().mean(), checkpointer=None
     }
     brain = Recipe({}, torch.optim.Adam, {}, {"device": "cpu", **run_opts}, checkpointer)
     brain.modules.update(modules)  # Brain's constructor cannot count lazy parameters.
+    brain.modules.to(brain.device)
     brain.hparams.cost, brain.hparams.rng = cost, np.random.default_rng(0)
     return brain
 
@@ -86,6 +87,19 @@ def test_the_reported_crash_is_caught_with_ids_module_and_remedy(precision):
     ]
     for text in ["Padding size should be less", "'u12'", "csgu.conv", "robust_sb", "MinLength"]:
         assert text in str(error)
+
+
+@pytest.mark.parametrize("test_only", [False, True])
+def test_a_fresh_global_normaliser_runs_on_the_device_and_stays_fresh(test_only, device):
+    brain = make_brain(device=str(device), test_only=test_only)
+    brain.modules["lazy"] = torch.nn.Linear(4, 4).to(device)
+    before = {name: weight.cpu().clone() for name, weight in brain.modules.state_dict().items()}
+    error = failures(brain, make_data(LONG), None, make_data(SHORT), PAIRS, None, PAIRS)
+    assert [(f.stage, f.ids, f.module) for f in error.failures] == [
+        ("TEST", ("u12", "u13"), "csgu.conv")
+    ]
+    assert brain.modules.normalize.glob_mean.numel() == 0
+    torch.testing.assert_close(brain.modules.state_dict(), before, check_device=False)
 
 
 def test_short_utterances_pass_when_batched_filtered_or_converted():

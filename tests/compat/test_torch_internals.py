@@ -99,13 +99,15 @@ def test_inner_padding_is_what_a_convolution_adds(padding):
     assert internals.inner_padding(conv) == conv(torch.ones(1, 1, 5)).size(2) - 1
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_wrappers_give_up_their_module():
     layer = nn.Linear(2, 2)
     wrappers = [torch.compile(layer, backend="eager"), checkpoint_wrapper(layer)]
     wrappers.append(nn.DataParallel(layer))
     assert [internals.wrapped_by(wrapper) for wrapper in wrappers] == [layer] * 3
     assert [internals.is_compiled(wrapper) for wrapper in wrappers] == [True, False, False]
-    assert internals.wrapped_by(nn.Sequential(layer)) is internals.wrapped_by(len) is None
+    for other in (nn.Sequential(layer), torch.jit.script(layer), len):
+        assert internals.wrapped_by(other) is None
 
 
 @pytest.mark.parametrize("kind", KINDS)

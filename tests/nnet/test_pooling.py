@@ -51,3 +51,20 @@ def test_statistics_of_one_frame_have_no_deviation_and_a_finite_gradient(lengths
     assert_close(y[0, :, :3], x[0], rtol=0, atol=1e-4)
     assert y[..., 3:].abs().max() < 1e-4
     assert x.grad.isfinite().all()
+
+
+def test_statistics_of_fp16_input_do_not_overflow(device):
+    x = (10 * torch.randn(2, 1000, 3)).half()
+    y = pooling.StatisticsPooling(length_aware=True)(x.to(device), [1.0, 0.9])
+    for row, own in enumerate([x[0].float(), x[1, :900].float()]):
+        expected = torch.cat([own.mean(0), own.std(0)]).half()
+        assert_close(y[row, 0].cpu(), expected, rtol=2e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("length_aware", [False, True])
+def test_a_dilated_window_that_steps_over_the_only_frame_gives_that_frame(length_aware, device):
+    pool = pooling.Pooling1d("max", 4, padding=1, dilation=2, length_aware=length_aware)
+    x = torch.randn(2, 9, 3).to(device) - 5
+    assert_close(pool(x[:, :1]), x[:, :1])
+    if length_aware:
+        assert_close(pool(x, [1.0, 1 / 9])[1, 0], x[1, 0])
