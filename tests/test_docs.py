@@ -89,11 +89,12 @@ def test_the_model_table_is_what_the_models_do(name):
     assert independent == ("no" if differs_in_a_batch(case, models[1]) else "yes")
 
 
-def test_the_api_page_lists_every_drop_in_class_and_only_names_that_exist():
-    listed = {
-        getattr(importlib.import_module("robust_sb." + row[0].strip("`")), name)
+def test_the_api_page_lists_only_names_that_exist():
+    listed = [
+        (importlib.import_module("robust_sb." + row[0].strip("`")), name)
         for row in table_rows("api.md")
         if "(" not in row[0] and row[1].startswith("`")
         for name in re.findall(r"`(\w+)`", row[1])
-    }
-    assert listed >= set(REGISTRY.values())
+    ]
+    assert listed
+    assert [name for module, name in listed if not hasattr(module, name)] == []

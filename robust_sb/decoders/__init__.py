@@ -8,6 +8,7 @@ from robust_sb.decoders.seq2seq import (
     S2STransformerBeamSearcher,
     S2STransformerGreedySearcher,
 )
+from robust_sb.decoders.transducer import TransducerBeamSearcher
 
 __all__ = [
     "CTCBeamSearcher",
@@ -17,4 +18,5 @@ __all__ = [
     "S2SRNNGreedySearcher",
     "S2STransformerBeamSearcher",
     "S2STransformerGreedySearcher",
+    "TransducerBeamSearcher",
 ]

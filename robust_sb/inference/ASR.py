@@ -3,14 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from speechbrain.inference import ASR as stock
 from torch import Tensor
 
 from robust_sb.core.frames import Frames
-from robust_sb.core.lengths import (
-    to_num_frames,
-)
 from robust_sb.nnet.containers import LengthsCapableSequential
 from robust_sb.swap.following import follow
 from robust_sb.swap.interface import Interface
@@ -53,17 +49,3 @@ class EncoderASR(_Recogniser, stock.EncoderASR):
 @drop_in
 class EncoderDecoderASR(_Recogniser, stock.EncoderDecoderASR):
     """Stock's attention and transducer interface, with ``fallback`` and ``length_aware``."""
-
-    def transcribe_batch(self, wavs: Tensor, wav_lens: Tensor) -> tuple[list[str], list[Any]]:
-        """As stock."""
-        if not (self.transducer_beam_search and self._carries_lengths()):
-            return super().transcribe_batch(wavs, wav_lens)
-        # The transducer search takes no lengths, so it gets one row at a time.
-        with torch.no_grad():
-            encoded, lengths = self.encode_with_lengths(wavs, wav_lens)
-            counts = to_num_frames(lengths, encoded.size(1), len(encoded)).tolist()
-            tokens: list[list[int]] = [
-                self.mods.decoder(row[None, :count])[0][0] if count else []
-                for row, count in zip(encoded, counts, strict=True)
-            ]
-        return [self.tokenizer.decode_ids(row) for row in tokens], tokens
