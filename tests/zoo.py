@@ -9,7 +9,9 @@ import torch
 from speechbrain.nnet import RNN, attention
 from speechbrain.utils.dynamic_chunk_training import DynChunkTrainConfig
 
+from robust_sb import carry
 from robust_sb.core.lengths import frame_mask
+from robust_sb.swap.carrier import plain
 
 
 def with_lengths(model, x, lengths):
@@ -24,8 +26,12 @@ def after_flag(model, x, lengths):
     return model(x) if lengths is None else model(x, False, lengths)
 
 
-def no_lengths(model, x, lengths):
-    return model(x)
+def carried(model, x, lengths, dim=1):
+    return model(x) if lengths is None else plain(model(carry(x, lengths, dim)))
+
+
+def carried_last(model, x, lengths):
+    return carried(model, x, lengths, 2)
 
 
 def padding_mask(x, lengths):
@@ -67,7 +73,7 @@ def normalise(model, x, lengths):
 
 
 def speak(model, x, lengths):
-    tokens = (x[..., 0].detach().abs() * 3).long().clamp(max=8) + 1
+    tokens = (x[..., 0].detach().nan_to_num().abs() * 3).long().clamp(max=8) + 1
     if lengths is not None:
         tokens = tokens.masked_fill(padding_mask(x, lengths), 0)
     return model(tokens, durations=(tokens > 0).long())[1]
@@ -80,7 +86,7 @@ class Case:
     frame: tuple = (8,)  # The shape of one frame.
     run: Callable = with_lengths
     time_dim: int = 1
-    invariant: bool = True
+    by_row: bool = False  # Whether a padded batch runs row by row.
     sizes: tuple = (37, 1, 2, 3, 4, 5, 6, 9, 15, 16, 17, 30, 31)  # Round each pad and stride.
 
     def build(self, package="robust_sb", **options):
@@ -248,12 +254,12 @@ DOCUMENTED = {
         {"out_channels": 4, "conv_channels": [4] * 3, "strides": [2] * 3, "num_blocks": 3}
         | {"num_layers": 2, **SHAPE},
     ),
-    "FastSpeech2": Case(MODELS + "FastSpeech2.FastSpeech2", FASTSPEECH, run=speak, invariant=False),
+    "FastSpeech2": Case(MODELS + "FastSpeech2.FastSpeech2", FASTSPEECH, run=speak),
     "HifiganGenerator": Case(
-        MODELS + "HifiGAN.HifiganGenerator", HIFIGAN, run=no_lengths, time_dim=2, invariant=False
+        MODELS + "HifiGAN.HifiganGenerator", HIFIGAN, run=carried_last, time_dim=2, by_row=True
     ),
     "SepformerWrapper": Case(
-        MODELS + "dual_path.SepformerWrapper", SEPFORMER, (), no_lengths, invariant=False
+        MODELS + "dual_path.SepformerWrapper", SEPFORMER, (), carried, by_row=True
     ),
 }
 
@@ -316,5 +322,5 @@ for kind in ("regularMHA", "RelPosMHAXL", "hypermixing", "RoPEMHA"):
             run=encode_in_chunks if "chunks" in encoder else encode,
         )
 
-INVARIANT = [name for name, case in CASES.items() if case.invariant]
+INVARIANT = list(CASES)
 TAKE_LENGTHS = with_lengths, by_keyword, after_flag, encode, decode_too, normalise

@@ -1,12 +1,16 @@
-"""Spectrogram masking that respects each utterance's length."""
+"""Spectrogram masking and warping that respect each utterance's length."""
 
 import random
+from typing import Any
 
 import torch
 from speechbrain.augment import freq_domain as stock
 from torch import Tensor
 
-from robust_sb.core.lengths import frame_mask, to_num_frames
+from robust_sb.augment.rows import carrying_as, check_share, own_frames
+from robust_sb.core.lengths import along, frame_mask
+from robust_sb.swap.carrier import plain
+from robust_sb.swap.rows import ByRow, Padded
 
 
 class SpectrogramDrop(stock.SpectrogramDrop):
@@ -42,20 +46,17 @@ class SpectrogramDrop(stock.SpectrogramDrop):
         super().__init__(
             drop_length_low, drop_length_high, drop_count_low, drop_count_high, replace, dim
         )
-        if max_share is not None and not 0 <= max_share <= 1:
-            raise ValueError(f"max_share must lie between 0 and 1, or be None, not {max_share!r}.")
+        check_share(max_share)
         self.max_share = max_share
 
-    def forward(self, spectrogram: Tensor, lengths: Tensor | None = None) -> Tensor:
+    def forward(self, spectrogram: Tensor, lengths: Any = None) -> Tensor:
         """Mask a copy of ``[batch, time, bins]`` or ``[batch, channels, time, bins]`` features."""
         batch_size, time = len(spectrogram), spectrogram.size(-2)
-        if lengths is None:
-            lengths = torch.ones(batch_size)
-        num_frames = to_num_frames(lengths, time, batch_size).to(spectrogram.device)
+        num_frames = own_frames(spectrogram, lengths, spectrogram.dim() - 2).on(spectrogram.device)
         if spectrogram.numel() == 0 or not num_frames.any():
             return spectrogram
 
-        x = spectrogram.flatten(0, -3)
+        x = plain(spectrogram).flatten(0, -3)
         num_frames = num_frames.repeat_interleave(len(x) // batch_size)
         count = int(_draw(self.drop_count_low, self.drop_count_high + 1, (1,), x))
         if count == 0:
@@ -68,7 +69,8 @@ class SpectrogramDrop(stock.SpectrogramDrop):
             bins = torch.full_like(num_frames, x.size(2))
             mask = self._draw_mask(bins, x.size(2), count).unsqueeze(1)
         filling = self._filling(x, num_frames, valid)
-        return torch.where(mask & valid.unsqueeze(2), filling, x).reshape(spectrogram.shape)
+        masked = torch.where(mask & valid.unsqueeze(2), filling, x)
+        return carrying_as(masked.reshape(spectrogram.shape), spectrogram)
 
     def _draw_mask(self, extents: Tensor, size: int, count: int) -> Tensor:
         """A ``[batch, size]`` union of ``count`` spans within the first ``extents`` positions."""
@@ -112,6 +114,31 @@ class SpectrogramDrop(stock.SpectrogramDrop):
             shift = _draw(1, x.size(1), (1,), x)
             frames = frames - 1 - (shift - 1) % (num_frames.unsqueeze(1) - 1).clamp(min=1)
         return x[rows.unsqueeze(1), frames % num_frames[rows].clamp(min=1).unsqueeze(1)]
+
+
+class Warping(stock.Warping):
+    """SpeechBrain's ``Warping``, which warps each row within its own frames.
+
+    Rows of equal length share a warp, so with no padding the result for a given seed is stock's.
+    A row of no more than twice ``warp_window`` frames is left as it is.
+
+    Example
+    -------
+    >>> x = torch.ones(2, 200, 1).index_fill(1, torch.arange(20, 200), 0)
+    >>> bool(Warping()(x, lengths=[1.0, 0.1])[1, 20:].any())
+    False
+    """
+
+    def forward(self, spectrogram: Tensor, lengths: Any = None) -> Tensor:
+        """Warp a copy of ``[batch, time, bins]`` or ``[batch, channels, time, bins]`` features."""
+        x = plain(spectrogram)
+        frames = own_frames(spectrogram, lengths, x.dim() - 2)
+        # With too few bins to warp, stock would leave its result transposed.
+        if x.numel() == 0 or (self.dim == 2 and x.size(-1) <= 2 * self.warp_window):
+            return spectrogram
+        warp = super().forward
+        y = ByRow(lambda rows: warp(rows.clone()), (Padded(x, frames),), {}).run()[0]
+        return carrying_as(torch.where(along(frames.mask(x), x, frames.dim), y, x), spectrogram)
 
 
 def _draw(low: int, high: int, shape: tuple[int, ...], like: Tensor) -> Tensor:

@@ -9,21 +9,17 @@ from torch import Tensor
 from robust_sb.core.frames import Frames
 from robust_sb.nnet.containers import LengthsCapableSequential
 from robust_sb.swap.following import follow
-from robust_sb.swap.interface import Interface
+from robust_sb.swap.interface import EncodesBatches
 from robust_sb.swap.registry import drop_in
 
 
-class _Recogniser(Interface):
-    _first_module = "encoder"
-
-    def encode_batch(self, wavs: Tensor, wav_lens: Tensor) -> Tensor:
-        """As stock."""
-        return self._with_carried_lengths(super().encode_batch, wavs, wav_lens)  # type: ignore[misc]
-
+class _Transcriber(EncodesBatches):
     def transcribe_batch(self, wavs: Tensor, wav_lens: Tensor) -> tuple[list[str], list[Any]]:
         """As stock."""
         return self._with_carried_lengths(super().transcribe_batch, wavs, wav_lens)  # type: ignore[misc]
 
+
+class _Recogniser(_Transcriber):
     def encode_with_lengths(self, wavs: Tensor, wav_lens: Tensor) -> tuple[Tensor, Tensor]:
         """Return the encoder's output and its exact relative lengths."""
         wavs = wavs.to(self.device).float()
@@ -49,3 +45,22 @@ class EncoderASR(_Recogniser, stock.EncoderASR):
 @drop_in
 class EncoderDecoderASR(_Recogniser, stock.EncoderDecoderASR):
     """Stock's attention and transducer interface, with ``fallback`` and ``length_aware``."""
+
+
+@drop_in
+class WhisperASR(_Transcriber, stock.WhisperASR):
+    """Stock's, which hands each row's length to the model on the audio."""
+
+
+if hasattr(stock, "SpeechLLMASR"):
+
+    @drop_in
+    class SpeechLLMASR(EncodesBatches, stock.SpeechLLMASR):
+        """Stock's. Its prompt follows the audio, so a padded batch is transcribed row by row."""
+
+        def transcribe_batch(self, wavs: Tensor, wav_lens: Tensor) -> Any:
+            """As stock."""
+            transcribe = super().transcribe_batch
+            return self._by_row(
+                lambda x, _: transcribe(x, self._lengths_left(x, wav_lens)), wavs, wav_lens
+            )

@@ -1,4 +1,6 @@
-"""The classifier interface, whose embeddings agree with one file at a time if length-aware."""
+"""The classifier interfaces, which agree with one file at a time if length-aware."""
+
+from typing import Any
 
 from speechbrain.inference import classifiers as stock
 from torch import Tensor
@@ -19,3 +21,13 @@ class EncoderClassifier(Interface, stock.EncoderClassifier):
         """As stock."""
         wavs = wavs.unsqueeze(0) if wavs.dim() == 1 else wavs
         return self._with_carried_lengths(super().encode_batch, wavs, wav_lens, normalize)
+
+
+@drop_in
+class AudioClassifier(Interface, stock.AudioClassifier):
+    """Stock's, for any length. It averages over all frames, so a padded batch runs row by row."""
+
+    def classify_batch(self, wavs: Tensor, wav_lens: Tensor | None = None) -> Any:
+        """As stock."""
+        classify = super().classify_batch
+        return self._by_row(lambda x, _: classify(x), wavs, wav_lens)

@@ -2,8 +2,13 @@ import pytest
 import torch
 from speechbrain.augment.augmenter import Augmenter
 from speechbrain.augment.freq_domain import SpectrogramDrop as StockDrop
+from speechbrain.augment.freq_domain import Warping as StockWarping
+from torch.testing import assert_close
 
-from robust_sb.augment.freq_domain import SpectrogramDrop
+from robust_sb import carry, lengths_of
+from robust_sb.augment.freq_domain import SpectrogramDrop, Warping
+from robust_sb.swap.cargo import carry_both
+from robust_sb.swap.carrier import plain
 
 FILLINGS = ["zeros", "mean", "rand", "cutcat", "swap"]
 
@@ -78,3 +83,45 @@ def test_bad_arguments_are_refused():
         SpectrogramDrop(max_share=20)
     with pytest.raises(ValueError, match="lengths"):
         SpectrogramDrop()(torch.ones(2, 9, 4), torch.tensor([9.0, 4.0]))
+
+
+@pytest.mark.parametrize("augmenter", [SpectrogramDrop(3, 6), Warping()])
+def test_lengths_may_be_on_the_host_or_a_list_or_an_array_or_carried(augmenter, device):
+    x, lengths = torch.randn(2, 40, 4).to(device), torch.tensor([1.0, 0.5])
+    calls = [(x, given) for given in (lengths.to(device), lengths, [1.0, 0.5], lengths.numpy())]
+    results = []
+    for call in *calls, carry_both(x, lengths), (carry(x, lengths),):
+        torch.manual_seed(1)
+        results.append(augmenter(*call))
+    assert lengths_of(results[-1]).tolist() == [1.0, 0.5]
+    assert_close(plain(results[1:]), results[:1] * 5)
+
+
+def test_warping_keeps_a_short_rows_speech_in_its_frames():
+    x, lengths = torch.ones(2, 200, 2), torch.tensor([1.0, 0.1])
+    x[1, :20], x[1, 20:] = torch.arange(1.0, 21.0)[:, None], 0
+    assert any(StockWarping()(x.clone())[1, 20:].abs().max() > 1 for _ in range(30))
+    augmenter = Augmenter(augmentations=[Warping()])
+    rows = torch.stack([augmenter(x, lengths)[0][1, :, 0] for _ in range(30)])
+    assert not rows[:, 20:].any()
+    assert_close(rows[:, 19], torch.full((30,), 20.0))
+    assert (rows != x[1, :, 0]).any(1).sum() > 20
+
+
+@pytest.mark.parametrize("dim", [1, 2])
+def test_warping_without_padding_equals_stock(dim):
+    x = torch.randn(3, 60, 40)
+    torch.manual_seed(1)
+    expected = StockWarping(dim=dim)(x.clone())
+    torch.manual_seed(1)
+    assert torch.equal(Warping(dim=dim)(x, torch.ones(3)), expected)
+    assert not torch.equal(x, expected)
+
+
+@pytest.mark.parametrize("dim", [1, 2])
+@pytest.mark.parametrize("bins", [4, 12])
+def test_warping_takes_any_row_and_reads_no_padding(dim, bins):
+    frames = torch.tensor([30, 0, 12, 1, 12])
+    valid = torch.arange(30) < frames[:, None]
+    x = torch.where(valid[..., None], torch.randn(5, 30, bins), torch.nan)
+    assert torch.equal(Warping(dim=dim)(x, frames / 30).isnan(), x.isnan())

@@ -5,6 +5,7 @@ from speechbrain.lobes.models import dual_path as stock
 from torch import Tensor
 
 from robust_sb.core.padding import Geometry, conv_geometry, pad
+from robust_sb.lobes.models.positions import first_positions, table_suffices
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.convolution import Convolution
 from robust_sb.swap.registry import drop_in
@@ -32,6 +33,23 @@ class Encoder(Convolution, stock.Encoder):
             return self._stock_forward(pad(x, self._time_dim, self._geometry(), self.fallback))
         else:
             return self._stock_forward(self._pad(x, None))
+
+
+@drop_in
+class PyTorchPositionalEncoding(Robust, stock.PyTorchPositionalEncoding):
+    """Stock's, for any length. ``max_len`` sets only the size of the table in a checkpoint."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        """As stock."""
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript must see this test alone)
+            if table_suffices(self, x.size(0), self.pe.size(0)):
+                return self._stock_forward(x)
+        return self.dropout(x + first_positions(self.pe[:, 0], x.size(0)).unsqueeze(1))
+
+
+@drop_in
+class Dual_Path_Model(Robust, stock.Dual_Path_Model):
+    """Stock's mask network, with no maximum length."""
 
 
 @drop_in

@@ -1,0 +1,44 @@
+"""Speech enhancement for any length. If ``length_aware``, a padded batch runs row by row."""
+
+from typing import Any
+
+from speechbrain.inference import enhancement as stock
+from torch import Tensor
+
+from robust_sb.core.padding import extend
+from robust_sb.swap.interface import Interface
+from robust_sb.swap.registry import drop_in
+
+
+class _Enhancer(Interface):
+    def enhance_batch(self, noisy: Tensor, lengths: Any = None) -> Tensor:
+        """As stock. Relative ``lengths`` may be passed, or carried on ``noisy``."""
+        enhanced = self._by_row(lambda x, _: self._enhance(x, lengths), noisy, lengths)
+        return extend(enhanced, 1, noisy.size(1)) if self.length_aware else enhanced
+
+    def _enhance(self, noisy: Tensor, lengths: Any) -> Tensor:
+        return super().enhance_batch(noisy, self._lengths_left(noisy, lengths))  # type: ignore[misc]
+
+
+@drop_in
+class SpectralMaskEnhancement(_Enhancer, stock.SpectralMaskEnhancement):
+    """Stock's, but digital silence stays silent, where stock scales its epsilon to full level."""
+
+    _in_hparams = ("compute_stft",)
+
+    def _enhance(self, noisy: Tensor, lengths: Any) -> Tensor:
+        enhanced = super()._enhance(noisy, lengths)
+        is_silent = (noisy == 0).all(1, keepdim=True)
+        return enhanced.masked_fill(is_silent.to(enhanced.device), 0)
+
+
+@drop_in
+class WaveformEnhancement(_Enhancer, stock.WaveformEnhancement):
+    """Stock's, with ``fallback`` and ``length_aware``."""
+
+
+if hasattr(stock, "SGMSEEnhancement"):
+
+    @drop_in
+    class SGMSEEnhancement(_Enhancer, stock.SGMSEEnhancement):
+        """Stock's, with ``fallback`` and ``length_aware``."""

@@ -1,0 +1,29 @@
+"""The interface that estimates how well a mixture was separated."""
+
+from typing import Any
+
+import torch
+from speechbrain.inference import metrics as stock
+from torch import Tensor
+
+from robust_sb.swap.interface import Interface
+from robust_sb.swap.registry import drop_in
+
+
+@drop_in
+class SNREstimator(Interface, stock.SNREstimator):
+    """Stock's. If ``length_aware`` it runs row by row: stock pairs sources with other mixtures."""
+
+    _in_hparams = ("stat_pooling",)
+
+    def estimate_batch(self, mix: Tensor, predictions: Tensor, lengths: Any = None) -> Tensor:
+        """As stock. Relative ``lengths`` may be passed, or carried on ``mix``."""
+        if predictions.shape[:2] != mix.shape:
+            raise ValueError(
+                f"The mixture has shape {list(mix.shape)} and the sources "
+                f"{list(predictions.shape)}. Pass [batch, time] and [batch, time, sources]."
+            )
+        estimate, both = super().estimate_batch, torch.cat([mix.unsqueeze(2), predictions], 2)
+        return self._by_row(
+            lambda x, _: estimate(x[..., 0], x[..., 1:]), both, lengths, mixes_rows=True
+        )
