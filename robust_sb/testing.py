@@ -1,7 +1,8 @@
 """The check that a model gives an utterance the same result in any batch."""
 
+import inspect
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -42,9 +43,9 @@ def assert_batch_invariant(
     lengths : torch.Tensor
         Their relative lengths. Empty rows stay in the batch but are not compared.
     run : callable, optional
-        ``run(model, x, lengths)`` returns the output, or a tuple that starts with it. By default
-        the lengths go to ``encode``, to an argument for lengths, into ``src_key_padding_mask``, or
-        else on the input, as by ``carry``.
+        ``run(model, x, lengths)`` returns the output, or a tuple or dict that starts with it. By
+        default the lengths go to ``encode``, to an argument for lengths, into
+        ``src_key_padding_mask`` or ``attention_mask``, or else on the input, as by ``carry``.
     time_dim : int
         The time axis of ``x``.
     fill : float, optional
@@ -102,17 +103,34 @@ def assert_batch_invariant(
 
 
 def _run_by_signature(model: Any, x: Tensor, lengths: Tensor, time_dim: int) -> Any:
-    call = getattr(model, "encode", model)
-    names = parameters(call)
+    call = model.encode if _encodes(model) else model
+    names, frames = parameters(call), Frames.of(x, lengths, dim=time_dim)
     if "src_key_padding_mask" in names:
-        return call(x, src_key_padding_mask=Frames.of(x, lengths, dim=time_dim).padding_mask(x))
+        return call(x, src_key_padding_mask=frames.padding_mask(x))
+    kwargs = {}
+    if "decoder_input_ids" in names:  # Whisper runs its decoder in the same call.
+        kwargs["decoder_input_ids"] = x.new_zeros(len(x), 1, dtype=torch.long)
+    if "attention_mask" in names:
+        return call(x, attention_mask=frames.mask(x).long(), **kwargs)
     if lengths_argument(names) is None:
-        return call(carry(x, lengths, time_dim))
-    args, kwargs = with_lengths(call, (x,), {}, lengths)
+        return call(carry(x, lengths, time_dim), **kwargs)
+    args, kwargs = with_lengths(call, (x,), kwargs, lengths)
     return call(*args, **kwargs)
 
 
+def _encodes(model: Any) -> bool:
+    """Whether it has an ``encode`` that takes input. Wrappers inherit one that takes none."""
+    try:
+        inspect.signature(model.encode).bind_partial(None)
+    except (AttributeError, TypeError):
+        return False
+    except ValueError:  # A scripted method has no signature.
+        pass
+    return True
+
+
 def _first(output: Any) -> Any:
+    output = list(output.values()) if isinstance(output, Mapping) else output
     return plain(output[0] if isinstance(output, tuple | list) and output else output)
 
 
@@ -140,8 +158,11 @@ def _trace(model: torch.nn.Module, run: Run, x: Tensor, lengths: Tensor) -> Trac
 
 
 def _crop(batched: Tensor, alone: Tensor, row: int) -> Tensor:
-    """The part of the batch's output that corresponds to ``alone``, wherever time is."""
-    return batched[(slice(row, row + 1), *(slice(size) for size in alone.shape[1:]))]
+    """The part of the batch's output that corresponds to ``alone``, wherever its axes are."""
+    index = [slice(size) for size in alone.shape]
+    axes = [a for a, size in enumerate(alone.shape) if size == 1 < batched.size(a)]
+    index[axes[0] if axes else 0] = slice(row, row + 1)
+    return batched[tuple(index)]
 
 
 def _difference(batched: Tensor, alone: Tensor, row: int) -> float:

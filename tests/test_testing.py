@@ -10,7 +10,7 @@ X, LENGTHS = torch.arange(80.0).view(2, 10, 4).sin(), torch.tensor([1.0, 0.5])
 
 
 class Centre(torch.nn.Module):
-    def forward(self, x):
+    def forward(self, x, lengths=None):
         return x - x.mean(1, keepdim=True)
 
 
@@ -51,3 +51,24 @@ def test_nan_never_counts_as_equal():
 def test_a_batch_without_padding_is_refused_because_it_would_prove_nothing():
     with pytest.raises(ValueError, match="padding"):
         assert_batch_invariant(Centre(), X, torch.ones(2))
+
+
+class Stacked(torch.nn.Module):
+    """Returns its layers on axis 0, in a dict, and has an ``encode`` that takes no input."""
+
+    def __init__(self, masks):
+        super().__init__()
+        self.masks = masks
+
+    def forward(self, x, attention_mask):
+        total = (x * attention_mask.unsqueeze(2) if self.masks else x).sum(1, keepdim=True)
+        return {"layers": torch.stack([x, x + total, 2 * x])}
+
+    def encode(self, **kwargs):
+        raise NotImplementedError
+
+
+def test_an_attention_mask_is_passed_and_rows_are_found_on_another_axis():
+    assert_batch_invariant(Stacked(masks=True), X, LENGTHS)
+    with pytest.raises(AssertionError, match="Row 1"):
+        assert_batch_invariant(Stacked(masks=False), X, LENGTHS)

@@ -1,0 +1,175 @@
+"""The classes that ``convert`` gives to transformers' own wav2vec 2.0, WavLM and HuBERT models."""
+
+import inspect
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from robust_sb.core import padding
+from robust_sb.core.frames import Frames
+from robust_sb.core.lengths import is_plain_cpu
+from robust_sb.integrations.huggingface import internals, steps
+from robust_sb.swap.following import bind
+from robust_sb.swap.layer import Layer
+from robust_sb.swap.registry import drop_in
+
+NEVER = -1e4  # A logit that no softmax notices and that fp16 can hold.
+
+
+class WaveformModel(Layer):
+    """Takes any number of samples. If ``length_aware``, ``attention_mask`` ends each row."""
+
+    config: Any
+    training: bool
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        stock: Any = cls.__bases__[-1]
+        if not issubclass(stock, WaveformModel):
+            cls.forward = _forward_like(stock.forward)  # type: ignore[method-assign]
+
+    def _configure(self, fallback: str, length_aware: bool) -> None:
+        super()._configure(fallback, length_aware)
+        internals.introduce_class(self, transformers.PreTrainedModel)
+
+    def output_frames(self, num_frames: Tensor) -> Tensor:
+        """How many frames rows of ``num_frames`` samples give."""
+        return steps.output_frames(self, num_frames)
+
+    def _ready(self, x: Tensor, mask: Tensor | None, num_frames: Any) -> tuple[Any, Tensor, Any]:
+        """The model, samples and attention mask on which to run stock's ``forward``."""
+        if x.dim() != 2:
+            raise ValueError(
+                f"{self._path} takes [batch, samples] but got {list(x.shape)}. Mix the channels "
+                "down to one, or add a batch axis."
+            )
+        self._require_frames(x)
+        if self.length_aware and num_frames is None and mask is not None:
+            num_frames = _frames_in(mask, x)
+        samples, g = self._frames(x, None, num_frames), steps.window(self.config)
+        self._report_short(x, samples, g.window, f"extends them ({self.fallback})")
+        if samples is not None and not samples.are_all(x.size(1)):
+            x = samples.pad(x, g, self.fallback)
+            samples = samples.map(lambda counts: counts.clamp(min=g.window))
+            return self._stand_in(samples), x, samples.mask(x).long()
+        if x.size(1) < g.window + g.stride:  # There is one frame, and every row has it.
+            x, mask = padding.pad(x, 1, g, self.fallback), None
+        return self._stand_in(None), x, mask
+
+    def _stand_in(self, samples: Frames | None) -> Any:
+        parts = self._steps(samples)
+        return internals.ModelProxy(self, **parts) if parts else self
+
+    def _steps(self, samples: Frames | None) -> dict[str, Any]:
+        """What takes the place of children and methods, for padded ``samples`` or a whole batch."""
+        raise NotImplementedError
+
+
+class Encoder(WaveformModel):
+    """The extractor and the transformer, with no head."""
+
+    encoder: Any
+
+    def _steps(self, samples: Frames | None) -> dict[str, Any]:
+        parts: dict[str, Any] = {}
+        frames = None
+        if samples is not None:
+            frames = steps.hidden_frames(self.config, samples)
+            parts["feature_extractor"] = partial(steps.extract, self, samples)
+            parts["encoder"] = steps.transformer(self.encoder, frames)
+            parts["adapter"] = bind(
+                getattr(self, "adapter", None), self._site.child("adapter"), frames
+            )
+        if self.training:
+            parts[internals.MASK_SPANS] = partial(steps.mask_spans, self, frames)
+        return parts
+
+
+class Head(WaveformModel):
+    """An encoder with a head that treats each frame by itself, or pools by the mask."""
+
+    base_model: Any
+    base_model_prefix: str
+
+    def _steps(self, samples: Frames | None) -> dict[str, Any]:
+        if samples is None:
+            return {}
+        return {self.base_model_prefix: partial(self.base_model, num_frames=samples)}
+
+
+class CTCHead(Head):
+    """The padding predicts the blank, so a decoder that knows no lengths adds nothing there."""
+
+    lm_head: Any
+
+    def _steps(self, samples: Frames | None) -> dict[str, Any]:
+        parts = super()._steps(samples)
+        if samples is not None and self.config.pad_token_id is not None:
+            parts["lm_head"] = partial(self._logits, samples.map(self.output_frames))
+        return parts
+
+    def _logits(self, frames: Frames, x: Tensor) -> Tensor:
+        logits = self.lm_head(x)
+        is_token = torch.arange(logits.size(2), device=x.device) != self.config.pad_token_id
+        return torch.where(frames.mask(x).unsqueeze(2), logits, is_token.to(logits) * NEVER)
+
+
+class PoolingHead(Head):
+    """Its output has no time axis, and so no padding."""
+
+    def output_frames(self, num_frames: Tensor) -> Tensor:
+        """The whole of axis 1."""
+        return torch.full_like(num_frames, self.config.num_labels)
+
+
+def _forward_like(stock: Any) -> Any:
+    """A ``forward`` that shows stock's arguments, from which ``Trainer`` picks its columns."""
+
+    def forward(
+        self: WaveformModel,
+        input_values: Tensor,
+        attention_mask: Tensor | None = None,
+        *args: Any,
+        num_frames: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        return stock(*self._ready(input_values, attention_mask, num_frames), *args, **kwargs)
+
+    theirs = inspect.signature(stock).parameters.values()
+    ours = inspect.signature(forward).parameters["num_frames"]
+    vars(forward)["__signature__"] = inspect.Signature(
+        sorted([*theirs, ours], key=lambda parameter: parameter.kind)
+    )
+    forward.__doc__ = stock.__doc__
+    return forward
+
+
+def _frames_in(mask: Tensor, x: Tensor) -> Frames:
+    if mask.dim() != 2 or mask.size(0) != x.size(0) or mask.size(1) > x.size(1):
+        raise ValueError(
+            f"attention_mask has shape {list(mask.shape)} for input of shape {list(x.shape)}. "
+            "Pass one value for each sample."
+        )
+    own = mask != 0
+    if is_plain_cpu(own) and (own[:, 1:] > own[:, :-1]).any():
+        raise ValueError(
+            "attention_mask has padding before speech, but these models take a row's speech to "
+            "start at its first sample. Pad on the right."
+        )
+    return Frames(own.sum(1))
+
+
+def _define(name: str, base: type) -> None:
+    if hasattr(transformers, name):
+        namespace = {"__module__": __name__, "__doc__": base.__doc__}
+        globals()[name] = drop_in(type(name, (base, getattr(transformers, name)), namespace))
+
+
+for _family in ("Wav2Vec2", "WavLM", "Hubert"):
+    _define(f"{_family}Model", Encoder)
+    _define(f"{_family}ForCTC", CTCHead)
+    _define(f"{_family}ForAudioFrameClassification", Head)
+    _define(f"{_family}ForSequenceClassification", PoolingHead)

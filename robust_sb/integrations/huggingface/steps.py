@@ -1,0 +1,94 @@
+"""The steps of wav2vec 2.0, WavLM and HuBERT that an attention mask does not make exact."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from robust_sb.core import padding
+from robust_sb.core.frames import Frames
+from robust_sb.core.lengths import is_capturing, is_plain_cpu
+from robust_sb.core.padding import Geometry
+from robust_sb.integrations.huggingface import internals, statistics
+from robust_sb.swap.rows import ByRow, Padded
+
+
+def window(config: Any, layers: int | None = None) -> Geometry:
+    """The extractor's first ``layers``, or all, as one convolution: 400 samples every 320."""
+    size = stride = 1
+    for kernel, step in zip(config.conv_kernel[:layers], config.conv_stride, strict=False):
+        size, stride = size + (kernel - 1) * stride, stride * step
+    return Geometry(0, 0, size, stride, "constant")
+
+
+def hidden_frames(config: Any, samples: Frames, layers: int | None = None) -> Frames:
+    """The frames that the extractor's first ``layers``, or all, make of ``samples``."""
+    return samples.map(partial(padding.frames_after, g=window(config, layers)))
+
+
+def output_frames(model: Any, num_samples: Tensor) -> Tensor:
+    """How many frames ``model`` returns: at least one, unless the row is empty."""
+    enough = num_samples.clamp(min=window(model.config).window)
+    return internals.output_lengths(model, enough) * (num_samples > 0)
+
+
+def extract(model: Any, samples: Frames, x: Tensor) -> Tensor:
+    """The convolutional features ``[batch, channels, time]`` of rows of at least one window.
+
+    A CPU is faster on single rows. Reentrant checkpoints under DDP allow only one call a step.
+    """
+    extractor, g = model.feature_extractor, window(model.config)
+    if is_plain_cpu(x) and not internals.is_checkpointed(extractor):
+        y, _ = ByRow(extractor, (Padded(x, samples),), {}).run()
+        return padding.extend(y, 2, (x.size(1) - g.window) // g.stride + 1)
+    first, *rest = extractor.conv_layers
+    if isinstance(getattr(first, "layer_norm", None), torch.nn.GroupNorm):
+        frames = hidden_frames(model.config, samples, layers=1)
+        first = _with(first, layer_norm=partial(statistics.channel_norm, first.layer_norm, frames))
+        extractor = _with(extractor, conv_layers=[first, *rest])
+    return extractor(x)
+
+
+def transformer(encoder: Any, frames: Frames) -> Any:
+    """``encoder``, whose position convolution must see zeros after each row's end."""
+    positions = encoder.pos_conv_embed
+    if getattr(positions, "batch_norm", None) is None:
+        return encoder
+    norm = partial(statistics.batch_norm, positions.batch_norm, frames)
+    return _with(encoder, pos_conv_embed=_with(positions, batch_norm=norm))
+
+
+def mask_spans(
+    model: Any,
+    frames: Frames | None,
+    x: Tensor,
+    mask_time_indices: Tensor | None = None,
+    **kwargs: Any,
+) -> Tensor:
+    """The masking of training. With ``frames``, each row draws the spans that it would alone."""
+    stock: Callable[..., Tensor] = getattr(model, internals.MASK_SPANS)
+    config = model.config
+    if mask_time_indices is not None or not (config.apply_spec_augment and config.mask_time_prob):
+        return stock(x, mask_time_indices, **kwargs)
+    if frames is not None and not is_capturing():
+        y, _ = ByRow(partial(mask_spans, model, None), (Padded(x, frames),), {}).run()
+        return padding.extend(y, 1, x.size(1))
+    if x.size(1) < config.mask_time_length:
+        model._say_once(
+            "masking",
+            f"got {x.size(1)} frames, too few for a masked span of {config.mask_time_length}. "
+            "Such utterances are trained on without time masks. This is said once per model.",
+        )
+        # An empty mask keeps the mask embedding in the graph, as DDP expects.
+        mask_time_indices = x.new_zeros(x.shape[:2], dtype=torch.bool)
+    return stock(x, mask_time_indices, **kwargs)
+
+
+def _with(module: Any, **parts: Any) -> Any:
+    """A shallow copy with other ``parts``. Unlike a ``Proxy``, it keeps hooks and checkpointing."""
+    twin = copy.copy(module)
+    vars(twin).update(parts)
+    return twin

@@ -1,0 +1,102 @@
+"""What SpeechBrain's wrappers of wav2vec 2.0, WavLM and HuBERT gain."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from robust_sb.core.frames import Counts, Frames
+from robust_sb.core.lengths import as_tensor
+from robust_sb.integrations.huggingface import steps
+from robust_sb.integrations.huggingface.statistics import standardise
+from robust_sb.swap.entry import enter, has_carrier
+from robust_sb.swap.following import by_row
+from robust_sb.swap.layer import Layer
+from robust_sb.swap.proxy import Proxy
+from robust_sb.swap.registry import robust_class
+from robust_sb.swap.rows import Padded
+
+
+class WaveformWrapper(Layer):
+    """Hands the lengths to the model that it holds. One that we do not know runs row by row."""
+
+    model: Any
+
+    def forward(  # type: ignore[override]
+        self, wav: Tensor, wav_lens: Tensor | None = None, num_frames: Counts | None = None
+    ) -> Tensor:
+        """As stock. If ``length_aware``, ``wav_lens`` or ``num_frames`` end each row."""
+        samples = self._frames(wav, wav_lens, num_frames)
+        if samples is None:
+            return self._stock.forward(self, wav, as_tensor(wav_lens, wav))
+        return self._stock.forward(self._stand_in(samples), wav)
+
+    def output_frames(self, num_frames: Tensor) -> Tensor:
+        """How many frames rows of ``num_frames`` samples give."""
+        if self._returns_layers():
+            return steps.hidden_frames(self.model.config, Frames(num_frames)).counts
+        return steps.output_frames(self.model, num_frames)
+
+    @classmethod
+    def _fed(cls, module: Any) -> Iterator[tuple[str, Any, int]]:
+        return iter(() if _takes_frames(module.model) else [("model", module.model, 1)])
+
+    def _returns_layers(self) -> bool:
+        """Whether the output is made of hidden states, which come before a strided adapter."""
+        return True
+
+    def _stand_in(self, samples: Frames) -> Any:
+        return Proxy(self, model=partial(self._run_model, samples))
+
+    def _run_model(self, samples: Frames, wav: Tensor, **kwargs: Any) -> Any:
+        if _takes_frames(self.model):
+            return self.model(wav, **kwargs, num_frames=samples)
+        return by_row(self.model, self._site.child("model"), (Padded(wav, samples),), kwargs)[0]
+
+
+class NormalisingWrapper(WaveformWrapper):
+    """Also normalises its input and its output over each row's own frames."""
+
+    normalize_wav: bool
+    output_norm: bool
+    output_all_hiddens: bool
+
+    def extract_features(
+        self, wav: Tensor, wav_lens: Tensor | None = None, num_frames: Counts | None = None
+    ) -> Tensor:
+        """As ``forward``, but with gradients even if the model is frozen."""
+        if has_carrier((wav,), {}):
+            arguments = (wav,) if wav_lens is None else (wav, wav_lens)
+            return enter(self, self._site, arguments, {}, self.extract_features)
+        samples = self._frames(wav, wav_lens, num_frames)
+        if samples is None:
+            return self._stock.extract_features(self, wav, as_tensor(wav_lens, wav))
+        return self._extract(samples, wav)
+
+    def _returns_layers(self) -> bool:
+        return self.output_all_hiddens
+
+    def _stand_in(self, samples: Frames) -> Any:
+        return Proxy(self, extract_features=lambda wav, _: self._extract(samples, wav))
+
+    def _extract(self, samples: Frames, wav: Tensor) -> Tensor:
+        self._require_frames(wav)
+        model = partial(self._run_model, samples)
+        y = self._stock.extract_features(
+            Proxy(self, model=model, normalize_wav=False, output_norm=False),
+            standardise(wav, samples) if self.normalize_wav else wav,
+        )
+        frames = samples.map(self.output_frames)
+        if not self.output_all_hiddens:
+            samples.record(self, frames)
+            return standardise(y, frames) if self.output_norm else y
+        samples.record(self, frames.along(2, batch_dim=1))  # The layers come first.
+        if self.output_norm:
+            y = standardise(y.transpose(0, 1), frames.along(2)).transpose(0, 1).contiguous()
+        return y
+
+
+def _takes_frames(model: Any) -> bool:
+    """Adapters' and compile's wrappers answer for the model inside them, and pass arguments on."""
+    return hasattr(model, "_takes_frames") or hasattr(robust_class(model), "_takes_frames")
