@@ -152,12 +152,18 @@ def test_a_converted_encoder_asr_transcribes_each_row_as_stock_does_alone(build)
 
 
 @pytest.mark.parametrize("case", ["layer norm", "weighted"])
-def test_silence_before_it_counts_as_speech(build, case):
+@pytest.mark.parametrize("length_aware", [False, True])
+def test_silence_before_it_counts_as_speech(build, case, length_aware):
     stock, (x, lengths) = build("speechbrain", case), tiny.batch()
-    chain = LengthsCapableSequential(robust_sb.PadWithSilence(1040), build("speechbrain", case))
+    layers = robust_sb.PadWithSilence(1040), build("speechbrain", case)
+    chain = LengthsCapableSequential(*layers, length_aware=length_aware)
     y, y_lengths = chain.forward_with_lengths(x, lengths)
     assert (y_lengths * 12).round().tolist() == [12, 8, 3, 3, 3, 3]
-    tiny.assert_rows_equal(y, stock, x, [max(size, 1040) for size in SIZES])
+    sizes = [max(size, 1040) for size in SIZES]
+    if length_aware:
+        tiny.assert_rows_equal(y, stock, x, sizes)
+    else:
+        assert_close(y, stock(x, torch.tensor(sizes) / sizes[0]))
 
 
 @pytest.mark.parametrize("how", ["autocast", "cast"])

@@ -72,8 +72,8 @@ def test_a_recipes_calls_give_each_row_its_own_logits_and_tokens(build, distribu
     assert rows == [2] and (wav_lens * 1500).tolist() == [1500, 1500]
 
     def search(model, states, lengths):
-        ratios = {"min_decode_ratio": 0.0, "max_decode_ratio": 0.003}
-        return seq2seq.S2SWhisperGreedySearcher(model, **ratios)(states, lengths)[0]
+        options = {"min_decode_ratio": 0.0, "max_decode_ratio": 0.003, "suppress_tokens": "0"}
+        return seq2seq.S2SWhisperGreedySearcher(model, **options)(states, lengths)[0]
 
     expected = [search(stock, row[0], torch.ones(1))[0] for row in alone]
     assert search(ours, encoded.detach(), wav_lens) == expected
@@ -92,8 +92,12 @@ def test_the_encoder_alone_returns_its_layers_with_the_whole_window(build):
 @torch.no_grad()
 def test_without_tokens_it_encodes_so_that_it_can_be_measured_and_chained(build):
     ours, (x, lengths) = build("robust_sb"), batch()
-    assert robust_sb.min_input_length(ours, x[:1]) == 1
-    chain = LengthsCapableSequential(robust_sb.PadWithSilence(800), ours)
+    assert ours(x)[1:] == (None, None)
+    assert [robust_sb.min_input_length(m, x[1:, :1]) for m in (build("speechbrain"), ours)] == [
+        1,
+        1,
+    ]
+    chain = LengthsCapableSequential(robust_sb.PadWithSilence(800), ours, length_aware=True)
     y, y_lengths = chain.forward_with_lengths(x, lengths)
     assert_close(y[1:], build("speechbrain")(x[1:], TOKENS[1:])[0], rtol=0, atol=1e-4)
     assert y_lengths.tolist() == [1, 1]

@@ -32,7 +32,7 @@ def model(name, norm="group", **options):
         "conv_dim": (6, 6, 6),
         "conv_kernel": (10, 7, 10),
         "conv_stride": (5, 8, 8),  # As in the real ones, a window of 400 samples every 320.
-        "conv_bias": True,
+        "conv_bias": norm == "layer",
         "num_conv_pos_embeddings": 4,
         "num_conv_pos_embedding_groups": 2,
         "feat_extract_norm": norm,

@@ -23,7 +23,6 @@ class WhisperWrapper(Layer):
     model: Any
     encoder_only: bool
     output_all_hiddens: bool
-    _n_samples: int
 
     def forward(  # type: ignore[override]
         self,
@@ -47,6 +46,17 @@ class WhisperWrapper(Layer):
         """The whole window, for any number of samples."""
         return torch.full_like(num_frames, self.model.config.max_source_positions)
 
+    def pad_or_trim(self, array: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """As stock, and say once that audio was cut."""
+        window = self._stock.pad_or_trim(self, self._without_padding(array), *args, **kwargs)
+        if not is_capturing() and window.size(-1) < array.size(-1):
+            self._say_once(
+                "trimmed",
+                f"got {array.size(-1)} samples and hears only the first {window.size(-1)}. Cut "
+                "longer recordings into segments. This is said once per model.",
+            )
+        return window
+
     def log_mel_spectrogram(self, audio: Tensor, padding: int = 0) -> Tensor:
         """As stock. If ``length_aware``, no row of a batch depends on another."""
         audio, stock = self._without_padding(audio), self._stock.log_mel_spectrogram
@@ -57,15 +67,6 @@ class WhisperWrapper(Layer):
     def forward_decoder(self, *args: Any, **kwargs: Any) -> Any:
         """As stock. Searchers call this with the encoder's output, which may carry lengths."""
         return self._stock.forward_decoder(self, *plain(args), **plain(kwargs))
-
-    def _get_mel(self, wav: Tensor) -> Tensor:
-        if not is_capturing() and wav.size(-1) > self._n_samples:
-            self._say_once(
-                "trimmed",
-                f"got {wav.size(-1)} samples and hears only the first {self._n_samples}. Cut "
-                "longer recordings into segments. This is said once per model.",
-            )
-        return self._stock._get_mel(self, self._without_padding(wav))
 
     def _reads_padding(self) -> bool:
         return False
