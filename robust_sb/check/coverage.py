@@ -15,7 +15,7 @@ _LATER_KEY = re.compile(
 _HARMLESS_CLASS = re.compile(
     r"\.(Linear|Embedding|Dropout|\w*Softmax|\w*ReLU|GELU|Swish|Tanh|Sigmoid|Identity|VanillaNN"
     r"|LayerNorm|InputNormalization|\w*Sequential|ModuleList|ModuleDict|EncoderWrapper"
-    r"|\w*LM|Classifier|Pretrainer)$"
+    r"|\w*LM|Classifier|Pretrainer|AdaptedModel|LoRA)$"
 )
 _MODEL_CLASS = re.compile(r"\.lobes\.(models|downsampling)\.")
 

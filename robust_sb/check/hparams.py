@@ -13,6 +13,7 @@ from ruamel.yaml.comments import CommentedMap
 
 from robust_sb.check.result import CheckError, ModelError
 from robust_sb.core.diagnosis import describe
+from robust_sb.swap.catalogue import PRETRAINED
 
 _REFERENCE = re.compile(r"<([^>\[.]*)[^>]*>")
 _BUILDS = ("!new:", "!apply:", "!applyref:", "!include:")
@@ -60,7 +61,20 @@ class Hparams:
 
     def downloads(self, key: str) -> str | None:
         """The class in the key's own value that would download a model, if there is one."""
+        if self.is_on_disk(key):
+            return None
         return next(filter(DOWNLOADS.search, self.classes(key, _BUILDS)), None)
+
+    def is_on_disk(self, key: str) -> bool:
+        """Whether the key is a pretrained encoder whose weights are in a folder or in its cache."""
+        path, _, name = self.tag(key).rpartition(".")
+        if not (path.startswith("!new:") and ".huggingface" in path and name in PRETRAINED):
+            return False
+        source = self._argument(key, "source") or self._argument(key, "hub")
+        cache = Path(self._argument(key, "save_path"), f"models--{source.replace('/', '--')}")
+        folders = [Path(source), *cache.glob("snapshots/*")] if source else []
+        files = (file for folder in folders for file in folder.glob("*"))
+        return any(file.suffix in (".safetensors", ".bin", ".ckpt") for file in files)
 
     def tag(self, key: str) -> str:
         """The tag on the key's own value, such as ``!new:torch.nn.ReLU``, or an empty string."""
@@ -119,6 +133,13 @@ class Hparams:
         except Exception as error:
             names = ", ".join(keys)
             raise ModelError(f"Cannot build {names} of {self.path}. {describe(error)}") from error
+
+    def _argument(self, key: str, name: str) -> str:
+        """The text of a keyword argument of the key's object, or an empty string."""
+        node = self._tree[key].get(name) if isinstance(self._tree[key], dict) else None
+        if node is None or _tag(node) != "!ref":
+            return node if isinstance(node, str) else ""
+        return _REFERENCE.sub(lambda match: str(self.value(match[1])), str(node.value))
 
     def _tags(self, keys: set[str]) -> Iterator[tuple[str, str]]:
         return ((key, _tag(node)) for key in sorted(keys) for node in _nodes(self._tree[key]))

@@ -16,7 +16,7 @@ from robust_sb.core.diagnosis import (
     is_too_short,
     tensors_in,
 )
-from robust_sb.swap.signatures import with_lengths
+from robust_sb.swap.signatures import start_tokens, with_lengths
 
 _MAX_ELEMENTS = 2**19
 _LOOK_BACK = 16
@@ -104,7 +104,8 @@ def run_at_length(model: Callable[..., Any], example: Tensor, length: int) -> An
 
 def call_with_lengths(function: Callable[..., Any], x: Tensor) -> Any:
     """Call ``function`` on a batch without padding, with relative lengths if it takes them."""
-    args, kwargs = with_lengths(function, (x,), {}, torch.ones(len(x), device=x.device))
+    full = torch.ones(len(x), device=x.device)
+    args, kwargs = with_lengths(function, (x,), start_tokens(function, x), full)
     return function(*args, **kwargs)
 
 

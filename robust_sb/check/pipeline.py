@@ -22,6 +22,7 @@ from robust_sb.check.min_length import (
 from robust_sb.check.result import CheckError, ModelError
 from robust_sb.compat.torch_internals import children
 from robust_sb.core import diagnosis
+from robust_sb.swap.signatures import encoder_of
 
 _FEATURE_KEYS = ("compute_features", "normalize", "mean_var_norm", "mean_var_norm_input")
 _MODEL_KEYS = ("CNN", "Transformer", "enc", "encoder", "embedding_model")
@@ -49,12 +50,16 @@ def find_keys(hparams: Hparams) -> list[str]:
     present = [key for key in USUAL_KEYS if key in hparams and hparams.is_object(key)]
     if "model" in present and not _is_the_encoder(hparams, present):
         present.remove("model")
+    present = [key for key in hparams if hparams.is_on_disk(key) and key not in present] + present
     holds = {key: hparams.needs([key]) for key in present}
     outer = [key for key in present if not any(key in holds[k] for k in present if k != key)]
     keys = sorted(outer, key=lambda key: min(i for i, k in enumerate(present) if k in holds[key]))
     missing = left_out(hparams, keys)
     if download := next(filter(hparams.downloads, missing), None):
-        raise ModelError(f"{download} would download a model, so it is not built.")
+        raise ModelError(
+            f"{download} would download a model, so it is not built. If it is wav2vec 2.0, WavLM, "
+            "HuBERT or Whisper, give a folder that holds it as its source."
+        )
     if missing:
         raise ModelError(f"Only the recipe's code tells how to run {', '.join(missing)}.")
     if set(present) <= set(_FEATURE_KEYS):
@@ -179,6 +184,6 @@ def _shared_weights() -> Iterator[None]:
 
 def _call(stage: Any, x: Tensor) -> Tensor:
     """A Transformer's ``forward`` wants tokens too, so its ``encode`` is what gets called."""
-    has_decoder = isinstance(stage, torch.nn.Module) and hasattr(stage, "encode")
-    output = call_with_lengths(stage.encode if has_decoder else stage, x)
+    call = encoder_of(stage) if isinstance(stage, torch.nn.Module) else stage
+    output = call_with_lengths(call, x)
     return output[0] if isinstance(output, tuple | list) else output

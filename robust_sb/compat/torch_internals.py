@@ -19,6 +19,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _COMPILED = "_orig_mod"
 _CHECKPOINTED = "_checkpoint_wrapped_module"
+_ADAPTED = "adapted_model"  # In SpeechBrain's AdaptedModel, which holds a model with LoRA.
 
 
 def is_transformed() -> bool:
@@ -53,12 +54,16 @@ def inner_padding(conv: Module) -> int:
 
 
 def wrapped_by(module: Any) -> Module | None:
-    """The module that ``module`` only distributes, compiles or checkpoints."""
+    """The module that ``module`` only distributes, compiles, checkpoints or adapts."""
     if isinstance(module, (DataParallel, DistributedDataParallel)):
         return module.module
     table = module._modules if isinstance(module, Module) else {}
-    name = _COMPILED if _COMPILED in table else _CHECKPOINTED
-    return table[name] if name in table else None  # noqa: SIM401 (TorchScript's has no get.)
+    if _ADAPTED in table and type(module).__module__ == "speechbrain.nnet.adapters":
+        return table[_ADAPTED]
+    for name in (_COMPILED, _CHECKPOINTED):  # A scripted module's table has no `get`.
+        if name in table:
+            return table[name]
+    return None
 
 
 def is_compiled(module: Module) -> bool:

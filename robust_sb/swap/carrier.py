@@ -74,6 +74,11 @@ def plain(value: Any, found: list[Carrier] | None = None) -> Any:
     if isinstance(value, Carrier):
         if found is not None:
             found.append(value)
+        if not value.tensor.requires_grad and torch.is_grad_enabled():
+            # An autograd.Function, such as DDP's, records its history on the carrier that it made.
+            alias = value.as_subclass(type(value.tensor))
+            if alias.requires_grad:
+                return alias
         return value.tensor
     if isinstance(value, tuple | list):
         items = [plain(item, found) for item in value]

@@ -38,7 +38,7 @@ def intercepted(site: Site, is_outermost: bool, module: Any, /, *args: Any, **kw
     if isinstance(frames, Frames) and routes.rule_of(type(module)) != routes.OURS:
         del kwargs["num_frames"]
         output, after = follow(module, site, frames, *args, **kwargs)
-        frames.record(module, after)
+        frames.record(unwrap(module), after)
         return output
     if has_carrier(args, kwargs):
         return enter(module, site, args, kwargs)
@@ -60,7 +60,7 @@ def enter(
     if not args and (name := parameters(method or module)[0]) in kwargs:
         args = (kwargs.pop(name),)
     carriers = [a for a in (*args, *kwargs.values()) if has_carrier((a,), {})]
-    x, cargo = carriers[0].tensor, carriers[0].cargo
+    x, cargo = plain(carriers[0]), carriers[0].cargo
     inner, call = unwrap(module), method or module
     frames = _frames_of(x, cargo, given_lengths(call, args, kwargs), inner)
     route = routes.route(inner, getattr(inner, "_time_dim", frames.dim if frames else 1), x.dim())
@@ -140,7 +140,7 @@ def _ledger(cargo: Any) -> Any:
 
 def _as_padded(value: Any) -> Any:
     cargo = value.cargo if isinstance(value, Carrier) else None
-    return Padded(value.tensor, cargo.frames) if isinstance(cargo, Ride) else plain(value)
+    return Padded(plain(value), cargo.frames) if isinstance(cargo, Ride) else plain(value)
 
 
 def _mark_first(output: Any, with_cargo: Callable[[Tensor], Tensor]) -> Any:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.parallel import DataParallel
 
 from robust_sb.compat.torch_internals import (
+    call_directly,
     call_with_forward,
     is_compiled,
     is_intercepted,
@@ -188,7 +189,8 @@ def _passes_frames(wrapper: Any, frames: Frames) -> bool:
 
 
 def _follow_wrapper(wrapper: Any, frames: Frames, args: Any, kwargs: Any) -> Followed:
-    inner, call = unwrap(wrapper), wrapper
+    inner = unwrap(wrapper)
+    call = partial(call_directly, wrapper) if is_intercepted(wrapper) else wrapper
     if isinstance(wrapper, DataParallel) and len(wrapper.device_ids) > 1:
         replicas: Any = Proxy(wrapper, parallel_apply=partial(_follow_replicas, wrapper, frames))
         call = partial(type(wrapper).forward, replicas)

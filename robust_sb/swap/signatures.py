@@ -44,6 +44,24 @@ def _names(function: Any) -> tuple[str, ...]:
     return tuple(inspect.signature(function).parameters)
 
 
+def encoder_of(model: Any) -> Any:
+    """A model's ``encode`` if it has one that takes input, else the model."""
+    try:
+        inspect.signature(model.encode).bind_partial(None)
+    except (AttributeError, TypeError):  # The wrappers of transformers inherit one that takes none.
+        return model
+    except ValueError:  # A scripted method has no signature.
+        pass
+    return model.encode
+
+
+def start_tokens(callee: Any, x: torch.Tensor) -> dict[str, torch.Tensor]:
+    """One token for each row, if ``callee`` runs its decoder in the same call, as Whisper does."""
+    if "decoder_input_ids" not in parameters(callee):
+        return {}
+    return {"decoder_input_ids": x.new_zeros(len(x), 1, dtype=torch.long)}
+
+
 def lengths_argument(names: tuple[str, ...]) -> str | None:
     """The one among these argument names that takes relative lengths."""
     for name in LENGTHS_ARGUMENTS:

@@ -183,6 +183,7 @@ def unlisted_elsewhere(modules):
     known = STANDARD | RELEASED | set(" ".join(RELIED_ON.values()).split())
     known |= {name for names in found.values() for name, is_defined in names if is_defined}
     found.pop("robust_sb.compat.torch_internals", None)
+    found.pop("robust_sb.integrations.huggingface.internals", None)
     return {f"{path}: {n}" for path, names in found.items() for n, _ in names if n not in known}
 
 

@@ -19,7 +19,8 @@ from tests.zoo import CASES
 
 def test_every_robust_class_is_at_its_stock_path_with_the_package_swapped():
     for stock, robust in REGISTRY.items():
-        assert robust.__module__ == stock.__module__.replace("speechbrain", "robust_sb")
+        if stock.__module__.startswith("speechbrain."):  # Those of transformers have no such path.
+            assert robust.__module__ == stock.__module__.replace("speechbrain", "robust_sb")
         assert robust.__name__.startswith(stock.__name__)  # 1.0.0 has a ...GreedySearch.
         upstream.check_class(stock, robust)
 
