@@ -14,6 +14,10 @@ test: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal --device $(DEVICE)
+ifeq ($(DEVICE),cpu)
+# The stand-in for a GPU is slow. `make test DEVICE=gpu` runs every model through every test on it.
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal --device gpu --one-in 6 tests
+endif
 
 test-oldest: .venv-oldest/installed
 	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest -q -n 2 --dist worksteal --device $(DEVICE)

@@ -15,11 +15,28 @@ collect_ignore = ["second_device.py"]
 def pytest_addoption(parser):
     about = f"where the tests with a `device` run: cpu, cuda, or {STAND_IN} for second_device.py"
     parser.addoption("--device", default="cpu", help=about)
+    about = "run each test of test_promises.py on one in N of the zoo's cases, in turn"
+    parser.addoption("--one-in", type=int, default=1, metavar="N", help=about)
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--device") == STAND_IN:
         items[:] = [item for item in items if "device" in getattr(item, "fixturenames", ())]
+    items[:] = one_in(config.getoption("--one-in"), items)
+
+
+def one_in(share, items):
+    """Each test and setting starts from the next case, so that all tests and all cases run."""
+    tests, cases, kept = {}, {}, []
+    for item in items:
+        settings = dict(item.callspec.params) if hasattr(item, "callspec") else {}
+        turn = 0
+        if item.path.name == "test_promises.py" and "name" in settings:
+            turn = cases.setdefault(settings.pop("name"), len(cases))
+            turn += tests.setdefault((item.originalname, repr(settings)), len(tests))
+        if turn % share == 0:
+            kept.append(item)
+    return kept
 
 
 @pytest.fixture
@@ -36,7 +53,7 @@ def device(request, monkeypatch):
     for kind in (speechbrain.Brain, Pretrained):  # Each sets this for a CPU and for CUDA only.
         monkeypatch.setattr(kind, "device_type", STAND_IN, raising=False)
     stand_in = importlib.import_module("tests.second_device")
-    with stand_in.on():
+    with stand_in.on(), torch.jit.optimized_execution(False):  # The fuser knows no such device.
         yield stand_in.DEVICE
 
 

@@ -13,10 +13,28 @@ from torch.testing import assert_close
 import robust_sb
 from robust_sb.corpus.audio import load_audio
 from robust_sb.dataio.batch import batch_pad_right
-from tests.recipes.support import RATE, STEADY, Stop, complaints, log, run, scored_ids, weights
+from tests.recipes.support import (
+    RATE,
+    STEADY,
+    Stop,
+    clips,
+    complaints,
+    log,
+    run,
+    scored_ids,
+    weights,
+    write_corpus,
+)
 
 INTERFACES = {"demo.yaml": EncoderASR, "branchformer_large.yaml": EncoderDecoderASR}
-BRIEF = {"number_of_epochs": 1, "preflight": False, "min_valid_duration": 0}
+BRIEF = {"number_of_epochs": 1, "preflight": False, "min_valid_duration": 0, "eval_batch_size": 5}
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    """Short clips to score, since every step of a search is slow on the stand-in."""
+    splits = {"valid": clips("valid", 0.2, 0.3), "test": clips("test", 0.3, 0.25, 0.1, 0.2, 0.4)}
+    return write_corpus(tmp_path / "corpus", **splits)
 
 
 @pytest.mark.parametrize("yaml", INTERFACES)
