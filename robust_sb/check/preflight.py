@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from robust_sb.check.extremes import extreme_batches
 from robust_sb.check.min_length import fill_in_statistics
-from robust_sb.check.rehearsal import has_own, search_in_every_epoch, started
+from robust_sb.check.rehearsal import search_in_every_epoch, started
 from robust_sb.check.snapshot import preserved
 from robust_sb.compat.torch_internals import children
 from robust_sb.core import diagnosis
@@ -78,11 +78,12 @@ def preflight(
     """Run the shortest and the longest batch of each split, and leave no trace.
 
     Each goes through the recipe's ``on_stage_start``, ``compute_forward`` and
-    ``compute_objectives``, at its precision, with a backward pass for training. If that fails and
-    the recipe has its own ``fit_batch`` or ``evaluate_batch``, that has the last word. Weights are
-    put back, and no checkpoint is read or written. Validation searches whatever the recipe's
-    ``valid_search_interval``, but stops after ``SEARCH_STEPS`` steps on the longest batches. Under
-    DDP, call it on every rank.
+    ``compute_objectives``, at its precision, with a backward pass for training. If that fails for
+    no known reason, ``on_fit_start`` and ``fit_batch`` or ``evaluate_batch`` have the last word.
+    Weights are put back, and no checkpoint is read or written.
+
+    Validation searches whatever the recipe's ``valid_search_interval``, but stops after
+    ``SEARCH_STEPS`` steps on the longest batches. Under DDP, call it on every rank.
 
     Arguments
     ---------
@@ -171,14 +172,14 @@ def _screened(brain: Any, batch: Any, stage: Stage) -> Any:
 
 
 def _either_step(brain: Brain, root: torch.nn.Module, stage: Stage, batch: Any) -> None:
-    """A recipe with its own step may give ``compute_forward`` other arguments or more state."""
+    """A recipe may need its optimiser, or give ``compute_forward`` arguments of its own."""
     training = stage == Stage.TRAIN
     try:
         return _step(brain, root, stage, batch)
     except diagnosis.NotFiniteError:
         raise
-    except Exception:
-        if not has_own(brain, "fit_batch" if training else "evaluate_batch"):
+    except Exception as error:
+        if diagnosis.is_too_short(error) or diagnosis.is_out_of_memory(error):
             raise
     with started(brain), torch.set_grad_enabled(training):
         loss = brain.fit_batch(batch) if training else brain.evaluate_batch(batch, stage=stage)

@@ -23,12 +23,6 @@ def search_in_every_epoch(brain: Brain) -> None:
             hparams[key] = 1
 
 
-def has_own(brain: Brain, method: str) -> bool:
-    """Whether the recipe defines ``method`` itself."""
-    owners = [kind.__module__ for kind in type(brain).__mro__ if method in vars(kind)]
-    return any(not owner.startswith(("speechbrain.core", "robust_sb.")) for owner in owners)
-
-
 @contextmanager
 def started(brain: Any) -> Iterator[None]:
     """Within this, the Brain has run ``on_fit_start``, and checkpoints go to a temporary folder."""

@@ -37,6 +37,12 @@ def is_inside_ddp() -> bool:
     return DistributedDataParallel._get_active_ddp_module() is not None
 
 
+def own_history(alias: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """``x``, unless an ``autograd.Function`` such as DDP's has recorded a history on its alias."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return alias.view_as(alias) if alias.requires_grad else x
+
+
 def constant_under_compile(function: F) -> F:
     """``torch.compiler.assume_constant_result``, without the seconds that its import takes."""
     vars(function)["_dynamo_marked_constant"] = True

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from speechbrain.utils.distributed import if_main_process
+from torch.nn import Module
 
 from robust_sb.check.preflight import PreflightError, preflight
 from robust_sb.running.policy import Policy
 from robust_sb.running.resuming import ResumableMixin
 from robust_sb.running.script import RecipeError, Stop, run_script
 from robust_sb.swap.batches import waveform_names
-from robust_sb.swap.plan import BATCHED, plan_conversion
+from robust_sb.swap.plan import BY_ROW, ConversionReport, plan_conversion, walk
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class Launched(ResumableMixin):
     _policy: ClassVar[Policy]
     _dry_run: ClassVar[bool]
     _with_preflight: ClassVar[bool]
-    _is_converted = False
+    _converted: set[int] | None = None
 
     def fit(  # type: ignore[override]
         self,
@@ -69,7 +70,7 @@ class Launched(ResumableMixin):
 
     def compute_forward(self, *args: Any, **kwargs: Any) -> Any:
         """As the recipe's, also for one that runs a loop of its own."""
-        if not self._is_converted:
+        if self._converted is None:
             self._convert()
             return self.compute_forward(*args, **kwargs)
         return super().compute_forward(*args, **kwargs)
@@ -84,29 +85,36 @@ class Launched(ResumableMixin):
             yield batch
 
     def _convert(self) -> None:
-        before = plan_conversion(self)
-        self._policy.apply(self)
-        if self._is_converted and not before.changed:
+        """Convert, unless that has been done and no module has been added since."""
+        parts = {id(part) for _, part in walk(self) if isinstance(part, Module)}
+        if self._converted is not None and parts <= self._converted:
             return
-        self._is_converted = True
-        counts = [f"{n} {name}" for name, n in Counter(before.changed.values()).most_common()]
-        _say(f"{type(self).__name__}: made robust: {_some(counts) or 'nothing'}.")
-        if before.unrecognised:
-            names = [f"{path} ({name})" for path, name in before.unrecognised.items()]
-            _say(f"Not recognised, so these may fail on short input: {_some(names)}.")
+        report, is_first = plan_conversion(self), self._converted is None
+        self._policy.apply(self)
+        self._converted = parts
+        if is_first or report.changed:
+            for line in self._summary(report):
+                _say(line)
+
+    def on_fit_start(self) -> None:
+        """As the recipe's. The wrappers that this puts round the modules are no news."""
+        super().on_fit_start()
+        self._converted = {id(part) for _, part in walk(self)}
+
+    def _summary(self, report: ConversionReport) -> Iterator[str]:
+        counts = [f"{n} {name}" for name, n in Counter(report.changed.values()).most_common()]
+        yield f"Made robust in {type(self).__name__}: {_some(counts) or 'nothing'}."
+        if names := [f"{path} ({name})" for path, name in report.unrecognised.items()]:
+            yield f"Not recognised, so these may fail on short input: {_some(names)}."
         if self._policy.length_aware:
-            runs = plan_conversion(self).runs
-            others = [
-                f"{path} ({way})"
-                for path, way in runs.items()
-                if way != BATCHED and runs.get(path.rpartition(".")[0], BATCHED) == BATCHED
-            ]
-            but = f" but {_some(others)}" if others else ""
-            _say(f"Length-aware: batches carry their lengths. All modules run batched{but}.")
+            yield "Length-aware: each batch carries its lengths through the model."
+            by_row = [path for path, way in report.runs.items() if way == BY_ROW]
+            if outer := [path for path in by_row if path.rpartition(".")[0] not in by_row]:
+                yield f"If they get a padded batch, these run row by row: {_some(outer)}."
         if self._policy.silence:
-            _say(f"Waveforms under {self._min_samples} samples are extended with silence.")
+            yield f"Waveforms under {self._min_samples} samples are extended with silence."
         if self.checkpointer is not None and not (self.test_only or self._dry_run):
-            _say("A checkpoint is saved before each validation.")
+            yield "A checkpoint is saved before each validation."
 
     def _preflight(self, *splits: Any, **named: Any) -> None:
         if not self._with_preflight:

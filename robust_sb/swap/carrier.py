@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from robust_sb.compat.torch_internals import own_history
+
 
 class Cargo:
     """What a ``Carrier`` knows about its tensor."""
@@ -74,12 +76,9 @@ def plain(value: Any, found: list[Carrier] | None = None) -> Any:
     if isinstance(value, Carrier):
         if found is not None:
             found.append(value)
-        if not value.tensor.requires_grad and torch.is_grad_enabled():
-            # An autograd.Function, such as DDP's, records its history on the carrier that it made.
-            alias = value.as_subclass(type(value.tensor))
-            if alias.requires_grad:
-                return alias
-        return value.tensor
+        if value.tensor.requires_grad or not torch.is_grad_enabled():
+            return value.tensor
+        return own_history(value, value.tensor)
     if isinstance(value, tuple | list):
         items = [plain(item, found) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):

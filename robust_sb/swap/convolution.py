@@ -34,6 +34,8 @@ class Convolution(Layer):
             x = pad(x, self._time_dim, self._geometry(), self.fallback, counts)
             return self._convolve(self._pad_other_axes(x))
         else:
+            if x.dim() == self._time_dim == 2:  # Like torch's, it takes [channels, time] too.
+                return self.forward(x.unsqueeze(0))[0]
             frames = self._frames(x, lengths, num_frames)
             if self._is_tuned_for(x):
                 return self._convolve_tuned(self._pad(x, frames))

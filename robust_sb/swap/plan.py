@@ -121,7 +121,9 @@ def steps_of(model: Any) -> dict[int, Step]:
             return
         kind = robust_class(part)
         rule = routes.rule_of(kind)
-        route = rule if rule in (routes.OURS, routes.DECLARED) else routes.route(part, dim)
+        route = rule
+        if rule not in (routes.OURS, routes.DECLARED):
+            route = routes.route(part, dim, _likely_ndim(part))
         steps[id(part)] = Step(route, is_entry, is_outermost)
         if route == routes.OURS:
             for _, child, child_dim in kind._fed(part):
@@ -134,6 +136,12 @@ def steps_of(model: Any) -> dict[int, Step]:
 
     visit(model, 1, True, True)
     return steps
+
+
+def _likely_ndim(module: torch.nn.Module) -> int:
+    """Batch, time, and as many more axes as a norm in ``module`` spans."""
+    spans = [len(getattr(part, "normalized_shape", ())) for part in module.modules()]
+    return 2 + max(1, *spans)
 
 
 def hparams_of(brain: Brain) -> dict[str, Any]:
