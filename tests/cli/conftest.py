@@ -1,0 +1,1 @@
+from tests.recipes.conftest import contained, output  # noqa: F401
