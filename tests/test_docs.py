@@ -8,9 +8,10 @@ import pytest
 import torch
 from hyperpyyaml import load_hyperpyyaml
 
+from robust_sb import convert
 from robust_sb.swap.conversion import REGISTRY
 from robust_sb.testing import assert_batch_invariant
-from tests.zoo import DOCUMENTED
+from tests.zoo import DOCUMENTED, FOREIGN, enliven
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -68,25 +69,31 @@ def runs(case, model, size):
         return False
 
 
-def differs_in_a_batch(case, model):
+def how_an_exact_batch_runs(case, model, caplog):
     x, lengths = case.input(2, case.sizes[0]), torch.tensor([1.0, 0.6])
-    try:
-        assert_batch_invariant(model, x, lengths, run=case.run, time_dim=case.time_dim, fill=0.0)
-    except AssertionError:
-        return True
-    return False
+    caplog.clear()
+    assert_batch_invariant(model, x, lengths, run=case.run, time_dim=case.time_dim, fill=0.0)
+    return "row by row" if "run row by row" in caplog.text else "batched"
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", MODEL_ROWS)
-def test_the_model_table_is_what_the_models_do(name):
-    stock_minimum, our_minimum, independent = MODEL_ROWS[name]
+def test_the_model_table_is_what_the_models_do(name, caplog):
+    stock_minimum, our_minimum, way = MODEL_ROWS[name]
     case = DOCUMENTED[name]
     models = case.pair(length_aware=True)
     for model, stated in zip(models, (stock_minimum, our_minimum), strict=True):
         measured = next(size for size in range(1, 100) if runs(case, model, size))
         assert measured == int(stated.split()[0])
-    assert independent == ("no" if differs_in_a_batch(case, models[1]) else "yes")
+    assert way == how_an_exact_batch_runs(case, models[1], caplog)
+
+
+@pytest.mark.parametrize("name", FOREIGN)
+def test_the_table_of_models_with_no_class_of_ours_is_what_they_do(name, caplog):
+    ways = {row[0].strip("`"): row[2] for row in table_rows("models.md") if len(row) == 3}
+    case = FOREIGN[name]
+    model = convert(enliven(case.build("speechbrain")).eval(), length_aware=True)
+    assert ways[name] == how_an_exact_batch_runs(case, model, caplog)
 
 
 def test_the_api_page_lists_only_names_that_exist():

@@ -34,6 +34,10 @@ def carried_last(model, x, lengths):
     return carried(model, x, lengths, 2)
 
 
+def carried_and_passed(model, x, lengths):
+    return plain(model(carry(x, lengths), lengths))
+
+
 def padding_mask(x, lengths):
     if lengths is None:
         return None
@@ -261,6 +265,33 @@ DOCUMENTED = {
     "SepformerWrapper": Case(
         MODELS + "dual_path.SepformerWrapper", SEPFORMER, (), carried, by_row=True
     ),
+}
+
+# The rows of that page's table of models that `convert` serves with no class of ours.
+FOREIGN = {
+    "ResNet": Case(
+        MODELS + "ResNet.ResNet",
+        {"input_size": 8, "channels": [2] * 4, "lin_neurons": 4},
+        run=carried_and_passed,
+    ),
+    "conv_tasnet.MaskNet": Case(
+        MODELS + "conv_tasnet.MaskNet",
+        dict(zip("NBHPXRC", (8, 4, 4, 3, 2, 1, 2), strict=True)),
+        run=lambda *call: carried_last(*call)[0],
+        time_dim=2,
+    ),
+    "MetricGAN.EnhancementGenerator": Case(
+        MODELS + "MetricGAN.EnhancementGenerator",
+        {"input_size": 8, "hidden_size": 200, "num_layers": 1},
+        run=carried_and_passed,
+    ),
+    "wav2vec.W2VLatentExtractor": Case(
+        MODELS + "wav2vec.W2VLatentExtractor",
+        {"out_channels": [4, 4], "kernel_sizes": [3, 3], "strides": [2, 2]},
+        (),
+        carried,
+    ),
+    "VanillaNN": Case(MODELS + "VanillaNN.VanillaNN", {"dnn_neurons": 4, **SHAPE}, run=carried),
 }
 
 CASES = DOCUMENTED | {

@@ -6,6 +6,7 @@ step, which looks the frames up, knows where the search stands and can force a b
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -65,8 +66,8 @@ class TransducerBeamSearcher(TakesFrames, Robust, stock.TransducerBeamSearcher):
     def _configure(self, fallback: str, length_aware: bool) -> None:
         super()._configure(fallback, length_aware)
         search = vars(self)["searcher"]
-        if getattr(search, "__self__", None) is self:  # It was bound before the class changed.
-            self.searcher = getattr(self, search.__name__)
+        if getattr(search, "__self__", None) is self:  # A bound method outlives a change of class.
+            self.searcher = partial(_call_by_name, self, search.__name__)
 
     def _takes_frames(self) -> bool:
         return True
@@ -160,3 +161,7 @@ class TransducerBeamSearcher(TakesFrames, Robust, stock.TransducerBeamSearcher):
         if num_frames is None and self.length_aware:
             self._site.say_no_lengths(self, x)
         return Frames.of(x, None, num_frames)
+
+
+def _call_by_name(searcher: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(searcher, name)(*args, **kwargs)

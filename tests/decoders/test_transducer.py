@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from robust_sb import carry, convert
 from robust_sb.decoders import TransducerBeamSearcher
+from robust_sb.swap.conversion import revert
 
 COUNTS = [7, 1, 4, 0]
 both_searches = pytest.mark.parametrize("beam_size", [1, 3])
@@ -43,6 +44,8 @@ def test_without_lengths_it_equals_stock(beam_size, lm_weight, caplog):
     assert any(theirs(x)[0])
     assert_close(ours(x), theirs(x))
     assert list(ours.state_dict()) == list(theirs.state_dict())
+    revert(ours)
+    assert_close(ours(x), theirs(x))
     assert not caplog.messages
 
 

@@ -252,7 +252,9 @@ def test_sounds_are_interpreted_as_one_at_a_time():
     modules = image_classifier() | {"compute_istft": features.ISTFT(16000), "psi": nn.Module()}
     modules["psi"].decoder = nn.Conv2d(3, 1, 1)
     hparams = {"spec_mag_power": 0.5, "use_vq": False, "use_mask_output": False, "mask_th": 0.9}
-    stock, ours = pair(interpretability.PIQAudioInterpreter, modules, label_encoder=labels(), **hparams)
+    stock, ours = pair(
+        interpretability.PIQAudioInterpreter, modules, label_encoder=labels(), **hparams
+    )
     clips, wavs, lengths = batch()
     (sound, names), alone = ours(wavs, lengths), [stock.interpret_batch(clip) for clip in clips]
     assert_rows(sound, [row[0] for row in alone])

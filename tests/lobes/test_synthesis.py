@@ -3,7 +3,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 
-from robust_sb import carry
+from robust_sb import carry, lengths_of, plan_conversion
 from tests.zoo import CASES, FASTSPEECH, MODELS, Case
 
 ALIGNER = {"in_query_channels": 4, "in_key_channels": 8, "attn_channels": 4, "temperature": 0.1}
@@ -45,6 +45,9 @@ def test_every_output_of_a_padded_batch_of_texts_is_stocks_alone(name, has_targe
     with pytest.raises(AssertionError):
         assert_rows(stock(*batch), alone)
     assert_rows(ours(*batch), alone)
+    mel = ours(carry(batch[0].clamp(min=1), torch.tensor(SIZES) / 12), *batch[1:])[0]
+    assert (lengths_of(mel) * mel.size(1)).round().tolist() == [row[7].item() for row in alone]
+    assert set(plan_conversion(ours).runs.values()) == {"batched"}
     assert not caplog.messages
 
 

@@ -1,5 +1,6 @@
 """FastSpeech2 from one token up. Its padding tokens tell it each row's length."""
 
+from collections.abc import Iterator
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -10,10 +11,13 @@ from torch import Tensor
 
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.swap.conversion import Robust
+from robust_sb.swap.entry import enter, has_carrier
 from robust_sb.swap.following import bind
 from robust_sb.swap.layer import Composite
 from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.registry import drop_in
+
+_MEL_LENS = 7  # Their place among the outputs.
 
 
 @drop_in
@@ -43,11 +47,25 @@ class _Synthesiser(Robust):
     """Runs stock's ``forward`` with the frames of the tokens, and then of the spectrogram."""
 
     padding_idx: int
+    _time_dim = 1
 
-    def forward(self, tokens: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, tokens: Tensor, *args: Any, num_frames: Any = None, **kwargs: Any) -> Any:
         """As stock. A text whose durations are all 0 gives a spectrogram of no frames."""
+        if has_carrier((tokens,), {}):
+            return enter(self, self._site, (tokens, *args), kwargs)
+        given = Frames.of(tokens, None, num_frames)
+        tokens = given.fill(tokens, self.padding_idx)
         frames = Frames.from_mask(tokens != self.padding_idx) if self.length_aware else None
-        return self._stock.forward(Proxy(self, **self._children(frames)), tokens, *args, **kwargs)
+        output = self._stock.forward(Proxy(self, **self._children(frames)), tokens, *args, **kwargs)
+        given.record(self, Frames(output[_MEL_LENS]))
+        return output
+
+    def _takes_frames(self) -> bool:
+        return self.length_aware
+
+    @classmethod
+    def _fed(cls, module: Any) -> Iterator[tuple[str, Any, int]]:
+        return iter(())
 
     def _children(self, tokens: Frames | None) -> dict[str, Any]:
         spectrogram = None
