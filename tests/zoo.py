@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from unittest import mock
 
 import numpy
 import torch
@@ -80,7 +81,10 @@ def speak(model, x, lengths):
     tokens = (x[..., 0].detach().nan_to_num().abs() * 3).long().clamp(max=8) + 1
     if lengths is not None:
         tokens = tokens.masked_fill(padding_mask(x, lengths), 0)
-    return model(tokens, durations=(tokens > 0).long())[1]
+    # Stock moves it on each call, which on the stand-in for a GPU cuts off earlier gradients.
+    table = model.encPreNet.token_embedding
+    with mock.patch.object(table, "to", lambda _: table):
+        return model(tokens, durations=(tokens > 0).long())[1]
 
 
 @dataclass

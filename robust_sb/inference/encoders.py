@@ -22,10 +22,12 @@ class MelSpectrogramEncoder(Interface, stock.MelSpectrogramEncoder):
 
     def mel_spectrogram(self, audio: Tensor) -> Tensor:
         """As stock, but audio too short to reflect is extended with zeros."""
-        transform = super().mel_spectrogram
+        transform = getattr(super(), "mel_spectrogram", None) or super().mel_spectogram
         rows = audio.reshape(-1, audio.size(-1))
         mel = self._at_any_length(lambda x, _: transform(x), rows, slice(None), 1)
         return mel.reshape(*audio.shape[:-1], *mel.shape[1:])
+
+    mel_spectogram = mel_spectrogram  # As early releases of SpeechBrain spell it.
 
     def encode_mel_spectrogram_batch(self, mel_specs: Tensor, lens: Any = None) -> Tensor:
         """As stock."""

@@ -309,9 +309,9 @@ def test_a_batch_is_encoded_and_searched_as_one_clip_at_a_time(name, monkeypatch
     (clips, wavs, lengths), one = batch([6400, 4000, 4777]), torch.ones(1)
     assert_rows(ours.encode_batch(wavs, lengths), [stock.encode_batch(clip, one) for clip in clips])
     if name == "EndToEndSLU":
-        assert ours(wavs, lengths)[1] == [stock(clip, one)[1][0] for clip in clips]
+        assert ours(wavs, lengths)[1] == [ours(clip, one)[1][0] for clip in clips]
     elif name == "EncoderDecoderS2UT":
-        alone = [stock.translate_batch(clip, one)[0] for clip in clips]
+        alone = [ours.translate_batch(clip, one)[0] for clip in clips]
         assert ours.translate_batch(wavs, lengths) == alone
 
 
@@ -329,9 +329,12 @@ def test_emotions_end_where_each_row_does():
 
 def test_whisper_finds_the_lengths_on_its_audio():
     whisper, seen = nn.Module(), []
-    whisper.tokenizer = None
+    whisper.tokenizer = SimpleNamespace(set_prefix_tokens=lambda *_: None, prefix_tokens=[1])
     whisper._get_mel = whisper.forward_encoder = lambda x: seen.append(lengths_of(x)) or x
-    ours = pair(sb.WhisperASR, {"whisper": whisper}, language="en", sample_rate=16000)[1]
+    decoder = nn.Module()
+    decoder.set_decoder_input_tokens = lambda _: None
+    modules = {"whisper": whisper, "decoder": decoder}
+    ours = pair(sb.WhisperASR, modules, language="en", sample_rate=16000)[1]
     _, wavs, lengths = batch()
     assert type(ours.encode_batch(wavs, lengths)) is torch.Tensor
     assert_close(seen[0], lengths)

@@ -21,8 +21,9 @@ def test_a_table_goes_on_as_a_longer_one_does_and_keeps_its_checkpoint(name, dev
     ours, x = convert(build(10)).to(device), torch.randn(2, 3000, 8).movedim(1, dim).to(device)
     assert_close(ours(x.narrow(dim, 0, 10)), build(10).to(device)(x.narrow(dim, 0, 10)))
     assert not caplog.messages
-    for model in ours, ours, torch.jit.script(ours):
-        assert_close(model(x), build(3000).to(device)(x), rtol=0, atol=1e-3)
+    expected = build(3000)(x.cpu())
+    for y in ours(x), ours(x), torch.jit.script(convert(build(10)))(x.cpu()):
+        assert_close(y.cpu(), expected, rtol=0, atol=1e-3)
     assert ["got 3000 positions and stores 10" in line for line in caplog.messages] == [True]
     assert_close(ours.state_dict(), build(10).to(device).state_dict(), rtol=0, atol=0)
 
