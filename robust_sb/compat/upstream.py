@@ -55,7 +55,10 @@ RELIED_ON = {
     "CTCBeamSearcher": "decode_beams",
     "CTCPrefixBeamSearcher": "decode_beams",
     "CTCScorer": "reset_mem permute_mem ctc_score",
+    "TransducerBeamSearcher": "_joint_forward_step",
+    "VAD": "_get_audio_info",
     # These are not converted. The code that uses one calls ``check_names``.
+    "AddReverb": "_load_rir",
     "CTCPrefixScore": "forward_step prefix_length max_enc_len x",
     "Brain": "_fit_train _fit_valid _should_save_intra_epoch_ckpt _optimizer_step_limit_exceeded",
     "PaddedBatch": "_PaddedBatch__keys _PaddedBatch__length",

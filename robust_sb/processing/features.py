@@ -129,7 +129,9 @@ class InputNormalization(KnowsItsOriginal, Layer, stock.InputNormalization):
         self.glob_std: Tensor = self.glob_std.to(x.device)
         epoch = kwargs.get("epoch", args[-1] if args else None)
         is_late = isinstance(epoch, int) and epoch >= self.update_until_epoch
-        if self.glob_mean.numel() == 0 and (is_late or not self.training):
+        is_empty = self.glob_mean.numel() == 0
+        is_unset = is_empty or not self.glob_std.is_floating_point()  # 1.0.0 starts from a 0.
+        if (is_empty and is_late) or (is_unset and not self.training):
             raise RuntimeError(
                 f"{self._path} has no global statistics (glob_mean and glob_std): they were never "
                 "loaded or collected. Add it to the checkpointer's recoverables or the "

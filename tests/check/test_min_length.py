@@ -131,4 +131,4 @@ def test_a_fresh_global_normaliser_is_measured_on_its_device(is_converted, least
     model = branchformer_pipeline()
     model = (convert(model) if is_converted else model).to(device)
     assert min_input_length(model, torch.randn(1, least).to(device)) == least
-    assert model.normalize.glob_mean.numel() == 0
+    assert model.normalize.glob_std.tolist() == InputNormalization().glob_std.tolist()

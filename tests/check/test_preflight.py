@@ -98,7 +98,7 @@ def test_a_fresh_global_normaliser_runs_on_the_device_and_stays_fresh(test_only,
     assert [(f.stage, f.ids, f.module) for f in error.failures] == [
         ("TEST", ("u12", "u13"), "csgu.conv")
     ]
-    assert brain.modules.normalize.glob_mean.numel() == 0
+    assert brain.modules.normalize.glob_std.tolist() == InputNormalization().glob_std.tolist()
     torch.testing.assert_close(brain.modules.state_dict(), before, check_device=False)
 
 

@@ -5,6 +5,7 @@ import inspect
 import pickle
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -156,7 +157,8 @@ def test_calls_are_intercepted_with_their_hooks_until_they_are_released():
 
 def replica(module):
     """As ``DataParallel`` makes it. A module without tensors needs no GPU for that."""
-    return nn.parallel.replicate(module, [0])[0]
+    with mock.patch.object(nn.parallel.comm, "broadcast_coalesced", return_value=[[]]):
+        return nn.parallel.replicate(module, [0])[0]
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, replica, pickle.dumps])

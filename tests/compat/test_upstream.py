@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import speechbrain as sb
 import torch
+from speechbrain.augment.time_domain import AddReverb
 from speechbrain.dataio.batch import PaddedBatch
 from speechbrain.dataio.dataloader import LoopedLoader, SaveableDataLoader
 from speechbrain.dataio.sampler import DynamicBatchSampler
@@ -30,7 +31,7 @@ from robust_sb.utils import checkpoints
 PACKAGE = Path(robust_sb.__file__).parent
 CPU = {"device": "cpu"}
 UNCONVERTED = [sb.Brain, PaddedBatch, LoopedLoader, SaveableDataLoader, DynamicBatchSampler]
-UNCONVERTED += [CTCPrefixScore, Checkpointer]
+UNCONVERTED += [AddReverb, CTCPrefixScore, Checkpointer]
 # Public in the standard library, despite their underscore.
 STANDARD = {"_asdict", "_replace", "_make", "_fields", "_SubParsersAction"}
 # What a user's subclass of the first release's layers defines.

@@ -61,6 +61,8 @@ def image_convolution(rng):
         "bias": rng.random() < 0.7,
         "swap": rng.random() < 0.3,
     }
+    if settings["kernel_size"] == (1, 1) and inputs < 8:
+        settings["swap"] = False  # Stock is then channels-last, and itself crashes torch on AVX2.
     return Conv2d(outputs, input_shape=shape, **settings), shape
 
 

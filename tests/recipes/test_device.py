@@ -1,6 +1,7 @@
 """The recipe on ``--device``, held against its own run on the CPU."""
 
 import inspect
+import re
 
 import pytest
 import speechbrain as sb
@@ -27,6 +28,7 @@ from tests.recipes.support import (
 )
 
 INTERFACES = {"demo.yaml": EncoderASR, "branchformer_large.yaml": EncoderDecoderASR}
+CPU = {"device": "cpu"}
 BRIEF = {"number_of_epochs": 1, "preflight": False, "min_valid_duration": 0, "eval_batch_size": 5}
 
 
@@ -48,10 +50,12 @@ def test_a_run_resumes_tests_exports_and_transcribes(corpus, output, yaml, devic
     assert {weight.device.type for weight in brain.modules.parameters()} == {device.type}
     assert complaints(output) == []
 
-    on_cpu = run(corpus, output.with_name("cpu"), yaml, **settings | BRIEF | {"device": "cpu"})
+    cpu = output.with_name("cpu")
+    on_cpu = run(corpus, cpu, yaml, **settings | BRIEF | {"device": "cpu"})
     assert_close(brain.hparams.normalize.glob_mean.cpu(), on_cpu.hparams.normalize.glob_mean)
+    losses = [re.search(r"test loss: (\S+),", log(f, "train_log.txt"))[1] for f in (output, cpu)]
+    assert float(losses[0]) == pytest.approx(float(losses[1]), rel=0.01)
     expected = {name: hypothesis for name, (_, hypothesis) in on_cpu.results.items()}
-    assert len(set(expected.values())) > 1
     assert brain.results == on_cpu.results
 
     options = {"device": str(device)}
@@ -60,6 +64,9 @@ def test_a_run_resumes_tests_exports_and_transcribes(corpus, output, yaml, devic
     batch = batch_pad_right([load_audio(corpus / f"{name}.wav", RATE) for name in expected])
     robust_sb.convert(asr, length_aware=True)
     assert asr.transcribe_batch(*batch)[0] == list(expected.values())
+    reference = INTERFACES[yaml].from_hparams(str(output / "pretrained"), run_opts=CPU)
+    alone = reference.encode_batch(batch[0][-1:], batch[1][-1:])  # The longest row.
+    assert_close(asr.encode_batch(*batch)[-1:].cpu(), alone, rtol=0, atol=1e-3)
 
 
 def test_test_only_scores_a_run_from_the_cpu(corpus, output, device):
