@@ -73,6 +73,18 @@ def test_ddp_is_seen_from_inside_its_forward_only(monkeypatch):
     assert internals.wrapped_by(wrapper) is layer
 
 
+def test_an_alias_keeps_its_history_without_its_class_being_asked():
+    class Refusing(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *args, **kwargs):
+            raise AssertionError
+
+    leaf = X.clone().requires_grad_()
+    assert internals.own_history(X.as_subclass(Refusing), X) is X
+    internals.own_history((3 * leaf).as_subclass(Refusing), X).sum().backward()
+    assert_close(leaf.grad, 3 * X)
+
+
 def test_a_constant_function_runs_once_while_a_whole_graph_is_traced():
     calls = []
 
