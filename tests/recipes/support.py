@@ -118,8 +118,9 @@ def scored_ids(output):
 
 def complaints(output):
     """The library's warnings, but for those that short clips and an untrained model deserve."""
+    deserved = "SpeechBrain needs|at the step limit|Sampler: Dropped"
     lines = re.findall(r" - robust_sb\S* - (?:WARNING|ERROR) - (.*)", log(output))
-    return [line for line in lines if not re.search("SpeechBrain needs|at the step limit", line)]
+    return [line for line in lines if not re.search(deserved, line)]
 
 
 def log(output, name="log.txt"):
