@@ -99,7 +99,8 @@ def holds_batch_statistics(module: Any) -> bool:
 @constant_under_compile
 def rule_of(kind: type) -> str:
     """What a class's ``forward`` is known to do. A subclass that keeps it keeps the rule."""
-    return _rule_of(kind, kind.forward)  # type: ignore[attr-defined]
+    forward = getattr(kind, "forward", None)  # Scripted modules share a class that has none.
+    return ROWS if forward is None else _rule_of(kind, forward)
 
 
 @cache
