@@ -9,7 +9,7 @@ torch.set_num_threads(1)  # The suite runs in two processes.
 
 # The stand-in for a GPU changes torch for the whole process, so only `--device gpu` imports it.
 STAND_IN = "gpu"
-collect_ignore = ["second_device.py"]
+collect_ignore = ["second_device.py", "cli/recipe"]  # The latter runs only as a script.
 
 
 def pytest_addoption(parser):
