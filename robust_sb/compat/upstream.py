@@ -114,7 +114,9 @@ def names_in(stock: type) -> set[str]:
 
     A private member counts only while a method still uses it, or ours would override it in vain.
     """
-    members, stored, used = set(), set(), set()
+    members: set[str] = set()
+    stored: set[str] = set()
+    used: set[str] = set()
     for kind in stock.__mro__:
         if kind is object or kind.__module__.startswith("torch."):
             continue

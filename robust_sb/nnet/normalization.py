@@ -33,7 +33,6 @@ def normalize_single(norm: Any, x: Tensor) -> Tensor:
 class _BatchNorm(Robust):
     if TYPE_CHECKING:
         norm: Any
-        _stock_forward: Any
 
     def forward(self, x: Tensor) -> Tensor:
         """As stock, but one value per channel is normalised by the running statistics."""
