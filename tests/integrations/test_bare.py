@@ -125,6 +125,14 @@ def test_checkpointing_gives_stocks_gradients_with_two_batches_in_flight(norm, r
     assert_close(*gradients, rtol=1e-3, atol=1e-4)
 
 
+def test_a_forward_that_was_set_on_the_extractor_does_not_bring_the_padding_back():
+    stock, ours = (m.train() for m in pair("Wav2Vec2Model", mask_time_prob=0.0))
+    ours.gradient_checkpointing_enable({"use_reentrant": False})
+    ours.feature_extractor.forward = ours.feature_extractor.forward
+    x = tiny.batch()[0]
+    tiny.assert_rows_equal(ours(x, tiny.mask())[0], lambda x: stock(x)[0], x)
+
+
 def test_the_transformer_gets_the_whole_batch_once_and_nothing_is_said(caplog):
     _, ours = pair("Wav2Vec2ForCTC")
     rows = []
@@ -133,6 +141,18 @@ def test_the_transformer_gets_the_whole_batch_once_and_nothing_is_said(caplog):
     assert (rows, caplog.messages) == ([3], [])
     ours(tiny.batch()[0])
     assert "no lengths" in caplog.text
+
+
+def test_a_cpu_multiplies_no_padding_and_attention_weights_are_still_returned():
+    stock, ours = pair("HubertModel", attn_implementation="eager")
+    layer, seen = ours.encoder.layers[1], []
+    for part in layer.attention.k_proj, layer.feed_forward:
+        part.register_forward_hook(lambda _, args, __: seen.append(args[0].shape[:2].numel()))
+    x = tiny.batch(SIZES[:3])[0]
+    weights = ours(x, tiny.mask(SIZES[:3]), output_attentions=True).attentions[1]
+    assert seen == [12 + 8 + 2] * 2
+    alone = stock(x[1:2, : SIZES[1]], output_attentions=True).attentions[1]
+    assert_close(weights[1:2, :, :8, :8], alone)
 
 
 def test_empty_rows_and_a_batch_that_no_row_fills_keep_stocks_shape():

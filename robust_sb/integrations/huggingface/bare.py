@@ -79,7 +79,7 @@ class Encoder(WaveformModel):
         if samples is not None:
             frames = steps.hidden_frames(self.config, samples)
             parts["feature_extractor"] = partial(steps.extract, self, samples)
-            parts["encoder"] = steps.transformer(self.encoder, frames)
+            parts["encoder"] = partial(steps.transformer, self.encoder, frames)
             parts["adapter"] = bind(
                 getattr(self, "adapter", None), self._site.child("adapter"), frames
             )

@@ -8,12 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from robust_sb.compat.torch_internals import children
 from robust_sb.core import padding
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import is_capturing, is_plain_cpu
 from robust_sb.core.padding import Geometry
 from robust_sb.integrations.huggingface import internals, statistics
+from robust_sb.integrations.huggingface.packing import Packed
 from robust_sb.swap.rows import ByRow, Padded
+
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "out_proj")
 
 
 def window(config: Any, layers: int | None = None) -> Geometry:
@@ -41,10 +45,12 @@ def extract(model: Any, samples: Frames, x: Tensor) -> Tensor:
     A CPU is faster on single rows. Reentrant checkpoints under DDP allow only one call a step.
     """
     extractor, g = model.feature_extractor, window(model.config)
-    if is_plain_cpu(x) and not internals.is_checkpointed(extractor):
+    first, *rest = extractor.conv_layers
+    # A forward that was set on the instance, as by accelerate, would ignore a copy's parts.
+    is_bound = not is_capturing() and any("forward" in vars(part) for part in (extractor, first))
+    if is_bound or (is_plain_cpu(x) and not internals.is_checkpointed(extractor)):
         y, _ = ByRow(extractor, (Padded(x, samples),), {}).run()
         return padding.extend(y, 2, (x.size(1) - g.window) // g.stride + 1)
-    first, *rest = extractor.conv_layers
     if isinstance(getattr(first, "layer_norm", None), torch.nn.GroupNorm):
         frames = hidden_frames(model.config, samples, layers=1)
         first = _with(first, layer_norm=partial(statistics.channel_norm, first.layer_norm, frames))
@@ -52,13 +58,15 @@ def extract(model: Any, samples: Frames, x: Tensor) -> Tensor:
     return extractor(x)
 
 
-def transformer(encoder: Any, frames: Frames) -> Any:
-    """``encoder``, whose position convolution must see zeros after each row's end."""
-    positions = encoder.pos_conv_embed
-    if getattr(positions, "batch_norm", None) is None:
-        return encoder
-    norm = partial(statistics.batch_norm, positions.batch_norm, frames)
-    return _with(encoder, pos_conv_embed=_with(positions, batch_norm=norm))
+def transformer(encoder: Any, frames: Frames, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Run ``encoder`` on the whole batch. On a CPU its matrix products leave out the padding."""
+    parts, positions = {}, encoder.pos_conv_embed
+    if getattr(positions, "batch_norm", None) is not None:  # The convolution must see zeros.
+        norm = partial(statistics.batch_norm, positions.batch_norm, frames)
+        parts["pos_conv_embed"] = _with(positions, batch_norm=norm)
+    if is_plain_cpu(x):
+        parts["layers"] = [_packed(layer, frames) for layer in encoder.layers]
+    return (_with(encoder, **parts) if parts else encoder)(x, *args, **kwargs)
 
 
 def mask_spans(
@@ -85,6 +93,18 @@ def mask_spans(
         # An empty mask keeps the mask embedding in the graph, as DDP expects.
         mask_time_indices = x.new_zeros(x.shape[:2], dtype=torch.bool)
     return stock(x, mask_time_indices, **kwargs)
+
+
+def _packed(layer: Any, frames: Frames) -> Any:
+    if not {"attention", "feed_forward"} <= children(layer).keys():  # It has been wrapped.
+        return layer
+    projections = {
+        name: Packed(part, frames)
+        for name, part in layer.attention.named_children()
+        if name in _PROJECTIONS
+    }
+    attention = _with(layer.attention, **projections)
+    return _with(layer, attention=attention, feed_forward=Packed(layer.feed_forward, frames))
 
 
 def _with(module: Any, **parts: Any) -> Any:
