@@ -19,6 +19,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _COMPILED = "_orig_mod"
 _CHECKPOINTED = "_checkpoint_wrapped_module"
+_ADAPTED = "adapted_model"  # In SpeechBrain's AdaptedModel, which holds a model with LoRA.
 
 
 def is_transformed() -> bool:
@@ -34,6 +35,12 @@ def is_forward_mode() -> bool:
 def is_inside_ddp() -> bool:
     """Whether the ``forward`` of a ``DistributedDataParallel`` is running."""
     return DistributedDataParallel._get_active_ddp_module() is not None
+
+
+def own_history(alias: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """``x``, unless an ``autograd.Function`` such as DDP's has recorded a history on its alias."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return alias.view_as(alias) if alias.requires_grad else x
 
 
 def constant_under_compile(function: F) -> F:
@@ -53,11 +60,16 @@ def inner_padding(conv: Module) -> int:
 
 
 def wrapped_by(module: Any) -> Module | None:
-    """The module that ``module`` only distributes, compiles or checkpoints."""
+    """The module that ``module`` only distributes, compiles, checkpoints or adapts."""
     if isinstance(module, (DataParallel, DistributedDataParallel)):
         return module.module
     table = module._modules if isinstance(module, Module) else {}
-    return table[_COMPILED] if _COMPILED in table else table.get(_CHECKPOINTED)
+    if _ADAPTED in table and type(module).__module__ == "speechbrain.nnet.adapters":
+        return table[_ADAPTED]
+    for name in (_COMPILED, _CHECKPOINTED):  # A scripted module's table has no `get`.
+        if name in table:
+            return table[name]
+    return None
 
 
 def is_compiled(module: Module) -> bool:

@@ -3,7 +3,7 @@
 ``RelPosMHAXL``, ``RoPEMHA`` and ``HyperMixing`` already do. The first is here for speed and export.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from speechbrain.nnet import attention as stock
@@ -124,9 +124,6 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
 
 
 class _DecoderAttention(Robust):
-    if TYPE_CHECKING:
-        _stock_forward: Any
-
     def forward(
         self, enc_states: Tensor, enc_len: Tensor, dec_states: Tensor
     ) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from robust_sb.compat.torch_internals import own_history
+
 
 class Cargo:
     """What a ``Carrier`` knows about its tensor."""
@@ -64,7 +66,7 @@ def mark(x: Tensor, cargo: Cargo | None) -> Tensor:
     if cargo is None or x.layout != torch.strided:
         return x
     carrier: Any = x.view_as(x)
-    carrier.__class__ = _carrier_of(type(carrier))
+    carrier.__class__ = _carrier_of(carrier.__class__)
     carrier.tensor, carrier.cargo = x, cargo
     return carrier
 
@@ -74,7 +76,9 @@ def plain(value: Any, found: list[Carrier] | None = None) -> Any:
     if isinstance(value, Carrier):
         if found is not None:
             found.append(value)
-        return value.tensor
+        if value.tensor.requires_grad or not torch.is_grad_enabled():
+            return value.tensor
+        return own_history(value, value.tensor)
     if isinstance(value, tuple | list):
         items = [plain(item, found) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):
