@@ -1,6 +1,5 @@
 """The check that a model gives an utterance the same result in any batch."""
 
-import inspect
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -13,7 +12,13 @@ from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import along, as_tensor, frame_mask, to_lengths, to_num_frames
 from robust_sb.swap.cargo import carry
 from robust_sb.swap.carrier import plain
-from robust_sb.swap.signatures import lengths_argument, parameters, with_lengths
+from robust_sb.swap.signatures import (
+    encoder_of,
+    lengths_argument,
+    parameters,
+    start_tokens,
+    with_lengths,
+)
 
 Run = Callable[[Any, Tensor, Tensor], Any]
 Trace = dict[tuple[str, int], Tensor]  # By module path and call number, in order of completion.
@@ -103,30 +108,17 @@ def assert_batch_invariant(
 
 
 def _run_by_signature(model: Any, x: Tensor, lengths: Tensor, time_dim: int) -> Any:
-    call = model.encode if _encodes(model) else model
+    call = encoder_of(model)
     names, frames = parameters(call), Frames.of(x, lengths, dim=time_dim)
     if "src_key_padding_mask" in names:
         return call(x, src_key_padding_mask=frames.padding_mask(x))
-    kwargs = {}
-    if "decoder_input_ids" in names:  # Whisper runs its decoder in the same call.
-        kwargs["decoder_input_ids"] = x.new_zeros(len(x), 1, dtype=torch.long)
+    kwargs = start_tokens(call, x)
     if "attention_mask" in names:
         return call(x, attention_mask=frames.mask(x).long(), **kwargs)
     if lengths_argument(names) is None:
         return call(carry(x, lengths, time_dim), **kwargs)
     args, kwargs = with_lengths(call, (x,), kwargs, lengths)
     return call(*args, **kwargs)
-
-
-def _encodes(model: Any) -> bool:
-    """Whether it has an ``encode`` that takes input. Wrappers inherit one that takes none."""
-    try:
-        inspect.signature(model.encode).bind_partial(None)
-    except (AttributeError, TypeError):
-        return False
-    except ValueError:  # A scripted method has no signature.
-        pass
-    return True
 
 
 def _first(output: Any) -> Any:
