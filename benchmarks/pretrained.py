@@ -92,7 +92,7 @@ def wav2vec2_on_an4(folder: Path, seed: int) -> None:
     utterances = list(zip(names, lines, strict=True))
     random.Random(seed).shuffle(utterances)
     head = transformers.AutoModelForCTC.from_pretrained(WAV2VEC2).lm_head
-    tokenizer = transformers.AutoTokenizer.from_pretrained(WAV2VEC2)
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(WAV2VEC2)
 
     def transcribe(model: Any, wavs: Tensor, lengths: Tensor) -> list[str]:
         scores = head(model(wavs, lengths)).log_softmax(-1)
