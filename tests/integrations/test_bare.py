@@ -171,6 +171,14 @@ def test_an_exported_graph_is_exact_for_other_lengths():
     tiny.assert_rows_equal(graph(x, tiny.mask(sizes)).logits, lambda x: stock(x)[0], x, sizes)
 
 
+@pytest.mark.parametrize("length_aware", [False, True])
+def test_compile_changes_no_result_of_training_on_short_rows(length_aware, caplog):
+    model = pair("Wav2Vec2ForCTC", length_aware=length_aware)[1].train()
+    arguments = tiny.batch(SIZES[1:])[0], tiny.mask(SIZES[1:])
+    assert_close(torch.compile(model, backend="eager")(*arguments)[0], model(*arguments)[0])
+    assert ("runs uncompiled" in caplog.text) == length_aware
+
+
 def test_it_saves_as_stock_and_shows_trainer_its_arguments(tmp_path):
     stock, ours = pair("Wav2Vec2ForCTC")
     ours.save_pretrained(tmp_path)

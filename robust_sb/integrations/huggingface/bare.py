@@ -57,7 +57,12 @@ class WaveformModel(Layer):
             return self._stand_in(samples), x, samples.mask(x).long()
         if x.size(1) < g.window + g.stride:  # There is one frame, and every row has it.
             x, mask = padding.pad(x, 1, g, self.fallback), None
-        return self._stand_in(None), x, mask
+        return self._stand_in(None) if self._is_under_a_span(x) else self, x, mask
+
+    def _is_under_a_span(self, x: Tensor) -> bool:
+        """Whether stock's masking would fail on ``x``."""
+        g, span = steps.window(self.config), self.config.mask_time_length
+        return self.training and x.size(-1) < g.window + (span - 1) * g.stride
 
     def _stand_in(self, samples: Frames | None) -> Any:
         parts = self._steps(samples)
@@ -128,6 +133,11 @@ class PoolingHead(Head):
 def _forward_like(stock: Any) -> Any:
     """A ``forward`` that shows stock's arguments, from which ``Trainer`` picks its columns."""
 
+    def run(
+        model: WaveformModel, x: Tensor, mask: Any, frames: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        return stock(*model._ready(x, mask, frames), *args, **kwargs)
+
     def forward(
         self: WaveformModel,
         input_values: Tensor,
@@ -136,7 +146,14 @@ def _forward_like(stock: Any) -> Any:
         num_frames: Any = None,
         **kwargs: Any,
     ) -> Any:
-        return stock(*self._ready(input_values, attention_mask, num_frames), *args, **kwargs)
+        given = self, input_values, attention_mask, num_frames, *args
+        if torch.compiler.is_dynamo_compiling():  # It cannot trace a stand-in for the model.
+            if self.length_aware and not (attention_mask is None and num_frames is None):
+                self._say_once("compiled", "runs uncompiled, since it is length-aware.")
+                return torch.compiler.disable(run)(*given, **kwargs)
+            if self._is_under_a_span(input_values):
+                return torch.compiler.disable(run)(*given, **kwargs)
+        return run(*given, **kwargs)
 
     theirs = inspect.signature(stock).parameters.values()
     ours = inspect.signature(forward).parameters["num_frames"]
