@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from unittest import mock
 
 import numpy
 import torch
@@ -32,6 +33,10 @@ def carried(model, x, lengths, dim=1):
 
 def carried_last(model, x, lengths):
     return carried(model, x, lengths, 2)
+
+
+def carried_and_passed(model, x, lengths):
+    return plain(model(carry(x, lengths), lengths))
 
 
 def padding_mask(x, lengths):
@@ -76,7 +81,10 @@ def speak(model, x, lengths):
     tokens = (x[..., 0].detach().nan_to_num().abs() * 3).long().clamp(max=8) + 1
     if lengths is not None:
         tokens = tokens.masked_fill(padding_mask(x, lengths), 0)
-    return model(tokens, durations=(tokens > 0).long())[1]
+    # Stock moves it on each call, which on the stand-in for a GPU cuts off earlier gradients.
+    table = model.encPreNet.token_embedding
+    with mock.patch.object(table, "to", lambda _: table):
+        return model(tokens, durations=(tokens > 0).long())[1]
 
 
 @dataclass
@@ -261,6 +269,33 @@ DOCUMENTED = {
     "SepformerWrapper": Case(
         MODELS + "dual_path.SepformerWrapper", SEPFORMER, (), carried, by_row=True
     ),
+}
+
+# The rows of that page's table of models that `convert` serves with no class of ours.
+FOREIGN = {
+    "ResNet": Case(
+        MODELS + "ResNet.ResNet",
+        {"input_size": 8, "channels": [2] * 4, "lin_neurons": 4},
+        run=carried_and_passed,
+    ),
+    "conv_tasnet.MaskNet": Case(
+        MODELS + "conv_tasnet.MaskNet",
+        dict(zip("NBHPXRC", (8, 4, 4, 3, 2, 1, 2), strict=True)),
+        run=lambda *call: carried_last(*call)[0],
+        time_dim=2,
+    ),
+    "MetricGAN.EnhancementGenerator": Case(
+        MODELS + "MetricGAN.EnhancementGenerator",
+        {"input_size": 8, "hidden_size": 200, "num_layers": 1},
+        run=carried_and_passed,
+    ),
+    "wav2vec.W2VLatentExtractor": Case(
+        MODELS + "wav2vec.W2VLatentExtractor",
+        {"out_channels": [4, 4], "kernel_sizes": [3, 3], "strides": [2, 2]},
+        (),
+        carried,
+    ),
+    "VanillaNN": Case(MODELS + "VanillaNN.VanillaNN", {"dnn_neurons": 4, **SHAPE}, run=carried),
 }
 
 CASES = DOCUMENTED | {
