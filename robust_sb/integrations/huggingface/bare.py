@@ -146,7 +146,7 @@ def _forward_like(stock: Any) -> Any:
         num_frames: Any = None,
         **kwargs: Any,
     ) -> Any:
-        given = self, input_values, attention_mask, num_frames, *args
+        given: Any = (self, input_values, attention_mask, num_frames, *args)
         if torch.compiler.is_dynamo_compiling():  # It cannot trace a stand-in for the model.
             if self.length_aware and not (attention_mask is None and num_frames is None):
                 self._say_once("compiled", "runs uncompiled, since it is length-aware.")
