@@ -59,8 +59,10 @@ class ASR(ResumableMixin, sb.Brain):
             self._survey(batch, outputs)
         if stage != sb.Stage.TRAIN:
             hypotheses = self.decode(outputs, stage)
-            for name, *texts in zip(batch.id, batch.reference, hypotheses, strict=True):
-                self.results[name] = texts
+            rows = zip(batch.id, batch.reference, hypotheses, strict=True)
+            results = {name: texts for name, *texts in rows}
+            self.results |= results
+            score(results, self.wer)
         return loss
 
     def decode(self, outputs: Outputs, stage: sb.Stage) -> list[str]:
@@ -83,6 +85,7 @@ class ASR(ResumableMixin, sb.Brain):
 
     def on_stage_start(self, stage: sb.Stage, epoch: int | None = None) -> None:
         self.results: dict[str, list[str]] = {}
+        self.wer = score({})
         self.oddities: dict[str, list[str]] = {}
 
     def on_stage_end(self, stage: sb.Stage, stage_loss: float, epoch: int | None = None) -> None:

@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from speechbrain.utils.metric_stats import ErrorRateStats
 
 
-def score(results: Mapping[str, Sequence[str]]) -> ErrorRateStats:
-    """Align each ID's reference and hypothesis."""
-    stats = ErrorRateStats()
+def score(
+    results: Mapping[str, Sequence[str]], stats: ErrorRateStats | None = None
+) -> ErrorRateStats:
+    """Align each ID's reference and hypothesis, and add them to ``stats`` if that is given."""
+    stats = ErrorRateStats() if stats is None else stats
     for name, (reference, hypothesis) in results.items():
         words = hypothesis.split()
         stats.append([name], [words], [reference.split() or ["-"]])

@@ -8,6 +8,7 @@ from speechbrain.augment import time_domain as stock
 from torch import Tensor
 
 from robust_sb.augment.rows import carrying_as, check_share, own_frames
+from robust_sb.compat.upstream import check_names
 from robust_sb.core.lengths import along
 from robust_sb.core.padding import extend
 from robust_sb.swap.carrier import plain
@@ -22,6 +23,10 @@ class AddReverb(stock.AddReverb):
     Stock's convolution is circular, so what rings past the end of a clip comes out before its
     speech. Here that part is cut off, and each row keeps its own mean amplitude.
     """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        check_names(stock.AddReverb)
+        super().__init__(*args, **kwargs)
 
     def forward(self, waveforms: Tensor, lengths: Any = None) -> Tensor:
         """Reverberate ``[batch, time]`` or ``[batch, time, channels]`` audio."""

@@ -44,6 +44,12 @@ class Launched(ResumableMixin):
     _with_preflight: ClassVar[bool]
     _converted: set[int] | None = None
 
+    @property
+    def _tells_epoch(self) -> bool:  # type: ignore[override]
+        """The batches keep the order that they have without us."""
+        own = [kind for kind in type(self).__mro__ if not issubclass(kind, Launched)]
+        return any(ResumableMixin in kind.__bases__ for kind in own)
+
     def fit(  # type: ignore[override]
         self,
         epoch_counter: Any,

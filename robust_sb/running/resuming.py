@@ -42,6 +42,7 @@ class ResumableMixin(SkipBadAudioMixin):
     ...     pass  # compute_forward and compute_objectives as usual
     """
 
+    _tells_epoch = True  # Without DDP, stock tells it only to a sampler that it made itself.
     _fits_running = 0
     _resumed_from: Any = None  # The checkpoint, until the first epoch has taken it up.
     _unsaved_epoch: int | None = None
@@ -129,8 +130,9 @@ class ResumableMixin(SkipBadAudioMixin):
         if is_under_way and not is_trained:
             self._check_place(checkpoint, train_set)
         if checkpoint is not None and isinstance(train_set, LoopedLoader):
-            _return_to_place(train_set)
-        set_epoch(train_set, epoch)
+            _return_to_place(train_set, self._tells_epoch or self.train_sampler is not None)
+        if self._tells_epoch:
+            set_epoch(train_set, epoch)
         if is_trained:
             logger.info("Epoch %d is trained already. Going on with its validation.", epoch)
             _end_epoch(train_set)
@@ -188,12 +190,13 @@ def _end_epoch(loader: Any) -> None:
         loader._speechbrain_recovery_skip_to = None
 
 
-def _return_to_place(looped: LoopedLoader) -> None:
+def _return_to_place(looped: LoopedLoader, tell_epoch: bool) -> None:
     """Take up the pass that was under way. Stock restores the counts, and starts the data over."""
     inner = looped.loader
     if looped.iterator is not None or not isinstance(inner, SaveableDataLoader):
         return
     if done := looped.total_steps % len(inner):
-        set_epoch(inner, (looped.total_steps - done) // looped.epoch_length + 1)
+        if tell_epoch:
+            set_epoch(inner, (looped.total_steps - done) // looped.epoch_length + 1)
         inner._speechbrain_recovery_skip_to = done
         looped.iterator = iter(inner)
