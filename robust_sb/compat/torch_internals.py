@@ -54,6 +54,15 @@ def children(module: Any) -> dict[str, Any]:
     return module._modules
 
 
+def parts_of(module: Module) -> list[Module]:
+    """The modules inside ``module``. ``modules()`` takes ten times as long, to build their names."""
+    parts = [child for child in module._modules.values() if child is not None]
+    for part in parts:
+        if part._modules:
+            parts += [child for child in part._modules.values() if child is not None]
+    return parts
+
+
 def inner_padding(conv: Module) -> int:
     """What one of torch's convolutions pads by itself, on all sides together."""
     return sum(getattr(conv, "_reversed_padding_repeated_twice", ()))

@@ -38,6 +38,8 @@ class Frames:
     ([4, 2], tensor([1., 1., 0., 0.]))
     """
 
+    is_clean = False  # See ``clean``.
+
     def __init__(
         self, counts: Tensor, dim: int = 1, batch_dim: int = 0, cache: dict[Any, Any] | None = None
     ) -> None:
@@ -80,7 +82,20 @@ class Frames:
         """The same counts for a tensor whose axes have moved."""
         if (dim, batch_dim) == (self.dim, self.batch_dim):
             return self
-        return Frames(self.counts, dim, batch_dim, self._cache)
+        moved = Frames(self.counts, dim, batch_dim, self._cache)
+        moved.is_clean = self.is_clean
+        return moved
+
+    def clean(self, x: Tensor) -> tuple[Tensor, "Frames"]:
+        """``x`` with finite padding, and frames that tell the layers within that it needs no more.
+
+        They are for a model's inside, where nothing turns finite values into others.
+        """
+        if self.is_clean:
+            return x, self
+        cleaned = Frames(self.counts, self.dim, self.batch_dim, self._cache)
+        cleaned.is_clean = True
+        return self.fill(x), cleaned
 
     def map(self, rule: Callable[[Tensor], Tensor]) -> "Frames":
         """The frames that a rule on counts, such as a layer's ``output_frames``, makes of these."""
@@ -148,13 +163,21 @@ class Frames:
         if self.are_all(size):
             return padding.pad(x, self.dim, geometry, fallback)
 
+        if self.is_clean and geometry[:3] == (0, 0, 1):
+            return x
+
         def sources() -> tuple[Tensor, Tensor]:
             index, keep = padding.source_frames(self.counts, size, geometry, fallback)
             return index.to(device), keep.to(device)
 
         key = (size, geometry, fallback, device)
         index, keep = self.cached(key, sources)
-        return self._select(padding.take_frames(x, self.dim, index), keep, 0.0, ("zeros", key))
+        copied = padding.take_frames(x, self.dim, index)
+        # Unless a row needs zeros, only padding is made of the frames that are not to be kept.
+        needed = padding.frames_for_stock(geometry)
+        if geometry.mode != "constant" and self.are_all(needed):
+            return copied
+        return self._select(copied, keep, 0.0, ("zeros", key))
 
     def hold_last(self, x: Tensor) -> Tensor:
         """Repeat each row's last frame over its padding, along axis 1."""

@@ -67,7 +67,7 @@ def _positions(flags: np.ndarray) -> Tensor | None:
     return torch.from_numpy(np.flatnonzero(flags)) if flags.any() else None
 
 
-@lru_cache(maxsize=16)  # Every layer of an encoder asks for the same plan.
+@lru_cache(maxsize=64)  # Every layer of an encoder asks for the same plans, one for each group.
 def _plan(job: Job, size: int, channels: int) -> tuple[list[Block], Tensor | None]:
     """The blocks, and all the frames that lie past their row's end."""
     num_frames = torch.tensor(job.counts, device="cpu")

@@ -6,10 +6,13 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from speechbrain.nnet import attention as stock
 from torch import Tensor
 
 from robust_sb.core.lengths import is_plain_cpu
+from robust_sb.core.packing import Packing
+from robust_sb.kernels.attention import relative_attention, shifted
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.registry import drop_in
 
@@ -118,9 +121,42 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
             return x.gather(3, index.expand(batch, heads, -1, -1))
         if not (is_plain_cpu(x) and x.is_contiguous() and positions == 2 * size - 1):
             return super().rel_shift(x)
-        # Each query's keys start one position before the last query's, which a stride can say.
-        strides = (*x.stride()[:2], positions - 1, 1)
-        return x.as_strided((batch, heads, size, size), strides, x.storage_offset() + size - 1)
+        return shifted(x)
+
+    def _attend_packed(
+        self, x: Tensor, packing: Packing, mask: Tensor | None, pos_embs: Tensor, with_weights: bool
+    ) -> tuple[Tensor, list[Tensor | None]]:
+        """Self-attention that projects all frames at once, and each group's weights."""
+        heads, longest = self.num_heads, packing.groups[0].size
+        projected = F.linear(x, self.in_proj_weight).unflatten(2, (heads, 3, -1))
+        positions = self.linear_pos(_middle(pos_embs[0], longest)).unflatten(1, (heads, -1))
+        biases = self.pos_bias_u.view(heads, -1), self.pos_bias_v.view(heads, -1)
+        outputs, weights = [], []
+        for part, group in zip(packing.split(projected), packing.groups, strict=True):
+            query, key, value = part.unbind(3)
+            if self.vbias is not None:
+                value = value + self.value_bias_weight.view(heads, -1)
+            size, frames = group.size, group.frames
+            hidden = None if mask is None else _additive(mask[:size, :size], part.dtype)
+            if not frames.are_all(size):
+                padding = _additive(frames.padding_mask(part), part.dtype).unsqueeze(1)
+                hidden = padding if hidden is None else padding + hidden
+            y, own = relative_attention(
+                (query, key, value),
+                biases,
+                _middle(positions, size),
+                self.scale,
+                hidden,
+                self.dropout_att,
+            )
+            outputs.append(y.flatten(2))
+            weights.append(own if with_weights else None)
+        return self.out_proj(packing.join(outputs)), weights
+
+
+def _middle(positions: Tensor, size: int) -> Tensor:
+    """The relative positions of ``size`` frames, out of those of more."""
+    return positions.narrow(0, len(positions) // 2 - size + 1, 2 * size - 1)
 
 
 class _DecoderAttention(Robust):

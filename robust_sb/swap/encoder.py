@@ -1,16 +1,26 @@
 """What attention encoders and their layers share: one ``forward``, with frames or a mask."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
+import torch
 from speechbrain.nnet import attention
 from torch import Tensor
 
 from robust_sb.compat import fork
 from robust_sb.core.frames import Counts, Frames
+from robust_sb.core.packing import Packing
+from robust_sb.swap import routes
 from robust_sb.swap.layer import Composite
+from robust_sb.swap.mixing import packed_attention
+from robust_sb.swap.packed import can_skip_padding
+from robust_sb.swap.registry import REGISTRY
 
 MIXERS = ("mha_layer", "self_att")
+# What one more group of rows costs a layer, in multiply-adds, and what a frame costs besides those
+# of its weights. Both were measured on a CPU, and a factor of 2 in either changes little.
+GROUP_COST, FRAME_COST = 60_000_000, 150_000
 
 
 class EncoderPart(Composite):
@@ -24,9 +34,13 @@ class EncoderPart(Composite):
         pos_embs: Tensor | None = None,
         *args: Any,
         num_frames: Counts | None = None,
+        need_weights: bool = True,
         **kwargs: Any,
     ) -> Any:
-        """As stock. With ``num_frames``, the mask and relative positions may be left out."""
+        """As stock. With ``num_frames``, the mask and relative positions may be left out.
+
+        Without ``need_weights``, None may stand in for the attention weights.
+        """
         x, mask = kwargs.pop("x", src), src_key_padding_mask  # Two of stock's layers call it x.
         self._require_frames(x)
         if num_frames is None and mask is not None and self.length_aware:
@@ -34,11 +48,49 @@ class EncoderPart(Composite):
         frames = self._frames(x, None, num_frames)
         if frames is None:
             return self._stock.forward(self, x, src_mask, mask, pos_embs, *args, **kwargs)
-        if mask is None and not frames.are_all(x.size(1)):
-            mask = frames.padding_mask(x) if fork.true_is_padding(self._mixer()) else frames.mask(x)
         if pos_embs is None and isinstance(self._mixer(), attention.RelPosMHAXL):
             pos_embs = attention.RelPosEncXL(x.size(2)).to(x.device)(x)
+        is_plain = all(value is None for value in (*args, *kwargs.values()))  # No dynamic chunks.
+        if is_plain and self._can_pack(x, frames, src_mask, mask, pos_embs):
+            return self._run_packed(x, frames, src_mask, pos_embs, need_weights)
+        if mask is None and not frames.are_all(x.size(1)):
+            mask = frames.padding_mask(x) if fork.true_is_padding(self._mixer()) else frames.mask(x)
         return self._run(x, frames, src_mask, mask, pos_embs, *args, **kwargs)
+
+    def _run(self, x: Tensor, frames: Frames, *args: Any, **kwargs: Any) -> Any:
+        return super()._run(*frames.clean(x), *args, **kwargs)
+
+    def _can_pack(self, x: Tensor, frames: Frames, src_mask: Any, mask: Any, pos_embs: Any) -> bool:
+        """Whether the layers are ours, and the masks say no more than rows' ends and causality."""
+        if not can_skip_padding(self, x, frames) or routes.holds_batch_statistics(self):
+            return False
+        for layer in self._layers():
+            is_ours = isinstance(layer, EncoderLayer) and REGISTRY.get(layer._stock) is type(layer)
+            if not (is_ours and layer.length_aware and fork.is_stock(layer, layer._mixer())):
+                return False
+        is_relative = isinstance(self._mixer(), attention.RelPosMHAXL)
+        if pos_embs is not None and not (is_relative and pos_embs.size(1) == 2 * x.size(1) - 1):
+            return False
+        if src_mask is not None and (src_mask.dim() != 2 or src_mask.diagonal().any()):
+            return False
+        return mask is None or (mask.dtype == torch.bool and mask.equal(frames.padding_mask(x)))
+
+    def _run_packed(
+        self, x: Tensor, frames: Frames, src_mask: Any, pos_embs: Any, with_weights: bool
+    ) -> Any:
+        """Pack once, run stock's ``forward`` on that, and unpack what it returns."""
+        weights = sum(weight.numel() for weight in self._layers()[0].parameters())
+        packing = Packing.of(frames, x.size(1), GROUP_COST // (weights + FRAME_COST))
+        run = self._on_packed(packing, with_weights)
+        y, attended, *hidden = run(packing.pack(x), src_mask, None, pos_embs)
+        states = [[x, *map(packing.unpack, states[1:])] for states in hidden]
+        return packing.unpack(y), attended, *states
+
+    def _layers(self) -> list[Any]:
+        raise NotImplementedError
+
+    def _on_packed(self, packing: Packing, with_weights: bool) -> Any:
+        raise NotImplementedError
 
     def _frames_in(self, mask: Tensor, x: Tensor) -> Frames:
         if mask.shape != x.shape[:2]:
@@ -62,12 +114,23 @@ class EncoderLayer(EncoderPart):
     def _mixer(self) -> Any:
         return getattr(self, MIXERS[0] if hasattr(self, MIXERS[0]) else MIXERS[1], None)
 
-    def _run(self, x: Tensor, frames: Frames, *args: Any, **kwargs: Any) -> Any:
-        return super()._run(frames.fill(x), frames, *args, **kwargs)
+    def _layers(self) -> list[Any]:
+        return [self]
+
+    def _on_packed(self, packing: Packing, with_weights: bool) -> Any:
+        mixers = dict.fromkeys(MIXERS, packed_attention(self._mixer(), packing, with_weights))
+        return partial(self._stock.forward, self._with_packing(packing, **mixers))
 
 
 class Encoder(EncoderPart):
     """A stack of ``layers``."""
+
+    def _layers(self) -> list[Any]:
+        return list(self.layers) or [None]  # type: ignore[attr-defined]
+
+    def _on_packed(self, packing: Packing, with_weights: bool) -> Any:
+        layers = [layer._on_packed(packing, with_weights) for layer in self._layers()]
+        return partial(self._stock.forward, self._with_packing(packing, layers=layers))
 
     def _mixer(self) -> Any:
         layers = self.layers  # type: ignore[attr-defined]

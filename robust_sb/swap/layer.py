@@ -10,12 +10,14 @@ from robust_sb.compat.torch_internals import children, is_inside_ddp
 from robust_sb.core.errors import InputTooShortError
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import check_rows, is_capturing, to_num_frames
+from robust_sb.core.packing import Packing
 from robust_sb.swap import routes
 from robust_sb.swap.carrier import plain
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.entry import enter, has_carrier
 from robust_sb.swap.following import bind, follow
 from robust_sb.swap.notices import Site
+from robust_sb.swap.packed import packed
 from robust_sb.swap.plan import steps_of
 from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.rows import first_tensor
@@ -189,6 +191,13 @@ class Composite(Layer):
         for name, child, dim in self._fed(self):
             if name not in replaced:
                 replaced[name] = bind(child, self._site.child(name), frames.along(dim))
+        return Proxy(self, **replaced)
+
+    def _with_packing(self, packing: Packing, **replaced: Any) -> Any:
+        """A stand-in for ``self`` whose children take packed frames, but for the ``replaced``."""
+        for name, child, _ in self._fed(self):
+            if name not in replaced and child is not None:
+                replaced[name] = packed(child, self._site.child(name), packing)
         return Proxy(self, **replaced)
 
     def _run_strided(self, x: Tensor, frames: Frames, main: str, shortcut: str) -> Any:

@@ -14,6 +14,7 @@ from robust_sb.compat.torch_internals import (
     BatchNorm,
     children,
     constant_under_compile,
+    parts_of,
     wrapped_by,
 )
 from robust_sb.swap.signatures import forward_parameters, lengths_argument
@@ -87,7 +88,7 @@ def links(chain: Any) -> Iterator[tuple[str, Any]]:
 
 def holds_batch_statistics(module: Any) -> bool:
     """Whether ``module`` would now take statistics across rows, or let them into its own."""
-    for part in module.modules() if isinstance(module, nn.Module) else ():
+    for part in (module, *parts_of(module)) if isinstance(module, nn.Module) else ():
         if isinstance(part, BatchNorm) and (part.training or part.running_mean is None):
             return True
         if isinstance(part, features.InputNormalization) and part.norm_type != "sentence":  # noqa: SIM102

@@ -1,11 +1,36 @@
 """CRDNN from one frame up."""
 
 from speechbrain.lobes.models import CRDNN as stock
+from torch import Tensor
 
+from robust_sb.compat.torch_internals import children
+from robust_sb.core.frames import Frames
 from robust_sb.nnet.containers import Chain
+from robust_sb.swap.following import follow, follow_all, frames_after
+from robust_sb.swap.packed import in_groups
 from robust_sb.swap.registry import drop_in
+
+GROUP_COST = 60_000_000  # Of one more group of rows, in the convolutions' weights times frames.
 
 
 @drop_in
 class CRDNN(Chain, stock.CRDNN):
     """Stock's, with ``fallback`` and ``length_aware``. ``forward`` also takes ``lengths``."""
+
+    def _run(self, x: Tensor, frames: Frames) -> Tensor:  # type: ignore[override]
+        """Only the convolutions run in groups. A recurrent step costs the same for fewer rows."""
+        links = dict(children(self))
+        if next(iter(links), None) != "CNN":
+            return super()._run(x, frames)
+        cnn = links.pop("CNN")
+
+        def convolve(x: Tensor, own: Frames) -> Tensor:
+            y, after = follow(cnn, self._site.child("CNN"), own, x)
+            own.record(cnn, after)
+            return y
+
+        price = GROUP_COST / (1 + sum(weight.numel() for weight in cnn.parameters()))
+        x = in_groups(cnn, convolve, x, frames, price)
+        y, after = follow_all(links.items(), self._site, frames_after(cnn, frames), x)
+        frames.record(self, after)
+        return y

@@ -3,9 +3,11 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from speechbrain.lobes.models import ECAPA_TDNN as stock
 from torch import Tensor
 
+from robust_sb.compat.torch_internals import is_watched, parts_of
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import (
     as_tensor,
@@ -15,6 +17,7 @@ from robust_sb.core.lengths import (
 )
 from robust_sb.nnet import CNN, normalization
 from robust_sb.swap.layer import Composite
+from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.registry import drop_in
 
 
@@ -52,7 +55,8 @@ class _Masking(_ChannelsFirst):
         self._require_frames(x)
         frames = self._frames(x, lengths, num_frames)
         if frames is not None:
-            x, parts = frames.fill(x), self._with_frames(frames)
+            x, frames = frames.clean(x)
+            parts = self._with_frames(frames)
         else:
             lengths, parts = as_tensor(lengths, x), self
             if not is_capturing():  # Stock's mask would fix the batch size in an exported graph.
@@ -88,15 +92,33 @@ class AttentiveStatisticsPooling(_Masking, stock.AttentiveStatisticsPooling):
     """Attention-weighted mean and deviation, finite on an empty row."""
 
     def _average(self, parts: Any, x: Tensor, own: Tensor, even: Tensor) -> Tensor:
-        seen = x
-        if self.global_context:
-            seen = torch.cat([x, self._moments(x, even).expand(-1, -1, x.size(2))], dim=1)
-        scores = parts.conv(parts.tanh(parts.tdnn(seen)))
+        if not self.global_context:
+            hidden = parts.tdnn(x)
+        elif self.length_aware and self._has_plain_tdnn():
+            hidden = self._with_context(x, self._moments(x, even))
+        else:
+            context = self._moments(x, even).expand(-1, -1, x.size(2))
+            hidden = parts.tdnn(torch.cat([x, context], dim=1))
+        scores = parts.conv(parts.tanh(hidden))
         return self._moments(x, torch.where(own, scores, float("-inf")).softmax(2))
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
         """One frame for each row."""
         return torch.ones_like(num_frames)
+
+    def _has_plain_tdnn(self) -> bool:
+        tdnn: Any = self.tdnn
+        if is_capturing() or type(tdnn) is not TDNNBlock or is_watched(tdnn, *parts_of(tdnn)):
+            return False
+        inner: Any = getattr(tdnn.conv, "conv", None)
+        return type(inner) is torch.nn.Conv1d and inner.weight.size(2) == inner.groups == 1
+
+    def _with_context(self, x: Tensor, context: Tensor) -> Tensor:
+        """The context is the same in each frame, so its part of the sum is worked out once."""
+        inner = self.tdnn.conv.conv
+        local, shared = inner.weight.split([x.size(1), context.size(1)], 1)
+        y = F.conv1d(x, local) + F.conv1d(context, shared, inner.bias)
+        return stock.TDNNBlock.forward(Proxy(self.tdnn, conv=lambda _: y), x)
 
     def _moments(self, x: Tensor, weights: Tensor) -> Tensor:
         mean = (x * weights).sum(2, keepdim=True)
@@ -112,7 +134,7 @@ class _TakesLengths(Composite):
         frames = self._frames(x, lengths, num_frames)
         if frames is None:
             return self._stock_forward(x, as_tensor(lengths, x))
-        return self._run(frames.fill(x), frames)
+        return self._run(*frames.clean(x))
 
 
 @drop_in

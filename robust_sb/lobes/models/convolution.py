@@ -1,5 +1,7 @@
 """Branchformer's gating unit and the convolutional front end, from one frame up."""
 
+from typing import Any
+
 import torch
 from speechbrain.lobes.models import convolution as stock
 from speechbrain.nnet.normalization import LayerNorm
@@ -10,14 +12,17 @@ from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import (
     is_capturing,
 )
+from robust_sb.core.packing import Packing
 from robust_sb.kernels.dispatch import can_replace, is_depthwise
 from robust_sb.kernels.gating import gate
 from robust_sb.nnet.CNN import Conv1d
 from robust_sb.nnet.containers import BuiltByRunning, Chain
 from robust_sb.swap.following import output_frames
 from robust_sb.swap.layer import Composite
+from robust_sb.swap.packed import by_group, in_groups
 from robust_sb.swap.registry import drop_in
 
+FRONT_END_GROUP = 20_000  # What one more group of rows costs, in values of the input.
 USUAL_PARTS = (torch.nn.Identity, LayerNorm, Conv1d, torch.nn.Dropout)
 
 
@@ -41,8 +46,8 @@ class ConvolutionalSpatialGatingUnit(Composite, stock.ConvolutionalSpatialGating
         else:
             frames = self._frames(x, lengths, num_frames)
             if self._is_tuned_for(x):
-                return self._gate_tuned(x, frames)
-            return self._stock_forward(x) if frames is None else self._run(frames.fill(x), frames)
+                return self._dropped(self._gate_tuned(x, frames))
+            return self._stock_forward(x) if frames is None else self._run(*frames.clean(x))
 
     def _is_tuned_for(self, x: Tensor) -> bool:
         """Whether the unit is built as Branchformer builds it, with nothing hooked inside."""
@@ -62,13 +67,24 @@ class ConvolutionalSpatialGatingUnit(Composite, stock.ConvolutionalSpatialGating
             and not is_watched(norm, *parts.values())
         )
 
+    def _packed(self, packing: Packing) -> Any:
+        def run(x: Tensor) -> Tensor:
+            if self._is_tuned_for(x):
+                return self.dropout(packing.by_group(self._gate_tuned, x))
+            return by_group(self, self._site, packing)(x)
+
+        return run
+
     def _gate_tuned(self, x: Tensor, frames: Frames | None) -> Tensor:
-        conv, norm, dropout = self.conv, self.norm.norm, self.dropout
+        conv, norm = self.conv, self.norm.norm
         geometry, inner = conv._geometry(), conv.conv
         conv._check(x, frames, geometry)
         weights = norm.weight, norm.bias, inner.weight, inner.bias
         counts = None if frames is None else frames.counts
-        y = gate(x, weights, norm.eps, geometry, conv.fallback, counts)
+        return gate(x, weights, norm.eps, geometry, conv.fallback, counts)
+
+    def _dropped(self, y: Tensor) -> Tensor:
+        dropout = self.dropout
         if not dropout.training or dropout.p == 0:
             return y
         # Dropout draws in memory order. Drawing in stock's layout gives stock's mask for a seed.
@@ -90,3 +106,6 @@ class ConvBlock(BuiltByRunning, stock.ConvBlock):
 @drop_in
 class ConvolutionFrontEnd(Chain, stock.ConvolutionFrontEnd):
     """Stock's, from one frame up. ``forward_with_lengths`` gives the subsampled lengths."""
+
+    def _run(self, x: Tensor, frames: Frames) -> Tensor:  # type: ignore[override]
+        return in_groups(self, super()._run, x, frames, FRONT_END_GROUP // x[:1, :1].numel())

@@ -1,9 +1,13 @@
 """Branchformer from one frame up. If length-aware, it takes its lengths from the padding mask."""
 
+from functools import partial
+from typing import Any
+
 from speechbrain.lobes.models.transformer import Branchformer as stock
 from torch import Tensor
 
 from robust_sb.core.frames import Frames
+from robust_sb.core.packing import Packing
 from robust_sb.swap.encoder import Encoder, EncoderLayer
 from robust_sb.swap.layer import Composite
 from robust_sb.swap.registry import drop_in
@@ -14,7 +18,10 @@ class ConvolutionBranch(Composite, stock.ConvolutionBranch):
     """The branch that holds the gating unit."""
 
     def _run(self, x: Tensor, frames: Frames) -> Tensor:  # type: ignore[override]
-        return super()._run(frames.fill(x), frames)
+        return super()._run(*frames.clean(x))
+
+    def _packed(self, packing: Packing) -> Any:
+        return partial(self._stock.forward, self._with_packing(packing))
 
 
 @drop_in

@@ -13,6 +13,7 @@ from robust_sb.core.lengths import (
     is_capturing,
 )
 from robust_sb.swap.carrier import plain
+from robust_sb.swap.encoder import EncoderPart
 from robust_sb.swap.entry import enter, has_carrier
 from robust_sb.swap.layer import Composite
 from robust_sb.swap.proxy import Proxy
@@ -51,7 +52,7 @@ class TransformerASR(Composite, stock.TransformerASR):
         **kwargs: Any,
     ) -> Any:
         """As stock."""
-        model, src, wav_len = self._ready(src, wav_len, num_frames)
+        model, src, wav_len = self._ready(src, wav_len, num_frames, need_weights=tgt is None)
         return self._stock.forward(model, src, tgt, wav_len, *args, **kwargs)
 
     def encode(
@@ -85,7 +86,9 @@ class TransformerASR(Composite, stock.TransformerASR):
     def _follow(self, frames: Frames, x: Tensor, **kwargs: Any) -> tuple[Any, Frames]:
         return self.encode(x, frames.relative(x), num_frames=frames, **kwargs), frames
 
-    def _ready(self, src: Tensor, wav_len: Any, num_frames: Any) -> tuple[Any, Tensor, Any]:
+    def _ready(
+        self, src: Tensor, wav_len: Any, num_frames: Any, need_weights: bool = False
+    ) -> tuple[Any, Tensor, Any]:
         """The model, input and lengths on which to run stock's method."""
         self._require_frames(src)
         frames, model = self._frames(src, wav_len, num_frames), self
@@ -104,6 +107,8 @@ class TransformerASR(Composite, stock.TransformerASR):
         mask = (frames or Frames.of(src, wav_len)).padding_mask(src)
 
         def encoder(**inputs: Any) -> Any:
+            if getattr(type(self.encoder), "forward", None) is EncoderPart.forward:
+                inputs["need_weights"] = need_weights
             return model.encoder(**{**inputs, "src_key_padding_mask": mask})
 
         def decoder(**inputs: Any) -> Any:

@@ -1,0 +1,123 @@
+"""Whole encoders and models in stock SpeechBrain, and the mixed batches that they are timed on."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from speechbrain.lobes.features import Fbank
+from speechbrain.lobes.models.convolution import ConvolutionFrontEnd
+from speechbrain.lobes.models.CRDNN import CRDNN
+from speechbrain.lobes.models.ECAPA_TDNN import ECAPA_TDNN
+from speechbrain.lobes.models.transformer.TransformerASR import EncoderWrapper, TransformerASR
+from speechbrain.nnet.containers import LengthsCapableSequential
+from speechbrain.processing.features import InputNormalization
+from torch import Tensor, nn
+
+import robust_sb
+from benchmarks.timing import Step
+
+
+@dataclass
+class Batch:
+    """Rows of ``sizes`` steps, each step of shape ``frame``."""
+
+    sizes: list[int]
+    frame: tuple[int, ...] = ()
+
+    @staticmethod
+    def even(rows: int, longest: int, speech: float, *frame: int) -> "Batch":
+        """Rows that fall evenly from ``longest``, so that about ``speech`` of the batch is speech."""
+        shortest = (2 * speech - 1) * longest
+        return Batch(torch.linspace(longest, shortest, rows).round().long().tolist(), frame)
+
+    def tensors(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        lengths = torch.tensor(self.sizes) / max(self.sizes)
+        x = torch.randn(len(self.sizes), max(self.sizes), *self.frame)
+        return x.to(device), lengths.to(device)
+
+
+def length_aware(stock: nn.Module) -> nn.Module:
+    return robust_sb.convert(copy.deepcopy(stock), length_aware=True)
+
+
+def step(model: Any, batch: Batch, device: torch.device, train: bool, alone: bool = False) -> Step:
+    """A forward pass, with a backward pass if ``train``. With ``alone``, one row at a time."""
+    x, lengths = batch.tensors(device)
+    pieces = [(x, lengths)]
+    if alone:
+        pieces = [(x[i : i + 1, :n], lengths.new_ones(1)) for i, n in enumerate(batch.sizes)]
+    autocast = torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda")
+
+    def run() -> None:
+        model.train(train)
+        for piece in pieces:
+            with torch.set_grad_enabled(train), autocast:
+                y = model(*piece)
+            if train:
+                y.float().square().sum().backward()
+        model.zero_grad()
+
+    model.to(device)
+    return run
+
+
+def transformer(kind: str, inputs: int, width: int, layers: int, heads: int, hidden: int) -> Any:
+    return EncoderWrapper(
+        TransformerASR(
+            *(30, inputs, width, heads, layers, 0, 4 * width),
+            encoder_module=kind,
+            attention_type="RelPosMHAXL",
+            csgu_linear_units=hidden,
+            normalize_before=True,
+            causal=False,
+        )
+    )
+
+
+def encoder(kind: str, layers: int = 3) -> nn.Module:
+    """A LibriSpeech recipe's encoder at its full width, from the front end's output."""
+    return transformer(kind, 640, 512, layers, 8, 3072)
+
+
+def from_waveform(mels: int, rate: int, **layers: nn.Module) -> nn.Module:
+    return LengthsCapableSequential(
+        features=Fbank(sample_rate=rate, n_fft=rate * 32 // 1000, n_mels=mels),
+        normalize=InputNormalization(norm_type="sentence"),
+        **layers,
+    )
+
+
+def front_end(mels: int, channels: tuple[int, int]) -> nn.Module:
+    return ConvolutionFrontEnd(
+        (8, 10, mels), 2, 1, channels, strides=(2, 2), residuals=(False, False)
+    )
+
+
+def recogniser(kind: str = "branchformer", layers: int = 6) -> nn.Module:
+    return from_waveform(80, 16000, CNN=front_end(80, (64, 32)), encoder=encoder(kind, layers))
+
+
+def small_recogniser() -> nn.Module:
+    """About the size of the recipe's small models."""
+    layers = transformer("branchformer", 128, 64, 3, 4, 256)
+    return from_waveform(32, 8000, CNN=front_end(32, (16, 16)), encoder=layers)
+
+
+def ecapa() -> nn.Module:
+    return from_waveform(80, 16000, model=ECAPA_TDNN(80))
+
+
+def crdnn() -> nn.Module:
+    model = CRDNN(input_size=40, time_pooling=True, time_pooling_size=4, rnn_layers=2)
+    return from_waveform(40, 16000, model=model)
+
+
+# Each model, its number of rows, and its longest row in samples.
+WHOLE: dict[str, tuple[Callable[[], nn.Module], int, int]] = {
+    "Branchformer recogniser": (recogniser, 8, 96000),
+    "Small recogniser": (small_recogniser, 32, 6400),
+    "ECAPA-TDNN": (ecapa, 8, 48000),
+    "CRDNN": (crdnn, 8, 32000),
+}
