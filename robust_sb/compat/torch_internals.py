@@ -63,6 +63,12 @@ def parts_of(module: Module) -> list[Module]:
     return parts
 
 
+def count_weights(module: Module) -> int:
+    """The number of values in the parameters of ``module``, a shared one counted at each use."""
+    tables = [part._parameters for part in (module, *parts_of(module))]
+    return sum(w.numel() for table in tables for w in table.values() if w is not None)
+
+
 def inner_padding(conv: Module) -> int:
     """What one of torch's convolutions pads by itself, on all sides together."""
     return sum(getattr(conv, "_reversed_padding_repeated_twice", ()))

@@ -14,8 +14,6 @@ from robust_sb.core.lengths import is_plain_cpu
 
 # For a lone convolution on less input, the extra calls outweigh the gain.
 MIN_ELEMENTS = 1 << 15
-MIN_ELEMENTS_2D = 1 << 19
-MIN_ELEMENTS_2D_TRAINING = 1 << 17
 
 
 def can_replace(conv: Any, x: Tensor, min_elements: int = MIN_ELEMENTS) -> bool:
@@ -57,6 +55,6 @@ def is_front_end(conv: Any) -> bool:
         and conv.padding == (0, 0)
         and {*conv.kernel_size} <= {3, 5}
         and {*conv.stride} <= {1, 2}
-        and (conv.in_channels == 1 or conv.in_channels >= 32)
+        and (conv.in_channels == 1 or conv.in_channels >= 16)
         and conv.out_channels >= 16
     )

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 from speechbrain.lobes import features as stock
 from torch import Tensor
 
@@ -13,12 +14,13 @@ from robust_sb.swap.layer import Composite
 from robust_sb.swap.packed import in_groups
 from robust_sb.swap.registry import drop_in
 
-GROUP_SAMPLES = 80_000  # What one more group of rows costs.
+GROUP_SAMPLES = 40_000  # What one more group of rows costs.
 
 
 class _Extractor(Composite):
     if TYPE_CHECKING:
         compute_STFT: Any
+        compute_fbanks: Any
 
     def forward(  # type: ignore[override]
         self,
@@ -36,7 +38,21 @@ class _Extractor(Composite):
     def _run(self, wav: Tensor, samples: Frames, **kwargs: Any) -> Tensor:  # type: ignore[override]
         frames = samples.map(self.output_frames)
         stft = bind(self.compute_STFT, self._site.child("compute_STFT"), samples)
-        steps = self._with_frames(frames, compute_STFT=lambda x: _one_part(stft(x)))
+        filters = bind(self.compute_fbanks, self._site.child("compute_fbanks"), frames)
+        spectra = []
+
+        def transform(wav: Tensor) -> Tensor:
+            spectra.append(stft(wav))
+            return spectra[0][:0] if wav.dim() == 2 and is_plain_cpu(wav) else spectra[0]
+
+        def weigh(power: Tensor) -> Tensor:
+            """A CPU is slow at stock's sum over an axis of two, so that got no rows to work on."""
+            if len(power) < len(spectra[0]):
+                real, imaginary = spectra[0].unbind(-1)
+                power = torch.addcmul(real * real, imaginary, imaginary)
+            return filters(power)
+
+        steps = self._with_frames(frames, compute_STFT=transform, compute_fbanks=weigh)
         y = self._stock.forward(steps, wav, **kwargs)
         samples.record(self, frames)
         return y
@@ -44,14 +60,6 @@ class _Extractor(Composite):
     def output_frames(self, num_frames: Tensor) -> Tensor:
         """How many frames rows of ``num_frames`` samples give."""
         return self.compute_STFT.output_frames(num_frames)
-
-
-def _one_part(stft: Tensor) -> Tensor:
-    """A real spectrum of the same magnitude. A CPU is slow at stock's sum over an axis of two."""
-    if stft.dim() != 4 or stft.requires_grad or not is_plain_cpu(stft):
-        return stft
-    real, imaginary = stft.unbind(3)
-    return (real * real).addcmul_(imaginary, imaginary).sqrt_().unsqueeze(3)
 
 
 @drop_in

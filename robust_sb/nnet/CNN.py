@@ -18,13 +18,7 @@ from robust_sb.core.padding import (
     conv_geometry,
 )
 from robust_sb.kernels.convolution import conv2d, depthwise
-from robust_sb.kernels.dispatch import (
-    MIN_ELEMENTS_2D,
-    MIN_ELEMENTS_2D_TRAINING,
-    can_replace,
-    is_depthwise,
-    is_front_end,
-)
+from robust_sb.kernels.dispatch import can_replace, is_depthwise, is_front_end
 from robust_sb.swap.convolution import Convolution, Convolution2d
 from robust_sb.swap.following import follow_all, output_frames
 from robust_sb.swap.layer import Composite
@@ -87,8 +81,7 @@ class Conv2d(Convolution2d, stock.Conv2d):
     def _is_tuned_for(self, x: Tensor) -> bool:
         plain = self.skip_transpose or self.max_norm is not None
         fits = not plain and x.dim() == 4 - self.unsqueeze
-        least = MIN_ELEMENTS_2D_TRAINING if torch.is_grad_enabled() else MIN_ELEMENTS_2D
-        return fits and can_replace(self.conv, x, least) and is_front_end(self.conv)
+        return fits and can_replace(self.conv, x) and is_front_end(self.conv)
 
     def _convolve_tuned(self, x: Tensor) -> Tensor:
         if self.unsqueeze:

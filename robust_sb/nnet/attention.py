@@ -3,6 +3,7 @@
 ``RelPosMHAXL``, ``RoPEMHA`` and ``HyperMixing`` already do. The first is here for speed and export.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -139,7 +140,8 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
             size, frames = group.size, group.frames
             hidden = None if mask is None else _additive(mask[:size, :size], part.dtype)
             if not frames.are_all(size):
-                padding = _additive(frames.padding_mask(part), part.dtype).unsqueeze(1)
+                make = partial(_additive, frames.padding_mask(part).unsqueeze(1), part.dtype)
+                padding = frames.cached(("additive", part.dtype), make)
                 hidden = padding if hidden is None else padding + hidden
             y, own = relative_attention(
                 (query, key, value),

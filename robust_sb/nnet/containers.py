@@ -10,6 +10,7 @@ from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import (
     as_tensor,
 )
+from robust_sb.swap import routes
 from robust_sb.swap.conversion import Robust, apply_options
 from robust_sb.swap.following import follow_all, output_frames
 from robust_sb.swap.layer import Composite
@@ -95,7 +96,9 @@ class LengthsCapableSequential(Chain, stock.LengthsCapableSequential):
         frames = self._frames(x, lengths, num_frames)
         if frames is None:
             return self._stock_forward(x, as_tensor(lengths, x))
-        return self._run(frames.fill(x), frames)
+        if routes.route(next(iter(self.values()), None)) != routes.OURS:
+            x = frames.fill(x)  # NaN in the padding would reach the gradient of a first Linear.
+        return self._run(x, frames)
 
     def _takes_frames(self) -> bool:
         return "_site" in vars(self) and self.follows_lengths()

@@ -9,6 +9,7 @@ from speechbrain.nnet import attention
 from torch import Tensor
 
 from robust_sb.compat import fork
+from robust_sb.compat.torch_internals import count_weights
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.packing import Packing
 from robust_sb.swap import routes
@@ -79,7 +80,7 @@ class EncoderPart(Composite):
         self, x: Tensor, frames: Frames, src_mask: Any, pos_embs: Any, with_weights: bool
     ) -> Any:
         """Pack once, run stock's ``forward`` on that, and unpack what it returns."""
-        weights = sum(weight.numel() for weight in self._layers()[0].parameters())
+        weights = count_weights(self._layers()[0])
         packing = Packing.of(frames, x.size(1), GROUP_COST // (weights + FRAME_COST))
         run = self._on_packed(packing, with_weights)
         y, attended, *hidden = run(packing.pack(x), src_mask, None, pos_embs)

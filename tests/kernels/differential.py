@@ -45,12 +45,15 @@ def rows_and_frames(rng, frame, elements):
 
 def image_convolution(rng):
     usual = rng.random() < 0.5  # Half are drawn close to the tuned family.
-    inputs = rng.choice([1, 1, 32, 33, 48, 64] if usual else [1, 2, 3, 4, 7, 8, 16, 32])
+    inputs = rng.choice([1, 1, 16, 17, 24, 32, 33, 64] if usual else [1, 2, 3, 4, 7, 8, 16, 32])
     groups = 1 if usual else rng.choice([g for g in (1, 1, 2, inputs) if inputs % g == 0])
     outputs = groups * rng.choice([16, 17, 24, 32] if usual else [1, 2, 16 // groups + 1])
     kernels, strides = ([3, 5], [1, 2]) if usual else ([1, 1, 3, 5, 7], [1, 2, 2, 3])
     bins = rng.choice([15, 20, 40, 81])
-    shape = (*rows_and_frames(rng, bins * inputs, rng.choice([1 << 17] * 4 + [1 << 19])), bins)
+    shape = (
+        *rows_and_frames(rng, bins * inputs, rng.choice([1 << 15] * 3 + [1 << 17, 1 << 19])),
+        bins,
+    )
     shape += (inputs,) if inputs > 1 or rng.random() < 0.3 else ()
     settings = {
         "kernel_size": (rng.choice(kernels), rng.choice(kernels)),

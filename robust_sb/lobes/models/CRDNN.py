@@ -3,7 +3,7 @@
 from speechbrain.lobes.models import CRDNN as stock
 from torch import Tensor
 
-from robust_sb.compat.torch_internals import children
+from robust_sb.compat.torch_internals import children, count_weights
 from robust_sb.core.frames import Frames
 from robust_sb.nnet.containers import Chain
 from robust_sb.swap.following import follow, follow_all, frames_after
@@ -29,7 +29,7 @@ class CRDNN(Chain, stock.CRDNN):
             own.record(cnn, after)
             return y
 
-        price = GROUP_COST / (1 + sum(weight.numel() for weight in cnn.parameters()))
+        price = GROUP_COST / (1 + count_weights(cnn))
         x = in_groups(cnn, convolve, x, frames, price)
         y, after = follow_all(links.items(), self._site, frames_after(cnn, frames), x)
         frames.record(self, after)

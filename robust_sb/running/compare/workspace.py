@@ -117,7 +117,17 @@ def _copied_output(arguments: Sequence[str]) -> Iterator[tuple[list[str], Callab
         kept = [
             b for a, b in zip(words, arguments, strict=False) if flag not in (a, b.split("=")[0])
         ]
+        kept = [_moved(word, original, copy) for word in kept]
         yield [*kept, f"{flag}={copy}"], lambda path: str(path).replace(str(copy), str(original))
+
+
+def _moved(word: str, original: Path, copy: Path) -> str:
+    """An argument such as ``--save_folder=out/save`` follows the folder that it lies in."""
+    flag, equals, value = word.rpartition("=")
+    path = Path(os.path.realpath(value))
+    if "/" not in value or not path.is_relative_to(original.resolve()) or not os.path.exists(path):
+        return word
+    return f"{flag}{equals}{copy / path.relative_to(original.resolve())}"
 
 
 def _folders(arguments: Sequence[str]) -> list[Path | None]:

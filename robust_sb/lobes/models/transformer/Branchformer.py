@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import torch
 from speechbrain.lobes.models.transformer import Branchformer as stock
 from torch import Tensor
 
@@ -21,7 +22,11 @@ class ConvolutionBranch(Composite, stock.ConvolutionBranch):
         return super()._run(*frames.clean(x))
 
     def _packed(self, packing: Packing) -> Any:
-        return partial(self._stock.forward, self._with_packing(packing))
+        steps, activation = {}, self.activation
+        if type(activation) is torch.nn.GELU and not torch.is_grad_enabled():
+            # In place: its input is the largest tensor of the layer, and new pages are slow.
+            steps["activation"] = partial(torch.ops.aten.gelu_, approximate=activation.approximate)
+        return partial(self._stock.forward, self._with_packing(packing, **steps))
 
 
 @drop_in
