@@ -23,6 +23,8 @@ test-oldest: .venv-oldest/installed
 	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest -q -n 2 --dist worksteal --device $(DEVICE)
 
 bench: .venv/installed
+	$(BIN)/python -m benchmarks.models --device $(DEVICE)
+	$(BIN)/python -m benchmarks.launches
 	$(BIN)/python -m benchmarks.layers --device $(DEVICE)
 
 .venv/installed: pyproject.toml

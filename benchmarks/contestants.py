@@ -7,20 +7,18 @@ from typing import Any
 
 import torch
 from speechbrain.lobes.features import Fbank
-from speechbrain.lobes.models.convolution import ConvolutionalSpatialGatingUnit, ConvolutionFrontEnd
+from speechbrain.lobes.models.convolution import ConvolutionalSpatialGatingUnit
 from speechbrain.lobes.models.ECAPA_TDNN import ECAPA_TDNN
 from speechbrain.lobes.models.transformer.Branchformer import BranchformerEncoderLayer
 from speechbrain.lobes.models.transformer.Conformer import ConvolutionModule
 from speechbrain.lobes.models.transformer.Transformer import TransformerEncoderLayer
-from speechbrain.lobes.models.transformer.TransformerASR import EncoderWrapper, TransformerASR
 from speechbrain.nnet.attention import RelPosEncXL
 from speechbrain.nnet.CNN import Conv1d
-from speechbrain.nnet.containers import LengthsCapableSequential
-from speechbrain.processing.features import InputNormalization
 from torch import Tensor, nn
 
 import robust_sb
 from benchmarks.timing import Step
+from benchmarks.workloads import front_end, small_recogniser
 
 Call = Callable[[Any, Tensor, Tensor], Tensor]
 
@@ -102,30 +100,6 @@ def branchformer_layer(batch: int, frames: int) -> Workload:
     return Workload(BranchformerEncoderLayer(512, 8, dropout=0.1), (batch, frames, 512), call)
 
 
-def front_end(mels: int, channels: tuple[int, int]) -> nn.Module:
-    return ConvolutionFrontEnd(
-        (8, 10, mels), 2, 1, channels, strides=(2, 2), residuals=(False, False)
-    )
-
-
-def small_recogniser() -> Workload:
-    """Waveform to encoder output, at about the size of the recipe's small models."""
-    transformer = TransformerASR(
-        *(30, 128, 64, 4, 3, 0),
-        encoder_module="branchformer",
-        attention_type="RelPosMHAXL",
-        csgu_linear_units=256,
-        causal=False,
-    )
-    model = LengthsCapableSequential(
-        features=Fbank(sample_rate=8000, n_fft=256, n_mels=32),
-        normalize=InputNormalization(norm_type="sentence"),
-        front_end=front_end(32, (16, 16)),
-        encoder=EncoderWrapper(transformer),
-    )
-    return Workload(model, (32, 6400), with_lengths)
-
-
 def other_tuned() -> dict[str, Workload]:
     def masked(module: Any, x: Tensor, lengths: Tensor) -> Tensor:
         return module(x, padding_mask(x, lengths).unsqueeze(-1))
@@ -134,7 +108,7 @@ def other_tuned() -> dict[str, Workload]:
         "Front end (64, 32)": Workload(front_end(80, (64, 32)), (8, 400, 80)),
         "Front end (16, 16)": Workload(front_end(32, (16, 16)), (32, 80, 32)),
         "Conformer convolution": Workload(ConvolutionModule(256), (8, 200, 256), masked),
-        "Small recogniser": small_recogniser(),
+        "Small recogniser": Workload(small_recogniser(), (32, 6400), with_lengths),
     }
 
 

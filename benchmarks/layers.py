@@ -1,44 +1,23 @@
-"""Race robust_sb's layers against stock, and print the tables of docs/performance.md.
+"""Race robust_sb's layers against stock, one at a time.
 
-python -m benchmarks.layers [--device cuda] [--only unit layer] [--plot docs/performance.png]
+python -m benchmarks.layers [--device cuda] [--only unit layer]
 """
 
 import argparse
 import copy
 import logging
 import math
-from collections.abc import Iterable
-from statistics import geometric_mean
 
 import torch
 
 from benchmarks import contestants
 from benchmarks.contestants import Workload
-from benchmarks.timing import Result, machine_limits, peak_megabytes, race
+from benchmarks.tables import Races, print_races, print_table
+from benchmarks.timing import machine_limits, peak_megabytes, race
 
 SHAPES = [(12, 16), (12, 100), (8, 400), (1, 250)]
 SMALL_SHAPES = [(32, 20, 256), (8, 40, 256), (1, 16, 256), (1, 16, 3072)]
 PASSES = {"forward": False, "with backward": True}
-Races = dict[str, dict[str, Result]]
-
-
-def print_table(title: str, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
-    header = list(header)
-    print(f"\n### {title}\n\n| {' | '.join(header)} |\n|---{'|--:' * (len(header) - 1)}|")
-    for row in rows:
-        print(f"| {' | '.join(map(str, row))} |", flush=True)
-
-
-def print_races(title: str, races: Races, mean: bool = False) -> None:
-    names = list(next(iter(races.values())))[1:]
-    rows: list[list[object]] = [
-        [label, f"{results['stock'].seconds * 1e3:.2f}", *(results[name] for name in names)]
-        for label, results in races.items()
-    ]
-    if mean:
-        means = (geometric_mean(r[name].ratio for r in races.values()) for name in names)
-        rows.append(["Geometric mean", "", *(f"**{value:.2f}**" for value in means)])
-    print_table(title, ["", "stock, ms", *names], rows)
 
 
 def race_all(
@@ -84,8 +63,6 @@ def unit(args: argparse.Namespace) -> None:
         print_races(f"Gating unit, {name}", tables[name], mean=True)
     header = ["", "stock, MB", "ours, MB", "stock / limit", "ours / limit"]
     print_table("Peak memory, and time over the machine's limit", header, costs)
-    if args.plot:
-        plot(tables, args.plot)
 
 
 def small(args: argparse.Namespace) -> None:
@@ -113,27 +90,6 @@ def growth(args: argparse.Namespace) -> None:
     print_table("Gating unit, microseconds a frame", header, rows)
 
 
-def plot(tables: dict[str, Races], path: str) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    for axes, (title, races) in zip(
-        figure.subplots(1, 2, sharey=True), tables.items(), strict=True
-    ):
-        names = list(next(iter(races.values())))[1:]
-        for i, name in enumerate(names):
-            bars = [results[name] for results in races.values()]
-            places = [j + (i - (len(names) - 1) / 2) * 0.2 for j in range(len(bars))]
-            spread = [[b.ratio - b.low for b in bars], [b.high - b.ratio for b in bars]]
-            axes.bar(places, [b.ratio for b in bars], 0.2, yerr=spread, label=name)
-        axes.axhline(1, color="black", linewidth=0.8)
-        axes.set_xticks(range(len(races)), list(races))
-        axes.set(title=f"Gating unit, {title}", xlabel="(batch, frames)")
-    figure.axes[0].set_ylabel("times as fast as stock")
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
-    figure.savefig(path, dpi=110)
-
-
 def main() -> None:
     sections = {section.__name__: section for section in (unit, small, layer, others, growth)}
     parser = argparse.ArgumentParser(description=__doc__)
@@ -142,7 +98,6 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=2.0, help="least time for each race")
     parser.add_argument("--only", nargs="+", choices=list(sections), default=list(sections))
     parser.add_argument("--no-compile", action="store_true", help="for a machine with no compiler")
-    parser.add_argument("--plot", help="write the gating unit's plot to this PNG")
     args = parser.parse_args()
     logging.disable(logging.WARNING)
     torch.set_num_threads(args.threads)

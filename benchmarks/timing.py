@@ -32,8 +32,10 @@ def clock(step: Step, device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def race(steps: dict[str, Step], device: torch.device, seconds: float) -> dict[str, Result]:
-    """Run the steps in turn for about ``seconds`` and at least 7 rounds. The first is stock.
+def race(
+    steps: dict[str, Step], device: torch.device, seconds: float, rounds: int = 7
+) -> dict[str, Result]:
+    """Run the steps in turn for about ``seconds`` and at least ``rounds``. The first is stock.
 
     The order is shuffled each round, because a step inherits its forerunner's cache and heap.
     """
@@ -42,7 +44,7 @@ def race(steps: dict[str, Step], device: torch.device, seconds: float) -> dict[s
     names, order = list(steps), torch.Generator().manual_seed(0)
     times: dict[str, list[float]] = {name: [] for name in names}
     deadline = time.perf_counter() + seconds
-    while len(times[names[0]]) < 7 or time.perf_counter() < deadline:
+    while len(times[names[0]]) < rounds or time.perf_counter() < deadline:
         for i in torch.randperm(len(names), generator=order).tolist():
             times[names[i]].append(clock(steps[names[i]], device))
     results = {}

@@ -32,6 +32,10 @@ class Batch:
         shortest = (2 * speech - 1) * longest
         return Batch(torch.linspace(longest, shortest, rows).round().long().tolist(), frame)
 
+    @property
+    def speech(self) -> float:
+        return sum(self.sizes) / (len(self.sizes) * max(self.sizes))
+
     def tensors(self, device: torch.device) -> tuple[Tensor, Tensor]:
         lengths = torch.tensor(self.sizes) / max(self.sizes)
         x = torch.randn(len(self.sizes), max(self.sizes), *self.frame)
@@ -76,7 +80,7 @@ def transformer(kind: str, inputs: int, width: int, layers: int, heads: int, hid
     )
 
 
-def encoder(kind: str, layers: int = 3) -> nn.Module:
+def encoder(kind: str, layers: int = 4) -> nn.Module:
     """A LibriSpeech recipe's encoder at its full width, from the front end's output."""
     return transformer(kind, 640, 512, layers, 8, 3072)
 

@@ -47,7 +47,9 @@ class Recognizer(torch.nn.Module):
         if self.training and self.augment:
             feats, _ = self.mask_features(feats, lengths)
         src, lengths = _with_lengths(self.CNN, feats, lengths)
-        visible = lengths.clamp(min=1 / src.size(1))  # Stock attention needs a frame in each row.
+        visible = lengths
+        if not getattr(self.Transformer, "length_aware", False):
+            visible = lengths.clamp(min=1 / src.size(1))  # Stock attention needs a frame in a row.
         if tokens_bos is None:
             encoded, seq = self.Transformer.encode(src, visible), None
         else:

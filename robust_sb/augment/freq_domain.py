@@ -8,7 +8,7 @@ from speechbrain.augment import freq_domain as stock
 from torch import Tensor
 
 from robust_sb.augment.rows import carrying_as, check_share, own_frames
-from robust_sb.core.lengths import along, frame_mask
+from robust_sb.core.lengths import along, check_rows, frame_mask
 from robust_sb.swap.carrier import plain
 from robust_sb.swap.rows import ByRow, Padded
 
@@ -52,13 +52,22 @@ class SpectrogramDrop(stock.SpectrogramDrop):
     def forward(self, spectrogram: Tensor, lengths: Any = None) -> Tensor:
         """Mask a copy of ``[batch, time, bins]`` or ``[batch, channels, time, bins]`` features."""
         batch_size, time = len(spectrogram), spectrogram.size(-2)
-        num_frames = own_frames(spectrogram, lengths, spectrogram.dim() - 2).on(spectrogram.device)
-        if spectrogram.numel() == 0 or not num_frames.any():
+        if isinstance(lengths, Tensor) and not lengths.is_cpu and self.replace == "zeros":
+            check_rows("lengths", lengths, batch_size)  # Reading them would wait for the device.
+            num_frames = plain(lengths.float() * time).round().long().clamp(0, time)
+        else:
+            frames = own_frames(spectrogram, lengths, spectrogram.dim() - 2)
+            num_frames = frames.on(spectrogram.device)
+            if not any(frames.tolist()):
+                return spectrogram
+        if spectrogram.numel() == 0:
             return spectrogram
 
         x = plain(spectrogram).flatten(0, -3)
         num_frames = num_frames.repeat_interleave(len(x) // batch_size)
-        count = int(_draw(self.drop_count_low, self.drop_count_high + 1, (1,), x))
+        # Stock draws on the device, and waits. With a cap, its draws need not be matched.
+        like = x if self.max_share is None else torch.empty(0, device="cpu")
+        count = int(_draw(self.drop_count_low, self.drop_count_high + 1, (1,), like))
         if count == 0:
             return spectrogram
 
@@ -84,7 +93,7 @@ class SpectrogramDrop(stock.SpectrogramDrop):
             ends = widths.cumsum(1) * torch.minimum(budget, total) // total
             widths = ends.diff(dim=1, prepend=torch.zeros_like(total))
 
-        if self.max_share is None and bool((extents == size).all()):
+        if self.max_share is None and (self.dim != 1 or bool((extents == size).all())):
             starts = _draw(0, size, shape, extents)
         else:
             # Without a cap, a mask may run into the row's end and be cut there, as stock's does.

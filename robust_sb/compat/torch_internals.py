@@ -37,6 +37,11 @@ def is_inside_ddp() -> bool:
     return DistributedDataParallel._get_active_ddp_module() is not None
 
 
+def edits_of(x: torch.Tensor) -> int | None:
+    """A number that rises when ``x`` is changed in place, unless it was made in inference mode."""
+    return None if x.is_inference() else x._version
+
+
 def own_history(alias: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     """``x``, unless an ``autograd.Function`` such as DDP's has recorded a history on its alias."""
     with torch._C.DisableTorchFunctionSubclass():

@@ -15,6 +15,8 @@ from robust_sb.core.lengths import (
     full_frames,
     is_capturing,
     is_plain_cpu,
+    on_device,
+    on_host,
     to_lengths,
     to_num_frames,
 )
@@ -61,10 +63,7 @@ class Frames:
             if is_capturing():
                 return Frames(full_frames(x, dim), dim)
             return Frames(torch.full((x.size(0),), x.size(dim), device="cpu"), dim)
-        lengths = as_tensor(lengths)
-        if not (is_capturing() or lengths.is_meta):
-            lengths = lengths.cpu()
-        return Frames(to_num_frames(lengths, x.size(dim), x.size(0)), dim)
+        return Frames(to_num_frames(on_host(lengths), x.size(dim), x.size(0)), dim)
 
     @staticmethod
     def from_mask(valid: Tensor) -> "Frames":
@@ -139,7 +138,7 @@ class Frames:
 
     def relative(self, x: Tensor) -> Tensor:
         """SpeechBrain's relative lengths for ``x``, which round to the counts."""
-        return to_lengths(self.counts, x.size(self.dim)).to(x.device)
+        return on_device(to_lengths(self.counts, x.size(self.dim)), x.device)
 
     def mask(self, x: Tensor) -> Tensor:
         """``[batch, time]``, True on the own frames of each row of ``x``."""

@@ -8,8 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from robust_sb.compat.torch_internals import is_transformed
+from robust_sb.compat.torch_internals import edits_of, is_transformed
+
+_ON_HOST = WeakIdKeyDictionary()
 
 
 def is_capturing() -> bool:
@@ -30,6 +33,25 @@ def as_tensor(lengths: Any, like: Tensor | None = None) -> Any:
         lengths = torch.as_tensor(lengths, device="cpu")
         lengths = lengths.float() if lengths.is_floating_point() else lengths
     return lengths if like is None else lengths.to(like.device)
+
+
+def on_host(lengths: Any) -> Tensor:
+    """``lengths`` in main memory, unless a graph is captured. A device is waited for only once."""
+    lengths = as_tensor(lengths)
+    if is_capturing() or lengths.is_cpu or lengths.is_meta:
+        return lengths
+    edits, twin = _ON_HOST.get(lengths, (None, None))
+    if edits is None or edits != edits_of(lengths):
+        edits, twin = _ON_HOST[lengths] = edits_of(lengths), lengths.cpu()
+    return twin
+
+
+def on_device(lengths: Tensor, device: torch.device) -> Tensor:
+    """A copy on ``device``, for which ``on_host`` need not wait."""
+    moved = lengths.to(device)
+    if not is_capturing() and lengths.is_cpu and not moved.is_cpu:
+        _ON_HOST[moved] = edits_of(moved), lengths
+    return moved
 
 
 def check_rows(name: str, values: Tensor, batch_size: int) -> None:

@@ -12,7 +12,14 @@ from speechbrain.nnet import losses as stock
 from torch import Tensor
 
 from robust_sb.core.ctc import frames_needed_by_row
-from robust_sb.core.lengths import as_tensor, check_lengths, frame_mask, is_capturing, to_num_frames
+from robust_sb.core.lengths import (
+    as_tensor,
+    check_lengths,
+    frame_mask,
+    is_capturing,
+    on_host,
+    to_num_frames,
+)
 from robust_sb.swap.carrier import plain
 from robust_sb.swap.registry import FUNCTIONS
 
@@ -101,18 +108,18 @@ def ctc_loss(
     >>> ctc_loss(log_probs, torch.zeros(1, 0).long(), lens, 0 * lens, 0, reduction="batch")
     tensor([2.0794])
     """
-    log_probs, input_lens, target_lens = (
-        plain(log_probs),
-        *map(as_tensor, (input_lens, target_lens)),
-    )
+    log_probs, input_lens, target_lens = plain(log_probs), on_host(input_lens), on_host(target_lens)
     batch_size, time, _ = log_probs.shape
-    num_frames = to_num_frames(input_lens, time, batch_size).to(log_probs.device)
-    num_tokens = to_num_frames(target_lens, targets.size(1), batch_size).to(log_probs.device)
+    num_frames = to_num_frames(input_lens, time, batch_size)
+    num_tokens = to_num_frames(target_lens, targets.size(1), batch_size)
     nan = log_probs.detach().sum(-1).isnan()
-    valid = frame_mask(num_frames, time)
-    _count_infeasible(num_frames, frames_needed_by_row(targets, num_tokens.to(targets.device)))
-    _count_empty("ctc_loss", num_tokens == 0)
-    _count_nan_in_padding("ctc_loss", nan & ~valid)
+    valid = frame_mask(num_frames.to(nan.device), time)
+    if not is_capturing():
+        needed = frames_needed_by_row(targets, num_tokens.to(targets.device)).to(nan.device)
+        needed, stray = torch.stack([needed, (nan & ~valid).any(1).long()]).cpu()  # One wait.
+        _count_infeasible(num_frames, needed)
+        _count_empty("ctc_loss", num_tokens == 0)
+        _count_nan_in_padding("ctc_loss", stray)
 
     # torch refuses a tensor with no elements, so it gets one step of padding.
     if time == 0:
@@ -125,7 +132,7 @@ def ctc_loss(
         log_probs, targets, input_lens, target_lens, blank_index, "none" if by_row else reduction
     )
     if reduction == "batch":
-        loss = loss / num_tokens.clamp(min=1)
+        loss = loss / num_tokens.clamp(min=1).to(loss.device)
     # Zeroing the loss of an infeasible row can erase a NaN with it.
     broken = (nan & valid).any(1)
     return loss + torch.where(broken if by_row else broken.any(), torch.nan, 0.0).to(loss.dtype)
@@ -200,11 +207,11 @@ def kldiv_loss(
         return nll_loss(log_probabilities, targets, length, reduction=reduction)
 
     log_probabilities = plain(log_probabilities)
-    length = torch.ones(len(targets)) if length is None else as_tensor(length)
+    length = torch.ones(len(targets)) if length is None else on_host(length)
     check_lengths(length, len(targets))
-    length = length.to(targets.device)
     empty = (length == 0) | (targets.numel() == 0)
     _count_empty("kldiv_loss", empty)
+    length, empty = length.to(targets.device), empty.to(targets.device)
     nan = log_probabilities.detach().sum(-1).isnan().reshape(targets.shape)
     _count_nan_in_padding("kldiv_loss", nan & (targets == pad_idx))
     loss = stock.kldiv_loss(
@@ -223,8 +230,6 @@ FUNCTIONS.update({getattr(stock, loss.__name__): loss for loss in (ctc_loss, nll
 
 
 def _count_infeasible(num_frames: Tensor, needed: Tensor) -> None:
-    if is_capturing():
-        return
     for has, needs in zip(num_frames.tolist(), needed.tolist(), strict=True):
         if has < needs:
             message = (

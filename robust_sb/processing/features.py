@@ -137,7 +137,7 @@ class InputNormalization(KnowsItsOriginal, Layer, stock.InputNormalization):
                 "loaded or collected. Add it to the checkpointer's recoverables or the "
                 "pretrainer's loadables, or run it in training mode first."
             )
-        if not self.training:
+        if is_late or not self.training:
             return self._stock_forward(x, lengths, *args, **kwargs)
         finite = x.detach().flatten(1).sum(1, dtype=torch.float32).isfinite()
         if finite.all():
