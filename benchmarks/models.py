@@ -6,12 +6,13 @@ python -m benchmarks.models [--device cuda] [--only whole encoders] [--plot docs
 import argparse
 import copy
 import logging
+from functools import partial
 
 import torch
 
 from benchmarks import workloads
 from benchmarks.tables import Races, print_races, print_table
-from benchmarks.timing import peak_megabytes, race
+from benchmarks.timing import Step, peak_megabytes, race
 from benchmarks.workloads import Batch, length_aware, step
 
 PASSES = {"forward": False, "training": True}
@@ -59,6 +60,11 @@ def encoders(args: argparse.Namespace) -> Races:
     return races
 
 
+def in_turn(*steps: Step) -> None:
+    for run in steps:
+        run()
+
+
 def skewed(args: argparse.Namespace) -> Races:
     long, short, rows = [30 * 16000], [16000] * 15, []
     for kind in ("branchformer", "conformer"):
@@ -68,8 +74,11 @@ def skewed(args: argparse.Namespace) -> Races:
                 step(model, Batch(sizes), args.device, train)
                 for sizes in (long, short, long + short)
             )
-            steps = {"apart": lambda a=first, b=second: (a(), b()), "together": together}
-            time = 1 / race(steps, args.device, args.seconds, args.rounds)["together"].ratio  # type: ignore[arg-type]
+            steps: dict[str, Step] = {
+                "apart": partial(in_turn, first, second),
+                "together": together,
+            }
+            time = 1 / race(steps, args.device, args.seconds, args.rounds)["together"].ratio
             sizes = [peak_megabytes(run, args.device) for run in (first, second, together)]
             rows.append(
                 [f"{kind.title()}, {label}", f"{time:.2f}", f"{sizes[2] / sum(sizes[:2]):.2f}"]

@@ -28,7 +28,7 @@ class Batch:
 
     @staticmethod
     def even(rows: int, longest: int, speech: float, *frame: int) -> "Batch":
-        """Rows that fall evenly from ``longest``, so that about ``speech`` of the batch is speech."""
+        """Rows that fall evenly from ``longest``, so that ``speech`` is their share."""
         shortest = (2 * speech - 1) * longest
         return Batch(torch.linspace(longest, shortest, rows).round().long().tolist(), frame)
 

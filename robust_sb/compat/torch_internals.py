@@ -60,7 +60,7 @@ def children(module: Any) -> dict[str, Any]:
 
 
 def parts_of(module: Module) -> list[Module]:
-    """The modules inside ``module``. ``modules()`` takes ten times as long, to build their names."""
+    """The modules inside ``module``. ``modules()`` is slow, since it builds their names."""
     parts = [child for child in module._modules.values() if child is not None]
     for part in parts:
         if part._modules:

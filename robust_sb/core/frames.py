@@ -162,21 +162,13 @@ class Frames:
         if self.are_all(size):
             return padding.pad(x, self.dim, geometry, fallback)
 
-        if self.is_clean and geometry[:3] == (0, 0, 1):
-            return x
-
         def sources() -> tuple[Tensor, Tensor]:
             index, keep = padding.source_frames(self.counts, size, geometry, fallback)
             return index.to(device), keep.to(device)
 
         key = (size, geometry, fallback, device)
         index, keep = self.cached(key, sources)
-        copied = padding.take_frames(x, self.dim, index)
-        # Unless a row needs zeros, only padding is made of the frames that are not to be kept.
-        needed = padding.frames_for_stock(geometry)
-        if geometry.mode != "constant" and self.are_all(needed):
-            return copied
-        return self._select(copied, keep, 0.0, ("zeros", key))
+        return self._select(padding.take_frames(x, self.dim, index), keep, 0.0, ("zeros", key))
 
     def hold_last(self, x: Tensor) -> Tensor:
         """Repeat each row's last frame over its padding, along axis 1."""

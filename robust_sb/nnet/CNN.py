@@ -50,6 +50,9 @@ class Conv1d(Convolution, stock.Conv1d):
         )
         return Geometry(g.left, g.right, g.window - self._inner_padding, g.stride, g.mode)
 
+    def _reads_padding(self) -> bool:
+        return self._geometry().window + self._inner_padding > 1
+
     def _is_tuned_for(self, x: Tensor) -> bool:
         conv = self.conv
         time_major = not self.skip_transpose and x.dim() == 3

@@ -87,7 +87,9 @@ class Convolution(Layer):
     def _pad(self, x: Tensor, frames: Frames | None) -> Tensor:
         geometry = self._geometry()
         self._check(x, frames, geometry)
-        if frames is None:
+        if frames is None or (
+            frames.is_clean and geometry.stride == 1 and not self._reads_padding()
+        ):
             return self._pad_other_axes(pad(x, self._time_dim, geometry, self.fallback))
         return self._pad_other_axes(frames.pad(x, geometry, self.fallback))
 

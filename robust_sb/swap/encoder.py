@@ -56,7 +56,8 @@ class EncoderPart(Composite):
             return self._run_packed(x, frames, src_mask, pos_embs, need_weights)
         if mask is None and not frames.are_all(x.size(1)):
             mask = frames.padding_mask(x) if fork.true_is_padding(self._mixer()) else frames.mask(x)
-        return self._run(x, frames, src_mask, mask, pos_embs, *args, **kwargs)
+        y, *rest = self._run(x, frames, src_mask, mask, pos_embs, *args, **kwargs)
+        return y if frames.is_clean else frames.fill(y), *rest  # As it is after packing.
 
     def _run(self, x: Tensor, frames: Frames, *args: Any, **kwargs: Any) -> Any:
         return super()._run(*frames.clean(x), *args, **kwargs)

@@ -31,7 +31,7 @@ def can_skip_padding(module: Any, x: Tensor, frames: Frames) -> bool:
 
 
 def packed(module: Any, site: Site, packing: Packing) -> Any:
-    """``module`` as a function of packed frames: by its ``_packed``, as it is, or group by group."""
+    """``module`` as a function of packed frames: as it is, by its ``_packed``, or by group."""
     route = routes.route(module)
     if route == routes.FRAME_WISE:
         return module

@@ -13,6 +13,7 @@ import torch
 from speechbrain.inference.ASR import EncoderASR
 
 import robust_sb
+from robust_sb.core.frames import Frames
 from robust_sb.utils.checkpoints import CheckpointError
 from tests.recipes.conftest import contained  # noqa: F401
 from tests.recipes.support import RECIPE, arguments, clips, log, scored_ids, spoilt, write_corpus
@@ -123,11 +124,15 @@ def test_a_released_pretrained_folder_gives_its_outputs(tmp_path):
     asr = EncoderASR.from_hparams(str(folder / "pretrained"))
     assert_close(asr.encode_batch(wavs[:1], lengths[:1]), expected["alone"])
     robust_sb.convert(asr, length_aware=True)
-    assert_close(asr.encode_batch(wavs, lengths), expected["batch"])
+    shares = asr.mods.encoder.forward_with_lengths(wavs, lengths)[1]
+    assert_close(asr.encode_batch(wavs, lengths), expected["batch"], shares)
     assert asr.transcribe_batch(wavs, lengths)[0] == expected["texts"]
 
 
-def assert_close(actual, expected):
+def assert_close(actual, expected, lengths=None):
+    if lengths is not None:  # What lies past a row's end is unspecified.
+        own = Frames.of(expected, lengths).mask(expected)
+        actual, expected = actual[own], expected[own]
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
@@ -137,4 +142,7 @@ def test_a_pickled_model_gives_its_outputs(tmp_path, name):
     stored = torch.load(unpacked("models", tmp_path) / f"{name}.pt", weights_only=False)
     for call, expected in zip(stored["calls"], stored["outputs"], strict=True):
         with torch.no_grad():
-            assert_close(stored["model"](*(part.clone() for part in call)), expected)
+            model, shares = stored["model"], None
+            if name == "container-length-aware" and len(call) == 2:
+                shares = model.forward_with_lengths(*call)[1]
+            assert_close(model(*(part.clone() for part in call)), expected, shares)

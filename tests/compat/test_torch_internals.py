@@ -188,3 +188,18 @@ def test_a_replica_knows_its_original():
     twin = replica(layer)
     assert twin._original is layer and layer._original is None
     assert list(twin.children()) == []
+
+
+def test_the_parts_and_weights_of_a_module_are_those_that_torch_lists():
+    model = nn.Sequential(nn.Linear(2, 3, bias=False), nn.Sequential(nn.LayerNorm(3), nn.ReLU()))
+    assert {model, *internals.parts_of(model)} == set(model.modules())
+    assert internals.count_weights(model) == sum(p.numel() for p in model.parameters())
+
+
+def test_an_edit_in_place_is_counted_except_in_inference_mode():
+    x = torch.ones(2)
+    before = internals.edits_of(x)
+    x[:1].mul_(2)
+    assert internals.edits_of(x) > before
+    with torch.inference_mode():
+        assert internals.edits_of(torch.ones(2)) is None

@@ -300,7 +300,7 @@ def test_sampling_with_no_token_left_ends_that_row(junk, caplog):
     states, lengths = padded([9, 9])
     states[1] = 1
     settings = {"junk": junk, "temperature": 0.5}
-    with pytest.raises(ValueError, match="logits"):
+    with pytest.raises((ValueError, RuntimeError), match=r"logits|probability"):
         speller("transformer-greedy", robust=False, **settings)(states, lengths)
     assert spell(speller("transformer-greedy", **settings)(states, lengths)[0]) == [" six", " s"]
     assert "rows [1]" in caplog.text

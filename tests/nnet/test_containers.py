@@ -97,11 +97,10 @@ def test_a_layer_that_cannot_be_followed_is_named(layer):
         LengthsCapableSequential(layer).forward_with_lengths(torch.ones(2, 10, 4), torch.ones(2))
 
 
-def test_pooling_over_time_by_a_negative_axis_is_refused_rather_than_miscounted():
-    pool = sb.nnet.pooling.Pooling1d("max", 2, pool_axis=-2)
-    chain = LengthsCapableSequential(pool, length_aware=True)
-    with pytest.raises(ValueError, match="Cannot follow lengths through Pooling1d"):
-        chain.forward_with_lengths(torch.ones(2, 10, 4), torch.ones(2))
+def test_pooling_over_time_by_a_negative_axis_is_counted():
+    model = LengthsCapableSequential(Pooling1d("max", 2, pool_axis=-2), length_aware=True)
+    y, lengths = model.forward_with_lengths(torch.randn(2, 12, 4), torch.tensor([1.0, 7 / 12]))
+    assert (lengths * y.size(1)).round().tolist() == [6, 3]
 
 
 def test_a_users_layer_is_followed_once_it_tells_its_output_frames():

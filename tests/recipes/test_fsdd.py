@@ -1,10 +1,13 @@
 import csv
+import json
+import re
 import shutil
 
 import pytest
 import soundfile
 
-from tests.recipes.support import RATE, noise, run, scored_ids
+from robust_sb import cli
+from tests.recipes.support import RATE, RECIPE, arguments, log, noise, run, scored_ids
 
 
 @pytest.fixture
@@ -58,18 +61,13 @@ def test_a_failed_download_says_what_to_do_and_leaves_nothing(url, tmp_path, kep
     assert list((tmp_path / "data").iterdir()) == []
 
 
-def test_the_batching_table_counts_crashes_and_reuses_finished_runs(recordings, tmp_path, capsys):
-    from benchmarks import batching
-
-    for kind, options in batching.TRAINING.items():
-        pairs = zip(options[::2], options[1::2], strict=True)
-        settings = {name.lstrip("-"): value for name, value in pairs}
-        run(recordings, tmp_path / f"{kind}-1", "fsdd.yaml", number_of_epochs=1, **settings)
+def test_compare_scores_the_recipe_with_stocks_layers_in_place_of_ours(recordings, output, capsys):
+    settings = {"number_of_epochs": 1, "length_aware": False, "dynamic_batching": False}
+    run(recordings, output, "fsdd.yaml", **settings)
+    logged = re.search(r"valid WER: ([^,]+),", log(output, "train_log.txt"))[1]
     capsys.readouterr()
-    batching.main(["--runs", str(tmp_path), "--seeds", "1", "--no_such_setting", "1"])
-    lines = capsys.readouterr().out.splitlines()
-    rows = {line.split(" | ")[0][2:]: line.split(" | ")[1:] for line in lines if " | " in line}
-    assert rows["Stock padding"][0] == "2 crash"
-    assert rows["Stock padding"][1:4] == rows["Fallback alone"][1:4]
-    assert rows["Trained length-aware"][-1] == "0 |"
-    assert batching.count_changed([{0: "a", 1: "b", 2: "c"}, {0: "a", 1: "x"}]) == 1
+    words = arguments(recordings, output, "fsdd.yaml", **settings)
+    assert cli.main(["compare", "--json", "--batch-size=2", str(RECIPE / "train.py"), *words]) == 0
+    rows = {(r["policy"], r["batching"]): r for r in json.loads(capsys.readouterr().out)["rows"]}
+    assert rows["stock", "alone"]["crashed"] > rows["zeros", "alone"]["crashed"] == 0
+    assert rows["zeros", "sorted"]["score"] == pytest.approx(float(logged), rel=0.01)
