@@ -1,3 +1,4 @@
+import gc
 import importlib
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 from speechbrain.inference.interfaces import Pretrained
 
 torch.set_num_threads(1)  # The suite runs in two processes.
+gc.set_threshold(50_000)  # torch holds so many objects that frequent collection is slow.
 
 # The stand-in for a GPU changes torch for the whole process, so only `--device gpu` imports it.
 STAND_IN = "gpu"

@@ -64,7 +64,7 @@ RELIED_ON = {
     "PaddedBatch": "_PaddedBatch__keys _PaddedBatch__length",
     "SaveableDataLoader": "_speechbrain_recovery_skip_to",
     "LoopedLoader": "step total_steps iterator",
-    "Checkpointer": "_list_checkpoint_dirs",
+    "Checkpointer": "_list_checkpoint_dirs _construct_checkpoint_objects",
     "DynamicBatchSampler": """_generate_batches _permute_batches _batches _batch_ordering _epoch
         _bucket_boundaries _bucket_lens _drop_last _max_batch_ex _max_batch_length _seed
         _shuffle_ex""",

@@ -1,5 +1,6 @@
 """A checkpointer that never loads a damaged checkpoint, and never starts afresh beside one."""
 
+import copy
 import logging
 import uuid
 from collections.abc import Mapping
@@ -105,6 +106,17 @@ class Checkpointer(stock.Checkpointer):
             )
         super().load_checkpoint(checkpoint)
 
+    def list_checkpoints(self) -> list[Any]:
+        """As stock, which would parse every checkpoint's metadata several times for each save."""
+        folders = self._list_checkpoint_dirs()
+        for folder in self._parsed.keys() - set(folders):
+            del self._parsed[folder]
+        for folder in folders:
+            stamp = self._verdicts[folder][0]
+            if folder not in self._parsed or self._parsed[folder][0] != stamp:
+                self._parsed[folder] = stamp, self._construct_checkpoint_objects([folder])[0]
+        return [copy.deepcopy(self._parsed[folder][1]) for folder in folders]
+
     def _list_checkpoint_dirs(self) -> list[Path]:
         faults = self._faults()
         for folder, fault in faults.items():
@@ -134,6 +146,10 @@ class Checkpointer(stock.Checkpointer):
 
     @cached_property
     def _verdicts(self) -> dict[Path, tuple[list[Any], str | None]]:
+        return {}
+
+    @cached_property
+    def _parsed(self) -> dict[Path, tuple[list[Any], Any]]:
         return {}
 
     def _lost(self, folder: Path) -> dict[str, Any]:

@@ -98,7 +98,9 @@ def test_a_layer_that_cannot_be_followed_is_named(layer):
 
 
 def test_pooling_over_time_by_a_negative_axis_is_counted():
-    model = LengthsCapableSequential(Pooling1d("max", 2, pool_axis=-2), length_aware=True)
+    model = LengthsCapableSequential(
+        sb.nnet.pooling.Pooling1d("max", 2, pool_axis=-2), length_aware=True
+    )
     y, lengths = model.forward_with_lengths(torch.randn(2, 12, 4), torch.tensor([1.0, 7 / 12]))
     assert (lengths * y.size(1)).round().tolist() == [6, 3]
 

@@ -1,5 +1,6 @@
 import csv
 import json
+import logging
 import re
 import shutil
 
@@ -65,6 +66,7 @@ def test_compare_scores_the_recipe_with_stocks_layers_in_place_of_ours(recording
     settings = {"number_of_epochs": 1, "length_aware": False, "dynamic_batching": False}
     run(recordings, output, "fsdd.yaml", **settings)
     logged = re.search(r"valid WER: ([^,]+),", log(output, "train_log.txt"))[1]
+    logging.getLogger().handlers.clear()  # As at the end of its process.
     capsys.readouterr()
     words = arguments(recordings, output, "fsdd.yaml", **settings)
     assert cli.main(["compare", "--json", "--batch-size=2", str(RECIPE / "train.py"), *words]) == 0

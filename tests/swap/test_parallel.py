@@ -61,7 +61,9 @@ def in_each_process(rank, store):
 
 
 def test_ddp_averages_exact_gradients_and_a_call_that_skips_it_is_warned_of(tmp_path):
-    torch.multiprocessing.spawn(in_each_process, (tmp_path / "store",), nprocs=2)
+    torch.multiprocessing.start_processes(
+        in_each_process, (tmp_path / "store",), nprocs=2, start_method="fork"
+    )
 
 
 class TwoReplicas(nn.DataParallel):
