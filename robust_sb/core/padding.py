@@ -163,6 +163,9 @@ def _pad_axis(x: Tensor, dim: int, left: int, right: int, mode: str) -> Tensor:
         return F.pad(x, [0, 0] * (x.dim() - dim - 1) + [left, right])
     if dim == x.dim() - 1:  # torch's other modes want amounts for every axis after the second.
         return F.pad(x, [left, right] + [0, 0] * (x.dim() - 3), mode)
+    if mode == "reflect":  # Three copies of blocks are faster than one of each position.
+        before, after = x.narrow(dim, 1, left), x.narrow(dim, -1 - right, right)
+        return torch.cat([before.flip(dim), x, after.flip(dim)], dim)
     # They cannot pad an inner axis, so pad its positions and copy the frames in their own layout.
     positions = torch.arange(x.size(dim), dtype=torch.float32, device=x.device).unsqueeze(0)
     return x.index_select(dim, F.pad(positions, [left, right], mode)[0].long())

@@ -9,13 +9,17 @@ from robust_sb.compat.torch_internals import children
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import (
     as_tensor,
+    is_capturing,
 )
 from robust_sb.swap import routes
 from robust_sb.swap.conversion import Robust, apply_options
 from robust_sb.swap.following import follow_all, output_frames
 from robust_sb.swap.layer import Composite
 from robust_sb.swap.notices import lengths_are_moot
+from robust_sb.swap.packed import in_groups
 from robust_sb.swap.registry import drop_in
+
+LARGE = 1 << 20  # Values in a batch.
 
 
 class BuiltByRunning(Composite):
@@ -96,9 +100,13 @@ class LengthsCapableSequential(Chain, stock.LengthsCapableSequential):
         frames = self._frames(x, lengths, num_frames)
         if frames is None:
             return self._stock_forward(x, as_tensor(lengths, x))
-        if routes.route(next(iter(self.values()), None)) != routes.OURS:
+        ways = [routes.route(layer) for layer in self.values()]
+        if ways[:1] != [routes.OURS]:
             x = frames.fill(x)  # NaN in the padding would reach the gradient of a first Linear.
-        return self._run(x, frames)
+        if is_capturing() or x.numel() < LARGE or set(ways) - {routes.OURS, routes.FRAME_WISE}:
+            return self._run(x, frames)
+        # Its layers skip padding by themselves, but would hand one another a batch of mostly that.
+        return in_groups(self, self._run, x, frames, len(x) * x.size(1) / 2)
 
     def _takes_frames(self) -> bool:
         return "_site" in vars(self) and self.follows_lengths()

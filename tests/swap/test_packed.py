@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import robust_sb
+from robust_sb.nnet.containers import LengthsCapableSequential
 from robust_sb.swap import encoder as packing_costs
 from tests.swap.support import assert_rows_equal_alone, batch, counts_of
 from tests.zoo import CASES, enliven, padding_mask
@@ -193,3 +194,13 @@ def test_lengths_that_are_changed_in_place_on_a_device_are_read_again(device):
     conv.forward_with_lengths(x, lengths)
     lengths.mul_(0.5)
     assert conv.forward_with_lengths(x, lengths)[1].tolist() == [0.5, 0.5]
+
+
+@torch.no_grad()
+def test_a_container_runs_a_batch_of_mostly_padding_in_groups():
+    stock, sizes = Fbank(n_mels=8), (2000, 300000, 900, 5000)
+    layers = copy.deepcopy(stock), torch.nn.Tanh()
+    x, lengths = batch(sizes=sizes)
+    y = LengthsCapableSequential(*layers, length_aware=True)(robust_sb.carry(x, lengths))
+    assert_rows_equal_alone(y, lambda row: stock(row).tanh(), x, sizes)
+    assert counts_of(y) == [n // 160 + 1 for n in sizes]
