@@ -5,13 +5,13 @@ python -m benchmarks.layers [--device cuda] [--only unit layer]
 
 import argparse
 import copy
-import logging
 import math
 
 import torch
 
 from benchmarks import contestants
 from benchmarks.contestants import Workload
+from benchmarks.options import make_parser, set_up
 from benchmarks.tables import Races, print_races, print_table
 from benchmarks.timing import machine_limits, peak_megabytes, race
 
@@ -92,18 +92,9 @@ def growth(args: argparse.Namespace) -> None:
 
 def main() -> None:
     sections = {section.__name__: section for section in (unit, small, layer, others, growth)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--seconds", type=float, default=2.0, help="least time for each race")
-    parser.add_argument("--only", nargs="+", choices=list(sections), default=list(sections))
-    parser.add_argument("--no-compile", action="store_true", help="for a machine with no compiler")
+    parser = make_parser(__doc__, sections, 2.0)
     args = parser.parse_args()
-    logging.disable(logging.WARNING)
-    torch.set_num_threads(args.threads)
-    torch.manual_seed(0)
-    print(f"torch {torch.__version__} on {args.device}, {args.threads} threads.")
-    print("Speeds are multiples of stock's: the median, then the quartiles.")
+    set_up(args)
     for name in args.only:
         sections[name](args)
 

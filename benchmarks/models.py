@@ -5,12 +5,12 @@ python -m benchmarks.models [--device cuda] [--only whole encoders] [--plot docs
 
 import argparse
 import copy
-import logging
 from functools import partial
 
 import torch
 
 from benchmarks import workloads
+from benchmarks.options import make_parser, set_up
 from benchmarks.tables import Races, print_races, print_table
 from benchmarks.timing import Step, peak_megabytes, race
 from benchmarks.workloads import Batch, length_aware, step
@@ -103,20 +103,11 @@ def plot(races: Races, path: str) -> None:
 
 def main() -> None:
     sections = {section.__name__: section for section in (whole, encoders, skewed)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--seconds", type=float, default=5.0, help="least time for each race")
-    parser.add_argument("--rounds", type=int, default=5, help="least rounds for each race")
-    parser.add_argument("--only", nargs="+", choices=list(sections), default=list(sections))
-    parser.add_argument("--no-compile", action="store_true", help="for a machine with no compiler")
+    parser = make_parser(__doc__, sections, 3.0)
+    parser.add_argument("--rounds", type=int, default=4, help="least rounds for each race")
     parser.add_argument("--plot", help="write the speeds to this PNG")
     args = parser.parse_args()
-    logging.disable(logging.WARNING)
-    torch.set_num_threads(args.threads)
-    torch.manual_seed(0)
-    print(f"torch {torch.__version__} on {args.device}, {args.threads} threads.")
-    print("Speeds are multiples of stock's: the median, then the quartiles.")
+    set_up(args)
     races = {label: row for name in args.only for label, row in sections[name](args).items()}
     if args.plot:
         plot(races, args.plot)
