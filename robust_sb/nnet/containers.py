@@ -109,7 +109,7 @@ class LengthsCapableSequential(Chain, stock.LengthsCapableSequential):
         return in_groups(self, self._run, x, frames, len(x) * x.size(1) / 2)
 
     def _takes_frames(self) -> bool:
-        return "_site" in vars(self) and self.follows_lengths()
+        return hasattr(self, "_site") and self.follows_lengths()
 
     def _follow(self, frames: Frames, x: Tensor, **kwargs: Any) -> tuple[Any, Frames]:
         if self._takes_frames():
