@@ -100,6 +100,14 @@ def test_a_classification_error_is_given_in_percent(trained, tmp_path, capsys):
     assert rows["zeros", "alone"]["score"] in [100 * wrong / 8 for wrong in range(1, 9)]
 
 
+def test_a_path_argument_inside_the_output_folder_is_not_written_either(trained, tmp_path, capsys):
+    label_file = 'Path(hparams["output_folder"], "labels.txt")'
+    script = edited(tmp_path, label_file, 'Path(hparams["exit_status"])')
+    before = files(trained)
+    compare(capsys, trained, "--sample 2", script=script, exit_status=trained / "labels.txt")
+    assert files(trained) == before
+
+
 def test_a_missing_checkpoint_is_named_and_nothing_is_created(output, capsys):
     assert command("compare", output) == 2
     assert f"There is no checkpoint in {output}/save" in capsys.readouterr().err

@@ -167,7 +167,7 @@ def test_an_exported_graph_is_exact_for_other_lengths():
     stock, ours = pair("Wav2Vec2ForCTC", num_hidden_layers=1)
     sizes = (4000, 1234)
     x = tiny.batch(sizes)[0]
-    graph = torch.export.export(ours, (x, tiny.mask((4000, 3000)))).module()
+    graph = torch.export.export(ours, (x, tiny.mask((4000, 3000))), strict=False).module()
     tiny.assert_rows_equal(graph(x, tiny.mask(sizes)).logits, lambda x: stock(x)[0], x, sizes)
 
 

@@ -57,6 +57,7 @@ def test_an_encoder_on_disk_is_measured_and_its_remedy_named(check, sources, nam
     assert "u4000" not in dict(found).values()
 
 
+@tiny.needs_whisper
 def test_whisper_takes_one_sample(check, sources):
     assert check("whisper.Whisper", sources["whisper"])["min_samples"] == 1
 

@@ -23,7 +23,8 @@ CASES = {
     "all layers": ("Wav2Vec2", "group", {"output_norm": True, "output_all_hiddens": True}),
     "frozen": ("WavLM", "wavlm", {"freeze": True, "output_norm": True}),
     "frozen extractor": ("HuBERT", "hubert", {"freeze_feature_extractor": True}),
-    "weighted": ("WeightedSSLModel", "wavlm", {"layernorm": True}),
+    # In SpeechBrain 1.0.0, stock itself fails with the norm.
+    "weighted": ("WeightedSSLModel", "wavlm", {"layernorm": not tiny.FIRST_RELEASE}),
     "another family": ("Wav2Vec2", "other", {"output_norm": True, "output_all_hiddens": True}),
 }
 every_case = pytest.mark.parametrize("case", CASES)

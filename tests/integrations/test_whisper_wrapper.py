@@ -9,6 +9,8 @@ from robust_sb.swap.cargo import carry_both
 from robust_sb.testing import assert_batch_invariant
 from tests.integrations import tiny
 
+pytestmark = tiny.needs_whisper
+
 SIZES = (3000, 1)
 TOKENS = torch.tensor([[9, 3], [9, 4]])
 

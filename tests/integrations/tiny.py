@@ -4,6 +4,7 @@ import importlib.util
 import json
 
 import pytest
+import speechbrain
 import torch
 from torch.testing import assert_close
 
@@ -51,8 +52,14 @@ def redrawn(module):
     return module.eval()
 
 
+FIRST_RELEASE = speechbrain.__version__ == "1.0.0"
+needs_whisper = pytest.mark.skipif(FIRST_RELEASE, reason="Its Whisper has an earlier design.")
+# SpeechBrain 1.0.0 knows no safetensors, and transformers 5 writes nothing else.
+FORMAT = {"safe_serialization": False} if transformers.__version__.startswith("4.") else {}
+
+
 def saved(folder, name="Wav2Vec2Model", norm="group", **options):
-    model(name, norm, **options).save_pretrained(folder)
+    model(name, norm, **options).save_pretrained(folder, **FORMAT)
     transformers.Wav2Vec2FeatureExtractor(do_normalize=True).save_pretrained(folder)
     return str(folder)
 
@@ -70,7 +77,7 @@ def saved_whisper(folder):
         d_model=8,
         num_mel_bins=8,
     )
-    redrawn(transformers.WhisperModel(config)).save_pretrained(folder)
+    redrawn(transformers.WhisperModel(config)).save_pretrained(folder, **FORMAT)
     transformers.WhisperFeatureExtractor(feature_size=8).save_pretrained(folder)
     (folder / "vocab.json").write_text(json.dumps(vocabulary))
     (folder / "merges.txt").write_text("#version: 0.2\n")

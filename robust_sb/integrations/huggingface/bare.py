@@ -138,6 +138,8 @@ def _forward_like(stock: Any) -> Any:
     ) -> Any:
         return stock(*model._ready(x, mask, frames), *args, **kwargs)
 
+    uncompiled = torch.compiler.disable(run)
+
     def forward(
         self: WaveformModel,
         input_values: Tensor,
@@ -150,9 +152,9 @@ def _forward_like(stock: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # It cannot trace a stand-in for the model.
             if self.length_aware and not (attention_mask is None and num_frames is None):
                 self._say_once("compiled", "runs uncompiled, since it is length-aware.")
-                return torch.compiler.disable(run)(*given, **kwargs)
+                return uncompiled(*given, **kwargs)
             if self._is_under_a_span(input_values):
-                return torch.compiler.disable(run)(*given, **kwargs)
+                return uncompiled(*given, **kwargs)
         return run(*given, **kwargs)
 
     theirs = inspect.signature(stock).parameters.values()
