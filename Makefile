@@ -16,7 +16,7 @@ test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal --device $(DEVICE)
 ifeq ($(DEVICE),cpu)
 # The stand-in for a GPU is slow. `make test DEVICE=gpu` runs every model through every test on it.
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal --device gpu --one-in 6 tests
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal --device gpu --one-in 8 tests
 endif
 
 test-oldest: .venv-oldest/installed

@@ -33,6 +33,13 @@ BRIEF = {"number_of_epochs": 1, "preflight": False, "min_valid_duration": 0, "ev
 
 
 @pytest.fixture
+def device(device):
+    if device.type == "cpu":
+        pytest.skip("It would be held against itself.")
+    return device
+
+
+@pytest.fixture
 def corpus(tmp_path):
     """Short clips to score, since every step of a search is slow on the stand-in."""
     splits = {"valid": clips("valid", 0.2, 0.3), "test": clips("test", 0.3, 0.25, 0.1, 0.2, 0.4)}
