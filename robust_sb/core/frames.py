@@ -149,6 +149,13 @@ class Frames:
         """``[batch, time]``, True on the padding of ``x``."""
         return self.cached(("padding", x.size(self.dim), x.device), lambda: ~self.mask(x))
 
+    def own_places(self, size: int, device: torch.device) -> Tensor:
+        """Where the rows' own frames lie once ``[batch, size]`` is flattened."""
+        return self.cached(
+            ("own", size, device),
+            lambda: frame_mask(self.counts, size).flatten().nonzero().squeeze(1).to(device),
+        )
+
     def fill(self, x: Tensor, value: float = 0.0) -> Tensor:
         """Replace what lies past each row's end. It selects, so NaN there cannot spread."""
         size = x.size(self.dim)

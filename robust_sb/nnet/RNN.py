@@ -1,5 +1,6 @@
 """Recurrent layers whose backward direction starts at each row's own end."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,13 +15,13 @@ from robust_sb.core.lengths import (
 from robust_sb.core.padding import (
     take_frames,
 )
-from robust_sb.nnet.normalization import lacks_statistics, normalize_single
 from robust_sb.swap import routes
 from robust_sb.swap.carrier import plain
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.layer import Composite, Layer
 from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.registry import drop_in
+from robust_sb.swap.statistics import normalise, on_own_rows
 
 
 class _Recurrent(Layer):
@@ -101,14 +102,17 @@ class _LightLayer(Layer):
             frames = None if num_frames is None else self._frames_of(x, None, num_frames)
             if frames is not None:
                 return self._run(x, frames, hx)
-            return self._stock.forward(
-                Proxy(self, norm=self._norm) if x.size(1) == 1 else self, x, hx
-            )
+            parts = Proxy(self, norm=partial(normalise, self.norm)) if x.size(1) == 1 else self
+            return self._stock.forward(parts, x, hx)
 
     def _run(self, x: Tensor, frames: Frames, hx: Tensor | None = None) -> Tensor:
-        if routes.holds_batch_statistics(self):
-            self._site.child("norm").say_batch_statistics(self.norm)
-        run, one_way = self._stock.forward, Proxy(self, norm=self._norm, bidirectional=False)
+        norm = self.norm
+        if routes.holds_batch_statistics(norm):
+            rows = frames
+            if self.bidirectional:  # Both directions run as one batch.
+                rows = frames.cached("twice", lambda: Frames(frames.counts.repeat(2)))
+            norm = partial(on_own_rows, norm, frames=rows, size=x.size(1))
+        run, one_way = self._stock.forward, Proxy(self, norm=norm, bidirectional=False)
         x = frames.fill(x)
         if self.bidirectional:
             ahead, back = run(one_way, torch.cat([x, _reverse(x, frames)]), hx).chunk(2)
@@ -116,9 +120,6 @@ class _LightLayer(Layer):
         else:
             y = run(one_way, x, hx)
         return frames.hold_last(y)  # Stock reads the final state from the last frame.
-
-    def _norm(self, x: Tensor) -> Tensor:
-        return normalize_single(self.norm, x) if lacks_statistics(self.norm, x) else self.norm(x)
 
 
 @drop_in

@@ -1,54 +1,63 @@
-"""Batch normalisation that survives a batch of one value per channel."""
+"""Batch normalisation that survives one value per channel, and can leave the padding out."""
 
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.nn.functional as F
 from speechbrain.nnet import normalization as stock
 from torch import Tensor
 
-from robust_sb.swap.conversion import Robust
+from robust_sb.core.frames import Counts, Frames
+from robust_sb.swap import routes
+from robust_sb.swap.following import follow_norm
+from robust_sb.swap.layer import Layer
 from robust_sb.swap.registry import drop_in
+from robust_sb.swap.statistics import lacks_statistics, normalise
 
 
-def lacks_statistics(norm: Any, x: Tensor) -> bool:
-    """Whether torch's ``norm`` would take its statistics from a single value per channel."""
-    # A synchronised norm counts the other ranks' values too, and they would wait for this one.
-    return (
-        isinstance(norm, (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d))
-        and (norm.training or norm.running_mean is None)
-        and x.numel() == norm.num_features
-    )
-
-
-def normalize_single(norm: Any, x: Tensor) -> Tensor:
-    """Normalise one value per channel by the running statistics, which stay as they are."""
-    row = x.reshape(1, -1)
-    if norm.running_mean is None:  # The value is its own mean.
-        return norm(row.expand(2, -1).reshape(2, -1, *[1] * (x.dim() - 2)))[0].reshape(x.shape)
-    statistics = norm.running_mean.clone(), norm.running_var.clone()
-    return F.batch_norm(row, *statistics, norm.weight, norm.bias, eps=norm.eps).reshape(x.shape)
-
-
-class _BatchNorm(Robust):
+class _BatchNorm(Layer):
     if TYPE_CHECKING:
         norm: Any
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(
+        self, x: Tensor, lengths: Tensor | None = None, num_frames: Counts | None = None
+    ) -> Tensor:
         """As stock, but one value per channel is normalised by the running statistics."""
-        if not torch.jit.is_scripting():  # noqa: SIM102
-            if lacks_statistics(self.norm, x):
-                if not torch.compiler.is_compiling():
-                    self._say_once("statistics", "got one value per channel: no batch statistics.")
-                return normalize_single(self.norm, x)
-        return self._stock_forward(x)
+        if torch.jit.is_scripting():
+            if self.training:
+                self._refuse_scripted_counts(x, lengths, num_frames)
+            return self._stock_forward(x)
+        else:
+            frames = self._frames(x, lengths, num_frames) if x.dim() > 2 else None
+            if frames is not None and self._reads_padding():
+                return self._run(x, frames)
+            if not lacks_statistics(self.norm, x):
+                return self._stock_forward(x)
+            self._say_once("statistics", "got one value per channel: no batch statistics.")
+            return normalise(self.norm, x)
+
+    def _run(self, x: Tensor, frames: Frames) -> Tensor:
+        return follow_norm(self, self._site, frames, x)
+
+    def _reads_padding(self) -> bool:
+        return routes.holds_batch_statistics(self.norm)
+
+    def _find_time_dim(self) -> int:
+        return 2 if routes.has_channels_first(self) else 1
 
 
 @drop_in
 class BatchNorm1d(_BatchNorm, stock.BatchNorm1d):
-    """Stock's, but it trains on a batch of one frame too."""
+    """Stock's. If ``length_aware``, its statistics come from the rows' own frames.
+
+    Example
+    -------
+    >>> norm = BatchNorm1d(input_size=1, momentum=1.0, length_aware=True)
+    >>> _ = norm(torch.tensor([[[1.0], [2.0]], [[3.0], [99.0]]]), lengths=[1.0, 0.5])
+    >>> norm.norm.running_mean
+    tensor([2.])
+    """
 
 
 @drop_in
 class BatchNorm2d(_BatchNorm, stock.BatchNorm2d):
-    """Stock's, but it trains on a batch of one bin too."""
+    """Stock's. If ``length_aware``, its statistics come from the rows' own frames."""

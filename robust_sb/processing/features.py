@@ -108,8 +108,8 @@ class InputNormalization(KnowsItsOriginal, Layer, stock.InputNormalization):
         if frames is not None:
             # A quarter of a frame less gives the count whether a release rounds it or rounds it up.
             x, lengths = frames.fill(x), (frames.counts - 0.25).clamp(min=0) / x.size(1)
-            if self.norm_type == "batch":
-                self._site.say_batch_statistics(self)
+            if self.norm_type == "batch" and not self.training:
+                self._site.say_shared_statistics(self)
         lengths = torch.ones(x.size(0), device=x.device) if lengths is None else as_tensor(lengths)
         # Statistics of no frames at all would be NaN, and would stay in the running ones.
         lengths = torch.where((lengths == 0).all(), 0.75 / x.size(1), lengths).to(x.device)

@@ -44,7 +44,7 @@ def intercepted(site: Site, is_outermost: bool, module: Any, /, *args: Any, **kw
         return enter(module, site, args, kwargs)
     x = args[0] if args and is_outermost else None
     if isinstance(x, Tensor) and x.is_floating_point() and not _gets_lengths(module, args, kwargs):  # noqa: SIM102
-        if routes.route(module) in (routes.ROWS, routes.STATISTICS):
+        if routes.route(module) in (routes.ROWS, routes.STATISTICS, routes.NORM):
             site.say_no_lengths(module, x)
     return call_directly(module, *args, **kwargs)
 

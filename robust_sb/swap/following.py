@@ -25,6 +25,7 @@ from robust_sb.swap.notices import Site, lengths_are_moot
 from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.rows import ByRow, Padded, first_tensor
 from robust_sb.swap.signatures import parameters, unwrap, with_lengths
+from robust_sb.swap.statistics import on_own_frames
 
 Followed = tuple[Any, Frames]
 
@@ -45,6 +46,10 @@ def follow(
         return layer(x, *args, **kwargs, num_frames=frames), frames_after(layer, frames)
     if route == routes.CHAIN:
         return _follow_chain(layer, site, frames, x)
+    if route == routes.NORM and (site.exact or getattr(layer, "length_aware", False)):
+        if getattr(layer, "length_aware", False) and wanted == frames.dim:
+            return layer(x, num_frames=frames), frames  # Its hooks then see the padded batch.
+        return follow_norm(layer, site, frames, x), frames
     if route == routes.WRAPPER and _passes_frames(layer, frames):
         return _follow_wrapper(layer, frames, (x, *args), kwargs)
     if route in (routes.AUGMENTER, routes.LOSS):
@@ -62,6 +67,13 @@ def follow_all(
         x, frames = follow(layer, site.child(name), frames, x)
         x = x[0] if unpack and isinstance(x, tuple) else x
     return x, frames
+
+
+def follow_norm(norm: Any, site: Site, frames: Frames, x: Tensor) -> Tensor:
+    """Run a batch norm that takes statistics on the rows' own frames."""
+    if not norm.training:
+        site.say_shared_statistics(norm)
+    return on_own_frames(norm, frames, x)
 
 
 def bind(layer: Any, site: Site, frames: Frames) -> Any:
@@ -94,7 +106,11 @@ def by_row(layer: Any, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]
     """Run ``layer`` row by row on its ``Padded`` arguments, or else batched, saying why."""
     padded = _first_padded((*args, *kwargs.values()))
     if routes.holds_batch_statistics(layer):
-        site.say_batch_statistics(layer)
+        if not _is_whole(padded.tensor, padded.frames):
+            site.say_batch_statistics(layer)
+            args = tuple(_zeroed(value) for value in args)
+        elif not layer.training:
+            site.say_shared_statistics(layer)
     elif is_capturing():
         site.say_captured(layer)
     else:
@@ -159,6 +175,13 @@ def _first_padded(values: Any) -> Any:
         if isinstance(found, Padded):
             return found
     return None
+
+
+def _zeroed(value: Any) -> Any:
+    """What lay in the padding would stay in the running statistics."""
+    if isinstance(value, Padded) and value.frames.batch_dim == 0:
+        return Padded(value.frames.fill(value.tensor), value.frames)
+    return value
 
 
 def _unmarked(value: Any) -> Any:

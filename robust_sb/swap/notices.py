@@ -64,12 +64,20 @@ class Site:
             said.update(labels)
 
     def say_batch_statistics(self, module: object) -> None:
-        """Say that ``module`` makes each row depend on the others."""
+        """Say that ``module`` can neither run row by row nor hand lengths to its batch norm."""
         self.say(
             "batch statistics",
-            f"{self.label(module)} takes statistics from the whole batch, so it stays batched and "
-            "a row's result depends on its batch. For exact rows, put it in eval mode or use a "
-            "norm over features, such as LayerNorm.",
+            f"{self.label(module)} takes statistics from the whole batch, padding included: with a "
+            "batch norm inside, it cannot run row by row. Put it in eval mode, or list its layers "
+            "in a Sequential, where a batch norm gets the lengths.",
+        )
+
+    def say_shared_statistics(self, module: object) -> None:
+        """Say that ``module`` makes each row depend on the others even in eval mode."""
+        self.say(
+            "shared statistics",
+            f"{self.label(module)} takes statistics from the whole batch even in eval mode, so a "
+            "row's result depends on its batch mates. Use running, global or sentence statistics.",
         )
 
     def say_captured(self, module: object) -> None:

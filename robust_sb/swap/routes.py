@@ -6,6 +6,8 @@ from typing import Any
 
 from speechbrain.nnet import activations, attention, containers, dropout, embedding, linear
 from speechbrain.nnet import normalization as norms
+from speechbrain.nnet.complex_networks.c_normalization import CBatchNorm
+from speechbrain.nnet.quaternion_networks.q_normalization import QBatchNorm
 from speechbrain.nnet.transducer.transducer_joint import Transducer_joint
 from speechbrain.processing import features
 from torch import nn
@@ -26,7 +28,8 @@ CHAIN = "chain"  # A plain ``Sequential``: each link goes its own route.
 WRAPPER = "wrapper"  # DDP and the like: the frames pass through it.
 AUGMENTER = "augmenter"  # Batched, since its draws are meant to span the batch.
 LOSS = "loss"  # Batched, since its result does.
-STATISTICS = "statistics"  # Batched and not exact: it holds batch statistics.
+NORM = "norm"  # A batch norm that takes statistics: batched, on the rows' own frames.
+STATISTICS = "statistics"  # Batched and not exact: an unknown module holds batch statistics.
 ROWS = "rows"
 
 _POINTWISE = """Identity ReLU ReLU6 LeakyReLU PReLU RReLU ELU CELU SELU GELU SiLU Mish Sigmoid Tanh
@@ -42,9 +45,9 @@ _RULES = {
     "one axis": (nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.GLU),
     "softmax": (activations.Softmax,),
     "kernel": (nn.Conv1d,),
-    "batch norm": (BatchNorm, nn.SyncBatchNorm),
+    NORM: (BatchNorm, nn.SyncBatchNorm, norms.BatchNorm1d, norms.BatchNorm2d),
     "its children": (
-        *(linear.Linear, norms.LayerNorm, norms.BatchNorm1d, norms.BatchNorm2d),
+        *(linear.Linear, norms.LayerNorm),
         *(attention.PositionalwiseFeedForward, Transducer_joint),
     ),
     CHAIN: (nn.Sequential, containers.Sequential, containers.ModuleList),
@@ -72,6 +75,8 @@ def route(module: Any, dim: int = 1, ndim: int = 3) -> str:
         return FRAME_WISE
     elif rule == CHAIN:
         return CHAIN
+    elif rule == NORM and holds_batch_statistics(module):
+        return STATISTICS if dim == (1 if has_channels_first(module) else ndim - 1) else NORM
     elif wrapped_by(module) is not None:
         return WRAPPER
     elif rule != "unaided" and _declares(module):
@@ -86,10 +91,19 @@ def links(chain: Any) -> Iterator[tuple[str, Any]]:
     return iter(children(chain).items())
 
 
+def has_channels_first(norm: Any) -> bool:
+    """Whether a batch norm's channels are on axis 1, as in torch, rather than last."""
+    if isinstance(norm, BatchNorm):
+        return True
+    return getattr(norm, "skip_transpose", False) and not norm.combine_batch_time
+
+
 def holds_batch_statistics(module: Any) -> bool:
     """Whether ``module`` would now take statistics across rows, or let them into its own."""
     for part in (module, *parts_of(module)) if isinstance(module, nn.Module) else ():
         if isinstance(part, BatchNorm) and (part.training or part.running_mean is None):
+            return True
+        if isinstance(part, (CBatchNorm, QBatchNorm)) and part.training:
             return True
         if isinstance(part, features.InputNormalization) and part.norm_type != "sentence":  # noqa: SIM102
             if part.training or part.norm_type == "batch":
@@ -108,7 +122,7 @@ def rule_of(kind: type) -> str:
 def _rule_of(kind: type, forward: Any) -> str:
     home, names = getattr(forward, "__module__", None) or "", forward_parameters(kind)
     is_ours, takes_lengths = home.startswith("robust_sb."), lengths_argument(names) is not None
-    if is_ours and "num_frames" in names:
+    if is_ours and "num_frames" in names and not issubclass(kind, _RULES[NORM]):
         return OURS
     for rule, classes in _RULES.items():
         if any(issubclass(kind, c) and (is_ours or forward is c.forward) for c in classes):
@@ -142,9 +156,9 @@ def _is_frame_wise(module: Any, rule: str, dim: int, ndim: int) -> bool:
         return (axis % (ndim - 1) + 1 if folded else axis % ndim) > dim
     if rule == "kernel":
         return dim == 2 and module.kernel_size == module.stride == (1,) and module.padding == (0,)
-    if rule == "batch norm":
+    if rule == NORM and isinstance(module, BatchNorm):
         return not holds_batch_statistics(module)
-    if rule not in ("its children", CHAIN) and wrapped_by(module) is None:
+    if rule not in ("its children", NORM, CHAIN) and wrapped_by(module) is None:
         return False
     for part in module.layers if isinstance(module, containers.ModuleList) else module.children():
         if not _is_frame_wise(part, rule_of(type(part)), dim, ndim):

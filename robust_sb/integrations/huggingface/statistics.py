@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from robust_sb.core.frames import Frames
+from robust_sb.swap.statistics import on_own_frames
 
 
 def standardise(x: Tensor, frames: Frames, eps: float = 1e-5) -> Tensor:
@@ -26,9 +27,5 @@ def channel_norm(norm: torch.nn.GroupNorm, frames: Frames, x: Tensor) -> Tensor:
 
 def batch_norm(norm: torch.nn.Module, frames: Frames, x: Tensor) -> Tensor:
     """``norm`` on the own frames of ``[batch, channels, time]``, with zeros after them."""
-    if not norm.training:
-        return frames.along(2).fill(norm(x))
-    x = x.transpose(1, 2)
-    own = frames.along(1).mask(x)
-    y = norm(x[own])
-    return y.new_zeros(x.shape).index_put((own,), y).transpose(1, 2)
+    frames = frames.along(2)
+    return on_own_frames(norm, frames, x) if norm.training else frames.fill(norm(x))

@@ -54,11 +54,11 @@ class _Masking(_ChannelsFirst):
         """As stock, but an empty row counts as one frame, and ``length_aware`` rounds lengths."""
         self._require_frames(x)
         frames = self._frames(x, lengths, num_frames)
+        is_aware = frames is not None
         if frames is not None:
             x, frames = frames.clean(x)
-            parts = self._with_frames(frames)
         else:
-            lengths, parts = as_tensor(lengths, x), self
+            lengths = as_tensor(lengths, x)
             if not is_capturing():  # Stock's mask would fix the batch size in an exported graph.
                 floor = 0.5 / x.size(2)
                 return self._stock_forward(x, lengths if lengths is None else lengths.clamp(floor))
@@ -69,9 +69,10 @@ class _Masking(_ChannelsFirst):
             own = frame_mask(frames.counts.clamp(min=1), x.size(2)).unsqueeze(1)
             return own.to(x.device), (own / own.sum(2, keepdim=True)).to(x.device)
 
-        return self._average(parts, x, *frames.cached(("even", x.size(2), x.device), weights))
+        own, even = frames.cached(("even", x.size(2), x.device), weights)
+        return self._average(x, frames if is_aware else None, own, even)
 
-    def _average(self, parts: Any, x: Tensor, own: Tensor, even: Tensor) -> Tensor:
+    def _average(self, x: Tensor, frames: Frames | None, own: Tensor, even: Tensor) -> Tensor:
         """``own`` marks each row's frames, and ``even`` weighs them equally."""
         raise NotImplementedError
 
@@ -82,7 +83,7 @@ class SEBlock(_Masking, stock.SEBlock):
 
     _bound = ()
 
-    def _average(self, parts: Any, x: Tensor, own: Tensor, even: Tensor) -> Tensor:
+    def _average(self, x: Tensor, frames: Frames | None, own: Tensor, even: Tensor) -> Tensor:
         summary = (x * even).sum(2, keepdim=True).to(x.dtype)
         return x * self.sigmoid(self.conv2(self.relu(self.conv1(summary))))
 
@@ -91,11 +92,12 @@ class SEBlock(_Masking, stock.SEBlock):
 class AttentiveStatisticsPooling(_Masking, stock.AttentiveStatisticsPooling):
     """Attention-weighted mean and deviation, finite on an empty row."""
 
-    def _average(self, parts: Any, x: Tensor, own: Tensor, even: Tensor) -> Tensor:
+    def _average(self, x: Tensor, frames: Frames | None, own: Tensor, even: Tensor) -> Tensor:
+        parts = self if frames is None else self._with_frames(frames)
         if not self.global_context:
             hidden = parts.tdnn(x)
         elif self.length_aware and self._has_plain_tdnn():
-            hidden = self._with_context(x, self._moments(x, even))
+            hidden = self._with_context(x, frames, self._moments(x, even))
         else:
             context = self._moments(x, even).expand(-1, -1, x.size(2))
             hidden = parts.tdnn(torch.cat([x, context], dim=1))
@@ -113,12 +115,14 @@ class AttentiveStatisticsPooling(_Masking, stock.AttentiveStatisticsPooling):
         inner: Any = getattr(tdnn.conv, "conv", None)
         return type(inner) is torch.nn.Conv1d and inner.weight.size(2) == inner.groups == 1
 
-    def _with_context(self, x: Tensor, context: Tensor) -> Tensor:
+    def _with_context(self, x: Tensor, frames: Frames | None, context: Tensor) -> Tensor:
         """The context is the same in each frame, so its part of the sum is worked out once."""
         inner = self.tdnn.conv.conv
         local, shared = inner.weight.split([x.size(1), context.size(1)], 1)
         y = F.conv1d(x, local) + F.conv1d(context, shared, inner.bias)
-        return stock.TDNNBlock.forward(Proxy(self.tdnn, conv=lambda _: y), x)
+        tdnn, conv = self.tdnn, {"conv": lambda _: y}
+        parts = Proxy(tdnn, **conv) if frames is None else tdnn._with_frames(frames, **conv)
+        return stock.TDNNBlock.forward(parts, x)
 
     def _moments(self, x: Tensor, weights: Tensor) -> Tensor:
         mean = (x * weights).sum(2, keepdim=True)
