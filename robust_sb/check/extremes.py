@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from robust_sb.core.diagnosis import tensors_in
 from robust_sb.corpus.declared import manifest_entries
+from robust_sb.corpus.loaders import second_pass
 from robust_sb.corpus.manifest import LENGTH_COLUMNS
 
 MAX_LOADED_BATCHES = 500
@@ -81,13 +82,8 @@ def _load(loader: DataLoader, indices: Sequence[int]) -> Any:
 
 
 def _from_loading(loader: DataLoader) -> Iterator[_Candidate]:
-    options: dict[str, Any] = {"batch_sampler": loader.batch_sampler}
-    if isinstance(loader.dataset, IterableDataset):
-        options = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
-    elif loader.batch_sampler is None:
-        options = {"batch_size": None, "sampler": loader.sampler}
     try:
-        for batch in DataLoader(loader.dataset, collate_fn=loader.collate_fn, **options):
+        for batch in second_pass(loader):
             fields = list(batch) if isinstance(batch, PaddedBatch) else batch
             size = max((math.prod(tensor.shape[1:]) for tensor in tensors_in(fields)), default=0)
             ids = batch.get("id", ()) if isinstance(batch, dict) else getattr(batch, "id", ())

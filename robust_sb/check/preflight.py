@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from speechbrain import Brain, Stage
-from speechbrain.dataio.dataloader import LoopedLoader
 from speechbrain.decoders.seq2seq import S2SBaseSearcher
 from speechbrain.utils import distributed
 from speechbrain.utils.epoch_loop import EpochCounter
@@ -23,6 +22,8 @@ from robust_sb.check.snapshot import preserved
 from robust_sb.compat.torch_internals import children
 from robust_sb.core import diagnosis
 from robust_sb.core.errors import InputTooShortError
+from robust_sb.core.ranks import gather
+from robust_sb.corpus.loaders import innermost, is_loader
 from robust_sb.nnet import losses
 
 logger = logging.getLogger(__name__)
@@ -231,11 +232,11 @@ def _remedy(error: Exception, stage: Stage) -> str:
 
 def _loader(brain: Brain, stage: Stage, data: Any, options: Mapping[str, Any] | None) -> DataLoader:
     """The loader that the run will use, but with every rank's batches in it."""
-    if not isinstance(data, DataLoader | LoopedLoader):
+    if not is_loader(data):
         launch, brain.distributed_launch = brain.distributed_launch, False
         data = brain.make_dataloader(data, stage, **{**(options or {}), "ckpt_prefix": None})
         brain.distributed_launch = launch
-    return data.loader if isinstance(data, LoopedLoader) else data
+    return innermost(data)
 
 
 def _enter_first_epoch(brain: Brain) -> int:
@@ -279,8 +280,4 @@ def _alone() -> AbstractContextManager[Any]:
 
 
 def _from_all_ranks(failures: list[Failure]) -> list[Failure]:
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return failures
-    gathered: list[Any] = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(gathered, failures)
-    return list(dict.fromkeys(failure for of_rank in gathered for failure in of_rank))
+    return list(dict.fromkeys(failure for of_rank in gather(failures) for failure in of_rank))

@@ -1,1 +1,1 @@
-"""Manifests and audio, as people save them."""
+"""Manifests and audio, as people save them, and the loaders that read them."""

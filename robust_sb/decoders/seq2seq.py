@@ -15,9 +15,9 @@ from robust_sb.core.dead_ends import force_token, is_dead_end, warn_of_dead_ends
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import to_lengths
 from robust_sb.swap.carrier import plain
-from robust_sb.swap.conversion import Robust, apply_options, check_options
-from robust_sb.swap.notices import Notices, lengths_are_moot
-from robust_sb.swap.registry import DEFAULTS, drop_in
+from robust_sb.swap.conversion import Robust, apply_options
+from robust_sb.swap.notices import lengths_are_moot
+from robust_sb.swap.registry import drop_in
 
 # Room for a word of eight letters, its boundary token and the end of the sentence.
 MIN_STEP_LIMIT = 10
@@ -33,13 +33,8 @@ class _Search(Robust, stock.S2SBaseSearcher):
             raise ValueError(
                 f"min_step_limit must be a whole number from 1 up, not {min_step_limit!r}."
             )
-        options = {name: kwargs.pop(name) for name in DEFAULTS if name in kwargs}
-        check_options(options)
-        self._build(*args, **kwargs)
+        self._build_borrowing(*args, **kwargs)
         self.min_step_limit = min_step_limit
-        # A searcher only borrows the model that is being trained, so it must not convert it.
-        self._configure(**DEFAULTS | options)
-        self._place("", Notices())
         apply_options(dict(self._parts()), {"length_aware": True} if self.length_aware else {})
 
     def _parts(self) -> Iterator[tuple[str, Any]]:

@@ -15,12 +15,12 @@ from torch import Tensor
 
 from robust_sb.core.dead_ends import force_token, is_dead_end, warn_of_dead_ends
 from robust_sb.core.frames import Frames
-from robust_sb.swap.conversion import Robust, check_options
+from robust_sb.swap.conversion import Robust
 from robust_sb.swap.entry import enter, has_carrier
 from robust_sb.swap.layer import TakesFrames
-from robust_sb.swap.notices import Notices, lengths_are_moot
+from robust_sb.swap.notices import lengths_are_moot
 from robust_sb.swap.proxy import Proxy
-from robust_sb.swap.registry import DEFAULTS, drop_in
+from robust_sb.swap.registry import drop_in
 
 MAX_EXPANSIONS = 100
 
@@ -56,12 +56,8 @@ class TransducerBeamSearcher(TakesFrames, Robust, stock.TransducerBeamSearcher):
             raise ValueError(
                 f"max_expansions must be a whole number from 1 up, not {max_expansions!r}."
             )
-        options = {name: kwargs.pop(name) for name in DEFAULTS if name in kwargs}
-        check_options(options)
-        self._build(*args, **kwargs)
+        self._build_borrowing(*args, **kwargs)
         self.max_expansions = max_expansions
-        self._configure(**DEFAULTS | options)
-        self._place("", Notices())
 
     def _configure(self, fallback: str, length_aware: bool) -> None:
         super()._configure(fallback, length_aware)

@@ -12,7 +12,8 @@ import speechbrain as sb
 from speechbrain.dataio.batch import PaddedBatch
 
 from robust_sb.compat.upstream import check_names
-from robust_sb.running.loaders import Relay, is_loader, samplers, second_pass, world_size
+from robust_sb.core.ranks import world_size
+from robust_sb.corpus.loaders import Relay, is_loader, samplers, second_pass
 from robust_sb.running.rows import bad_rows, select_rows
 
 logger = logging.getLogger(__name__)

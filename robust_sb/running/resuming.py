@@ -10,8 +10,8 @@ from speechbrain.dataio.dataloader import LoopedLoader, SaveableDataLoader
 from speechbrain.utils import checkpoints
 
 from robust_sb.compat.upstream import check_names
+from robust_sb.corpus.loaders import is_loader, samplers, set_epoch
 from robust_sb.running.bad_audio import SkipBadAudioMixin
-from robust_sb.running.loaders import is_loader, samplers, set_epoch
 from robust_sb.running.settings import changes, epoch_settings
 from robust_sb.utils.checkpoints import SETTINGS, Checkpointer
 

@@ -10,8 +10,9 @@ from typing import Any
 from speechbrain.dataio.dataloader import LoopedLoader
 from torch.utils.data import Subset
 
+from robust_sb.core.ranks import world_size
 from robust_sb.corpus.declared import manifest_entries
-from robust_sb.running.loaders import innermost, samplers, world_size
+from robust_sb.corpus.loaders import innermost, samplers
 
 _HPARAMS = ("sample_rate", "text_key")
 _OF_SAMPLERS = ("batch_size", "drop_last", "shuffle", "seed")

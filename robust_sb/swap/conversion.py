@@ -37,8 +37,7 @@ class Robust:
     _stock_forward: ClassVar[Any]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        options = {name: kwargs.pop(name) for name in DEFAULTS if name in kwargs}
-        check_options(options)
+        options = _take_options(kwargs)
         self._build(*args, **kwargs)
         apply_options(self, options)
 
@@ -49,6 +48,13 @@ class Robust:
             self._configure(self.fallback, self.length_aware)
             path = "" if self._path == type(self).__name__ else self._path
             self._place(path, Notices(vars(self).pop("_said")))
+
+    def _build_borrowing(self, *args: Any, **kwargs: Any) -> None:
+        """The constructor of a searcher, which must not convert the model that is being trained."""
+        options = _take_options(kwargs)
+        self._build(*args, **kwargs)
+        self._configure(**DEFAULTS | options)
+        self._place("", Notices())
 
     def _build(self, *args: Any, **kwargs: Any) -> None:
         _check_upstream(type(self))
@@ -109,6 +115,12 @@ def convert(model: T, fallback: str = "zeros", length_aware: bool = False) -> T:
     else:
         logger.info("%s", report.summary())
     return model
+
+
+def _take_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+    options = {name: kwargs.pop(name) for name in DEFAULTS if name in kwargs}
+    check_options(options)
+    return options
 
 
 def check_options(options: dict[str, Any]) -> None:

@@ -20,7 +20,7 @@ from robust_sb.swap.registry import REGISTRY
 
 MIXERS = ("mha_layer", "self_att")
 # What one more group of rows costs a layer, in multiply-adds, and what a frame costs besides those
-# of its weights. Both were measured on a CPU, and a factor of 2 in either changes little.
+# of its weights. Both are estimates from profiles on a CPU.
 GROUP_COST, FRAME_COST = 60_000_000, 150_000
 
 

@@ -11,6 +11,7 @@ from robust_sb.core.errors import InputTooShortError
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import check_rows, is_capturing, to_num_frames
 from robust_sb.core.packing import Packing
+from robust_sb.core.ranks import is_distributed
 from robust_sb.swap import routes
 from robust_sb.swap.carrier import plain
 from robust_sb.swap.conversion import Robust
@@ -62,8 +63,7 @@ class TakesFrames:
         return iter(())
 
     def _say_if_unaveraged(self) -> None:
-        distributed = torch.distributed
-        if is_capturing() or not (distributed.is_available() and distributed.is_initialized()):
+        if is_capturing() or not is_distributed():
             return
         is_trained = any(weight.requires_grad for weight in self.parameters())  # type: ignore[attr-defined]
         if is_trained and torch.is_grad_enabled() and not is_inside_ddp():

@@ -19,8 +19,6 @@ class Packed:
 
     def __call__(self, x: Tensor) -> Tensor:
         batch, size = x.shape[:2]
-        own = self.frames.cached(
-            ("own frames", size), lambda: self.frames.mask(x).flatten().nonzero().squeeze(1)
-        )
+        own = self.frames.own_places(size, x.device)
         y = self.layer(x.flatten(0, 1).index_select(0, own).unsqueeze(0)).squeeze(0)
         return y.new_zeros(batch * size, y.size(1)).index_copy_(0, own, y).view(batch, size, -1)

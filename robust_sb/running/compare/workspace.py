@@ -16,7 +16,7 @@ from speechbrain.utils.checkpoints import CKPT_PREFIX
 from robust_sb.check.hparams import Hparams
 from robust_sb.check.rehearsal import search_in_every_epoch, started
 from robust_sb.check.result import CheckError
-from robust_sb.running.loaders import innermost, is_loader
+from robust_sb.corpus.loaders import innermost, is_loader
 from robust_sb.running.script import RecipeError, Stop, run_script
 
 T = TypeVar("T")

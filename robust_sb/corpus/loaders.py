@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from speechbrain.dataio.dataloader import LoopedLoader
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -64,9 +63,3 @@ def second_pass(loader: Any) -> DataLoader:
     elif loader.batch_sampler is None:
         options = {"batch_size": None, "sampler": loader.sampler}
     return DataLoader(loader.dataset, collate_fn=loader.collate_fn, **options)
-
-
-def world_size() -> int:
-    """The number of processes that train together."""
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return torch.distributed.get_world_size() if is_distributed else 1
