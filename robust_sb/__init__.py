@@ -12,6 +12,7 @@ with upstream.explaining_imports():
     from robust_sb.swap import catalogue
     from robust_sb.swap.cargo import carry, lengths_of
     from robust_sb.swap.conversion import convert, plan_conversion
+    from robust_sb.swap.entry import forward_with_lengths
     from robust_sb.swap.silence import PadWithSilence
 
     catalogue.load()
@@ -26,6 +27,7 @@ __all__ = [
     "PadWithSilence",
     "carry",
     "convert",
+    "forward_with_lengths",
     "lengths_of",
     "min_input_length",
     "plan_conversion",

@@ -1,21 +1,25 @@
 """The recipe's Brain: losses, decoding, scores and checkpoints."""
 
+import logging
 from collections import defaultdict
+from itertools import starmap
 from typing import Any
 
 import speechbrain as sb
 import torch
-import torch.distributed as dist
 from speechbrain.decoders import ctc_greedy_decode
+from speechbrain.utils.checkpoints import average_checkpoints
 from speechbrain.utils.distributed import if_main_process
 from torch import Tensor
-from torch.nn.functional import pad
 
 from model import Outputs
 from oddities import find_oddities, log_ids
-from robust_sb.core.lengths import to_lengths, to_num_frames
+from robust_sb.dataio.batch import unpad
 from robust_sb.running.resuming import ResumableMixin
+from robust_sb.running.sharding import gather
 from scoring import score
+
+logger = logging.getLogger(__name__)
 
 
 class ASR(ResumableMixin, sb.Brain):
@@ -29,6 +33,7 @@ class ASR(ResumableMixin, sb.Brain):
         super().__init__(*args, **kwargs)
         self.recognizer = self.modules["recognizer"]  # Stays unwrapped under DDP.
         self.is_joint = self.recognizer.seq_lin is not None
+        self.averaged = getattr(self.hparams, "avg_checkpoints", 1)
         self.surveyed: set[sb.Stage] = set()
         self.on_stage_start(sb.Stage.TRAIN)
 
@@ -39,9 +44,7 @@ class ASR(ResumableMixin, sb.Brain):
         if stage == sb.Stage.TRAIN and self.hparams.augment and wavs.size(1):
             with torch.autocast(wavs.device.type, enabled=False):  # bf16 would add audible noise.
                 wavs = self.hparams.speed_perturb(wavs)
-        tokens_bos = None
-        if self.is_joint:
-            tokens_bos = pad(batch.tokens.data, (1, 0), value=self.hparams.bos_index)
+        tokens_bos = batch.tokens_bos.data if self.is_joint else None
         # Ranks evaluate different numbers of batches, so they must not meet in DDP's forward.
         network = self.modules["recognizer"] if stage == sb.Stage.TRAIN else self.recognizer
         return network(wavs, lengths, tokens_bos, self.hparams.epoch_counter.current)
@@ -50,9 +53,7 @@ class ASR(ResumableMixin, sb.Brain):
         tokens, token_lengths = batch.tokens
         loss = self.hparams.ctc_cost(outputs.ctc, tokens, outputs.lengths, token_lengths)
         if self.is_joint:
-            counts = to_num_frames(token_lengths, tokens.size(1), len(tokens))
-            tokens_eos = pad(tokens, (0, 1)).scatter(1, counts[:, None], self.hparams.eos_index)
-            eos_lengths = to_lengths(counts + 1, tokens_eos.size(1))
+            tokens_eos, eos_lengths = batch.tokens_eos
             seq_loss = self.hparams.seq_cost(outputs.seq, tokens_eos, length=eos_lengths)
             loss = self.hparams.ctc_weight * loss + (1 - self.hparams.ctc_weight) * seq_loss
         if stage not in self.surveyed:
@@ -66,12 +67,12 @@ class ASR(ResumableMixin, sb.Brain):
         return loss
 
     def decode(self, outputs: Outputs, stage: sb.Stage) -> list[str]:
-        """Transcribe by beam search in a joint model, else by greedy CTC."""
-        if self.is_joint:
-            search = (
-                self.hparams.test_search if stage == sb.Stage.TEST else self.hparams.valid_search
-            )
-            hypotheses = search(outputs.encoded, outputs.lengths)[0]
+        """Transcribe by beam search where a joint model's turn has come, else by greedy CTC."""
+        interval = getattr(self.hparams, "valid_search_interval", 1)
+        if self.is_joint and stage == sb.Stage.TEST:
+            hypotheses = self.hparams.test_search(outputs.encoded, outputs.lengths)[0]
+        elif self.is_joint and self.hparams.epoch_counter.current % interval == 0:
+            hypotheses = self.hparams.valid_search(outputs.encoded, outputs.lengths)[0]
         else:
             hypotheses = ctc_greedy_decode(outputs.ctc, outputs.lengths, self.hparams.blank_index)
         return [self.hparams.tokenizer.decode_ids(tokens) for tokens in hypotheses]
@@ -82,6 +83,15 @@ class ASR(ResumableMixin, sb.Brain):
         epochs_done = counter.current - 1 + (self.step - 0.5) / len(self.hparams.train_loader)
         for group in self.optimizer.param_groups:
             group["lr"] = float(self.hparams.lr_schedule(epochs_done / counter.limit))
+
+    def on_evaluate_start(self, max_key: str | None = None, min_key: str | None = None) -> None:
+        super().on_evaluate_start(max_key, min_key)
+        if self.averaged > 1:
+            best = self.checkpointer.find_checkpoints(
+                max_key=max_key, min_key=min_key, max_num_checkpoints=self.averaged
+            )
+            self.hparams.model.load_state_dict(average_checkpoints(best, "model"))
+            logger.info("Averaged epochs %s.", sorted(c.meta.get("epoch", 0) for c in best))
 
     def on_stage_start(self, stage: sb.Stage, epoch: int | None = None) -> None:
         self.results: dict[str, list[str]] = {}
@@ -101,7 +111,10 @@ class ASR(ResumableMixin, sb.Brain):
             progress = {"epoch": epoch, "lr": self.optimizer.param_groups[0]["lr"]}
             self.hparams.train_logger.log_stats(progress, self.train_stats, valid_stats=stats)
             self.checkpointer.save_and_keep_only(
-                meta={"WER": stats["WER"], "epoch": epoch}, min_keys=["WER"], num_to_keep=2
+                meta={"WER": stats["WER"], "epoch": epoch},
+                min_keys=["WER"],
+                num_to_keep=max(self.averaged, 2),
+                verbosity=logging.DEBUG,
             )
         else:
             loaded = {"epoch loaded": self.hparams.epoch_counter.current}
@@ -112,14 +125,14 @@ class ASR(ResumableMixin, sb.Brain):
 
     def _count_left_out(self, stage: sb.Stage) -> dict[str, int]:
         """Bring every process's bad utterances into the main one's log."""
-        everywhere = _gather(self.left_out[stage])
+        everywhere = gather(self.left_out[stage])
         if if_main_process():
             for name, reason in (item for part in everywhere for item in part.items()):
                 self.leave_out(name, reason, stage)
         return {"left out": len(self.left_out[stage])} if self.left_out[stage] else {}
 
     def _score(self, loss: float) -> dict[str, Any]:
-        parts = _gather((self.results, loss))
+        parts = gather((self.results, loss))
         self.results = dict(sorted(item for results, _ in parts for item in results.items()))
         if not self.results:
             raise ValueError("Every utterance to be scored has bad audio. The log names them.")
@@ -131,32 +144,17 @@ class ASR(ResumableMixin, sb.Brain):
         }
 
     def _survey(self, batch: Any, outputs: Outputs) -> None:
-        frames = to_num_frames(outputs.lengths, outputs.ctc.size(1), len(batch)).tolist()
-        rows = zip(batch.id, _unpad(*batch.sig), frames, _unpad(*batch.tokens), strict=True)
-        for name, wav, num_frames, tokens in rows:
-            if kinds := find_oddities(wav, num_frames, tokens.tolist()):
+        padded = batch.sig, (outputs.ctc, outputs.lengths), batch.tokens
+        for name, wav, frames, tokens in zip(batch.id, *starmap(unpad, padded), strict=True):
+            if kinds := find_oddities(wav, len(frames), tokens.tolist()):
                 self.oddities[name] = kinds
 
     def _report_oddities(self, stage: sb.Stage) -> None:
         by_kind = defaultdict(set)
-        for oddities in _gather(self.oddities):
+        for oddities in gather(self.oddities):
             for name, kinds in oddities.items():
                 for kind in kinds:
                     by_kind[kind].add(name)
         for kind, names in sorted(by_kind.items()):
             log_ids(f"{stage.name.lower()}: {kind}", names)
         self.surveyed.add(stage)
-
-
-def _gather(mine: Any) -> list[Any]:
-    """What each process holds, by rank."""
-    if not dist.is_initialized():
-        return [mine]
-    parts = [None] * dist.get_world_size()
-    dist.all_gather_object(parts, mine)
-    return parts
-
-
-def _unpad(data: Tensor, lengths: Tensor) -> list[Tensor]:
-    counts = to_num_frames(lengths, data.size(1), len(data)).tolist()
-    return [row[:count] for row, count in zip(data, counts, strict=True)]

@@ -1,9 +1,12 @@
-"""Turns the manifests into datasets of waveforms and tokens."""
+"""Writes a corpus's manifests, and turns manifests into datasets of waveforms and tokens."""
 
+import csv
 import functools
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import soundfile
 import torch
 from sentencepiece import SentencePieceProcessor
 from speechbrain.dataio.dataset import DynamicItemDataset
@@ -11,6 +14,29 @@ from torch import Tensor
 
 from robust_sb.corpus.audio import audio_source, load_audio
 from robust_sb.corpus.manifest import load_dataset
+
+SPLITS = ("train", "valid", "test")
+
+
+class Clip(NamedTuple):
+    """A recording, whose file name is its ID."""
+
+    path: Path
+    speaker: str
+    text: str
+
+
+def write_manifests(hparams: Mapping[str, Any], splits: Mapping[str, list[Clip]]) -> None:
+    """Write each split to the file that the YAML names for it."""
+    for split, clips in splits.items():
+        if not clips:
+            raise ValueError(f"{hparams['data_folder']} has no {split} clips. Is it complete?")
+        rows = [
+            [path.stem, soundfile.info(path).duration, path.resolve(), speaker, text]
+            for path, speaker, text in clips
+        ]
+        with open(hparams[f"{split}_csv"], "w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([["ID", "duration", "wav", "spk_id", "wrd"], *rows])
 
 
 def read_split(hparams: Mapping[str, Any], split: str) -> DynamicItemDataset:
@@ -40,14 +66,19 @@ def _words(text: Any) -> list[str]:
 def add_pipelines(
     dataset: DynamicItemDataset, hparams: Mapping[str, Any], tokenizer: SentencePieceProcessor
 ) -> None:
-    """Make ``dataset`` give ``id``, mono ``sig``, ``reference`` and ``tokens``."""
+    """Make ``dataset`` give ``id``, mono ``sig``, ``reference``, and its tokens in each form."""
     audio = _Audio(dataset.data, hparams["sample_rate"], hparams["cache_audio"])
     texts = transcripts(dataset, hparams["text_key"])
     dataset.add_dynamic_item(audio, takes="id", provides="sig")
     dataset.add_dynamic_item(texts.get, takes="id", provides="reference")
-    encode = functools.partial(_encode, tokenizer)
-    dataset.add_dynamic_item(encode, takes="reference", provides="tokens")
-    dataset.set_output_keys(["id", "sig", "reference", "tokens"])
+    forms: dict[str, tuple[list[int], list[int]]] = {"tokens": ([], [])}
+    if "seq_lin" in hparams:
+        forms["tokens_bos"] = [hparams["bos_index"]], []
+        forms["tokens_eos"] = [], [hparams["eos_index"]]
+    for name, (before, after) in forms.items():
+        encode = functools.partial(_encode, tokenizer, before, after)
+        dataset.add_dynamic_item(encode, takes="reference", provides=name)
+    dataset.set_output_keys(["id", "sig", "reference", *forms])
 
 
 class _Audio:
@@ -67,5 +98,7 @@ class _Audio:
         return wav
 
 
-def _encode(tokenizer: SentencePieceProcessor, text: str) -> Tensor:
-    return torch.tensor(tokenizer.encode(text), dtype=torch.long)
+def _encode(
+    tokenizer: SentencePieceProcessor, before: list[int], after: list[int], text: str
+) -> Tensor:
+    return torch.tensor([*before, *tokenizer.encode(text), *after], dtype=torch.long)

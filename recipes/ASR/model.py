@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from robust_sb import forward_with_lengths
+
 
 class Outputs(NamedTuple):
     """The encoder's states and their relative lengths, then CTC and decoder log-probabilities."""
@@ -42,11 +44,11 @@ class Recognizer(torch.nn.Module):
             lengths = wavs.new_ones(len(wavs))
         if wavs.size(1) == 0:
             wavs, lengths = wavs.new_zeros(len(wavs), 1), torch.zeros_like(lengths)
-        feats, lengths = _with_lengths(self.compute_features, wavs, lengths)
+        feats, lengths = forward_with_lengths(self.compute_features, wavs, lengths)
         feats = self.normalize(feats, lengths, epoch=epoch)
         if self.training and self.augment:
             feats, _ = self.mask_features(feats, lengths)
-        src, lengths = _with_lengths(self.CNN, feats, lengths)
+        src, lengths = forward_with_lengths(self.CNN, feats, lengths)
         visible = lengths
         if not getattr(self.Transformer, "length_aware", False):
             visible = lengths.clamp(min=1 / src.size(1))  # Stock attention needs a frame in a row.
@@ -56,10 +58,3 @@ class Recognizer(torch.nn.Module):
             encoded, decoded = self.Transformer(src, tokens_bos, visible)
             seq = self.seq_lin(decoded).float().log_softmax(-1)
         return Outputs(encoded, lengths, self.ctc_lin(encoded).float().log_softmax(-1), seq)
-
-
-def _with_lengths(layer: Any, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """A length-aware layer gives exact new lengths. Others keep the old ones, as stock does."""
-    if getattr(layer, "length_aware", False):
-        return layer.forward_with_lengths(x, lengths)
-    return layer(x), lengths

@@ -19,16 +19,15 @@ from speechbrain.utils.distributed import ddp_init_group, if_main_process, run_o
 
 from batches import make_loader
 from brain import ASR
-from data import add_pipelines, read_split, transcripts
+from data import SPLITS, add_pipelines, read_split, transcripts
 from export import claim_destination, export
 from model import Recognizer
 from robust_sb import min_input_length, preflight
 from robust_sb.utils.checkpoints import SETTINGS
+from robust_sb.utils.hparams import resolve_extends
 from tokenizer import load_tokenizer, train_tokenizer
 
 logger = logging.getLogger("train")
-
-SPLITS = ("train", "valid", "test")
 
 
 def load_hparams(hparams_file: str, overrides: str) -> dict[str, Any]:
@@ -98,6 +97,7 @@ def show_results(brain: ASR, count: int = 6) -> None:
 def main(argv: list[str]) -> ASR:
     """Run the recipe with SpeechBrain's command line, and return the tested Brain."""
     hparams_file, run_opts, overrides = sb.parse_arguments(argv)
+    hparams_file, overrides = resolve_extends(hparams_file, overrides)
     if isinstance(run_opts, dict) and not torch.cuda.is_available():
         run_opts["device"] = "cpu"  # Early versions of SpeechBrain assume a GPU.
     ddp_init_group(run_opts)

@@ -14,6 +14,7 @@ from ruamel.yaml.comments import CommentedMap
 from robust_sb.check.result import CheckError, ModelError
 from robust_sb.core.diagnosis import describe
 from robust_sb.swap.catalogue import PRETRAINED
+from robust_sb.utils.hparams import resolve_extends
 
 _REFERENCE = re.compile(r"<([^>\[.]*)[^>]*>")
 _BUILDS = ("!new:", "!apply:", "!applyref:", "!include:")
@@ -28,12 +29,9 @@ class Hparams:
     """A recipe's YAML with its overrides applied. Nothing in it has run yet."""
 
     def __init__(self, path: str, overrides: str = "") -> None:
-        self.path = path
-        # Its first load teaches ruamel to read "(3, 3)" as a tuple. A tree that was read before
-        # that would have its tuples written back as quoted text.
-        load_hyperpyyaml("{}")
         try:
-            self.text = Path(path).read_text(encoding="utf-8-sig")
+            self.path, overrides = resolve_extends(path, overrides)
+            self.text = Path(self.path).read_text(encoding="utf-8-sig")
             self._tree = YAML().load(self.text)
             changes = YAML().load(overrides) or {}
         except Exception as error:

@@ -8,7 +8,9 @@ from speechbrain.dataio import batch as stock
 from speechbrain.utils import data_utils
 from torch import Tensor
 
+from robust_sb.core.frames import Frames
 from robust_sb.swap.batches import carrying_lengths
+from robust_sb.swap.carrier import plain
 
 
 def batch_pad_right(
@@ -35,6 +37,16 @@ def batch_pad_right(
     data = mates.new_full((len(tensors), *mates.shape[1:]), value)
     data[filled] = mates
     return data, lengths
+
+
+def unpad(x: Tensor, lengths: Any) -> list[Tensor]:
+    """The reverse of ``batch_pad_right``: each row of ``[batch, time, ...]``, cut to its length.
+
+    >>> unpad(torch.tensor([[1, 2], [3, 0]]), [1.0, 0.5])
+    [tensor([1, 2]), tensor([3])]
+    """
+    x = plain(x)
+    return [row[:count] for row, count in zip(x, Frames.of(x, lengths).tolist(), strict=True)]
 
 
 class PaddedBatch(stock.PaddedBatch):

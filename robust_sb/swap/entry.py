@@ -10,10 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robust_sb.compat.torch_internals import call_directly, tree_flatten, tree_unflatten
+from robust_sb.compat.torch_internals import (
+    call_directly,
+    is_intercepted,
+    tree_flatten,
+    tree_unflatten,
+)
 from robust_sb.core.frames import Frames
+from robust_sb.core.lengths import is_capturing
 from robust_sb.swap import routes
-from robust_sb.swap.cargo import Lost, Ride, Shares, Whole, marked
+from robust_sb.swap.cargo import Lost, Ride, Shares, Whole, carry, lengths_of, marked
 from robust_sb.swap.carrier import Carrier, mark, plain
 from robust_sb.swap.following import by_row, estimate, follow, frames_after, output_frames
 from robust_sb.swap.notices import Site, lengths_are_moot
@@ -22,6 +28,29 @@ from robust_sb.swap.signatures import given_lengths, parameters, unwrap
 
 # Lengths that a recipe scaled from the waveform's are at most this many frames off.
 STALE_FRAMES = 2
+
+
+def forward_with_lengths(module: Any, x: Tensor, lengths: Any) -> tuple[Tensor, Any]:
+    """Call any module on a padded batch, and return its output and that one's relative lengths.
+
+    They are exact if the module is length-aware, also inside DDP. Any other module gets no lengths
+    and they stay as they were, as in SpeechBrain's recipes.
+
+    Example
+    -------
+    >>> from robust_sb import Conv1d
+    >>> conv = Conv1d(4, 3, in_channels=2, stride=2, length_aware=True)
+    >>> forward_with_lengths(conv, torch.ones(2, 10, 2), [1.0, 0.3])[1]
+    tensor([1.0000, 0.4000])
+    """
+    inner = unwrap(module)
+    is_aware = getattr(inner, "length_aware", False)
+    if is_aware and is_capturing():  # A graph holds no carriers.
+        return inner.forward_with_lengths(x, lengths)
+    is_aware = is_aware or is_intercepted(module)
+    y = module(carry(x, lengths, getattr(inner, "_time_dim", 1)) if is_aware else x)
+    y = y[0] if isinstance(y, tuple) else y
+    return (plain(y), lengths_of(y)) if is_aware else (y, lengths)
 
 
 def has_carrier(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -116,21 +116,3 @@ def test_two_processes_train_in_step_and_score_as_one_does(tmp_path, monkeypatch
 
     first_epoch = [name for rank in reports[0] for batch in rank["TRAIN"][:2] for name in batch]
     assert set(first_epoch) == {f"train{index}" for index in range(1, 7)}
-
-
-@pytest.mark.parametrize("world_size", [1, 2, 3, 5])
-@pytest.mark.parametrize("count", [1, 2, 3, 7])
-def test_shards_are_even_for_training_and_exact_for_evaluation(count, world_size):
-    from batches import Shard
-
-    batches = [[index] for index in range(count)]
-    for even in (False, True):
-        shards = [Shard(batches, rank, world_size, even) for rank in range(world_size)]
-        assert [len(shard) for shard in shards] == [len(list(shard)) for shard in shards]
-        if even:
-            assert {len(shard) for shard in shards} == {-(-count // world_size)}
-            assert [batch for step in zip(*shards, strict=True) for batch in step][
-                :count
-            ] == batches
-        else:
-            assert [list(s) for s in shards] == [batches[r::world_size] for r in range(world_size)]

@@ -53,12 +53,13 @@ def test_the_recordings_are_found_from_their_folder_and_the_two_above(recordings
 
 @pytest.mark.parametrize("kept", [None, 500])
 def test_a_failed_download_says_what_to_do_and_leaves_nothing(url, tmp_path, kept):
-    from prepare_fsdd import download
+    from download import find_or_download
+    from prepare_fsdd import find_recordings
 
     archive = tmp_path / "fsdd.zip"
     archive.unlink() if kept is None else archive.write_bytes(archive.read_bytes()[:kept])
     with pytest.raises(RuntimeError, match="--data_folder"):
-        download(url, tmp_path / "data")
+        find_or_download(find_recordings, tmp_path / "data", url)
     assert list((tmp_path / "data").iterdir()) == []
 
 

@@ -52,6 +52,9 @@ def in_each_process(rank, store):
             rows = zip(y, counts_of(y), strict=True)
             sum(row[:count].square().sum() for row, count in rows).backward()
             assert_close(gradients(model), gradients(stock), rtol=1e-4, atol=1e-4)
+            again, lengths = robust_sb.forward_with_lengths(wrapped, *batches[rank])
+            assert (lengths * again.size(1)).round().tolist() == counts_of(y)
+            again.nan_to_num().sum().backward()
 
     assert not [record for record in log.buffer if "averaged" in record.getMessage()]
     conv = robust_sb.convert(MODELS["ours"](), length_aware=True)

@@ -12,6 +12,8 @@ wer_file: !ref <output_folder>/wer_test.txt
 
 # Data. A manifest has ID, duration, wav and the field text_key; $data_root means data_folder.
 data_folder: .
+data_preparation: null # A module beside train.py, whose prepare(hparams) writes the manifests
+data_url: null
 train_csv: !PLACEHOLDER
 valid_csv: !PLACEHOLDER
 test_csv: !PLACEHOLDER
@@ -45,6 +47,7 @@ augment: True
 precision: fp32 # or bf16, fp16
 grad_accumulation_factor: 2
 ckpt_interval_minutes: 15
+avg_checkpoints: 1 # The tested model is the mean of this many best ones.
 batch_size: 12
 eval_batch_size: 12
 dynamic_batching: True
@@ -55,6 +58,7 @@ dynamic_batch_sampler:
     num_buckets: 100
 
 # Search. Short clips may take min_step_limit steps, however few frames they have.
+valid_search_interval: 1 # In the epochs between, validation decodes by greedy CTC.
 valid_beam_size: 4
 test_beam_size: 16
 ctc_weight_decode: 0.4

@@ -11,6 +11,8 @@ wer_file: !ref <output_folder>/wer_test.txt
 
 # Data
 data_folder: recipes/ASR/demo_corpus
+data_preparation: null # A module beside train.py, whose prepare(hparams) writes the manifests
+data_url: null
 train_csv: !ref <data_folder>/train.csv
 valid_csv: !ref <data_folder>/valid.csv
 test_csv: !ref <data_folder>/test.csv
@@ -39,6 +41,7 @@ dropout: 0.0
 augment: True
 precision: fp32
 ckpt_interval_minutes: 15
+avg_checkpoints: 1 # The tested model is the mean of this many best ones.
 batch_size: 16
 eval_batch_size: 32
 dynamic_batching: True
