@@ -24,6 +24,8 @@ from robust_sb.core.padding import Geometry
 
 T = TypeVar("T")
 
+LONG = 2000  # Samples. A CPU fills the end of such a row faster than it makes a mask for it.
+
 
 class Frames:
     """How many frames each row of a batch has, and on which axis they lie. It never changes.
@@ -129,7 +131,7 @@ class Frames:
         return self.cached("list", self.counts.tolist)
 
     def are_all(self, size: int) -> bool:
-        """Whether it is known that a time axis of ``size`` has no padding."""
+        """Whether each row is known to have ``size`` frames or more."""
         return self.is_known and min(self.tolist(), default=size) >= size
 
     def on(self, device: torch.device) -> Tensor:
@@ -161,10 +163,16 @@ class Frames:
         size = x.size(self.dim)
         if self.are_all(size):
             return x
+        if self.is_known and is_plain_cpu(x) and x.dim() == 2 and self.dim == 1 and size > LONG:  # noqa: SIM102
+            if not x.requires_grad:
+                y = x.clone()
+                for row, count in zip(y, self.tolist(), strict=True):
+                    row[count:].fill_(value)
+                return y
         return self._select(x, self.mask(x), value, ("padding frames", size))
 
     def pad(self, x: Tensor, geometry: Geometry, fallback: str) -> Tensor:
-        """``padding.pad``, with each row padded at its own end."""
+        """``padding.pad``, with each row padded at its own end. What follows that is finite."""
         size, device = x.size(self.dim), x.device
         if self.are_all(size):
             return padding.pad(x, self.dim, geometry, fallback)
@@ -175,7 +183,10 @@ class Frames:
 
         key = (size, geometry, fallback, device)
         index, keep = self.cached(key, sources)
-        return self._select(padding.take_frames(x, self.dim, index), keep, 0.0, ("zeros", key))
+        y = padding.take_frames(x, self.dim, index)
+        if geometry.mode != "constant" and self.are_all(padding.frames_for_stock(geometry)):
+            return y  # No row falls back on zeros.
+        return self._select(y, keep, 0.0, ("zeros", key))
 
     def hold_last(self, x: Tensor) -> Tensor:
         """Repeat each row's last frame over its padding, along axis 1."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from robust_sb.core.lengths import is_plain_cpu
 from robust_sb.core.packing import Packing
 from robust_sb.kernels.attention import relative_attention, shifted
+from robust_sb.kernels.dropout import quick
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.registry import drop_in
 
@@ -149,7 +150,7 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
                 _middle(positions, size),
                 self.scale,
                 hidden,
-                self.dropout_att,
+                quick(self.dropout_att),
             )
             outputs.append(y.flatten(2))
             weights.append(own if with_weights else None)

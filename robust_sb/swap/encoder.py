@@ -120,8 +120,15 @@ class EncoderLayer(EncoderPart):
         return [self]
 
     def _on_packed(self, packing: Packing, with_weights: bool) -> Any:
-        mixers = dict.fromkeys(MIXERS, packed_attention(self._mixer(), packing, with_weights))
-        return partial(self._stock.forward, self._with_packing(packing, **mixers))
+        def run(*args: Any, **kwargs: Any) -> Any:  # What its steps hold is freed with the layer.
+            steps = self._with_packing(packing, **self._packed_steps(packing, with_weights))
+            return self._stock.forward(steps, *args, **kwargs)
+
+        return run
+
+    def _packed_steps(self, packing: Packing, with_weights: bool) -> dict[str, Any]:
+        """What stands in for the children that ``packed`` does not serve."""
+        return dict.fromkeys(MIXERS, packed_attention(self._mixer(), packing, with_weights))
 
 
 class Encoder(EncoderPart):

@@ -14,6 +14,7 @@ from robust_sb.compat.torch_internals import is_watched, parts_of
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import is_plain_cpu
 from robust_sb.core.packing import Packing, group_rows
+from robust_sb.kernels.dropout import quick
 from robust_sb.swap import routes
 from robust_sb.swap.following import follow, frames_after
 from robust_sb.swap.notices import Site
@@ -34,7 +35,7 @@ def packed(module: Any, site: Site, packing: Packing) -> Any:
     """``module`` as a function of packed frames: as it is, by its ``_packed``, or by group."""
     route = routes.route(module)
     if route == routes.FRAME_WISE:
-        return module
+        return quick(module)
     if route == routes.OURS and hasattr(module, "_packed"):
         return module._packed(packing)
     return by_group(module, site, packing)

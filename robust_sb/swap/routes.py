@@ -52,6 +52,7 @@ _RULES = {
     ),
     CHAIN: (nn.Sequential, containers.Sequential, containers.ModuleList),
 }
+_STATISTICAL = (BatchNorm, CBatchNorm, QBatchNorm, features.InputNormalization)
 # By the module that defines ``forward``. Early releases of SpeechBrain lack some of these.
 _PACKAGES = {
     "speechbrain.augment": AUGMENTER,
@@ -101,14 +102,15 @@ def has_channels_first(norm: Any) -> bool:
 def holds_batch_statistics(module: Any) -> bool:
     """Whether ``module`` would now take statistics across rows, or let them into its own."""
     for part in (module, *parts_of(module)) if isinstance(module, nn.Module) else ():
-        if isinstance(part, BatchNorm) and (part.training or part.running_mean is None):
+        if isinstance(part, _STATISTICAL) and _takes_statistics(part):
             return True
-        if isinstance(part, (CBatchNorm, QBatchNorm)) and part.training:
-            return True
-        if isinstance(part, features.InputNormalization) and part.norm_type != "sentence":  # noqa: SIM102
-            if part.training or part.norm_type == "batch":
-                return True
     return False
+
+
+def _takes_statistics(norm: Any) -> bool:
+    if isinstance(norm, features.InputNormalization):
+        return norm.norm_type == "batch" or (norm.training and norm.norm_type != "sentence")
+    return norm.training or (isinstance(norm, BatchNorm) and norm.running_mean is None)
 
 
 @constant_under_compile

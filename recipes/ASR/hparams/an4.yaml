@@ -17,24 +17,28 @@ num_workers: 0
 output_neurons: 256 # BPE then makes most words one unit.
 
 number_of_epochs: 40
-lr: 0.003
-weight_decay: 0.05
-ctc_weight: 0.5
+lr: 0.004
+weight_decay: 0.1
+ctc_weight: 0.7
 grad_accumulation_factor: 1
 batch_size: 8
 eval_batch_size: 16
-dynamic_batching: False
+max_batch_length: 28
+dynamic_batch_sampler:
+    max_batch_ex: 12
+    num_buckets: null
+    bucket_boundaries: [2.0, 3.0, 4.0]
 avg_checkpoints: 10
 
 valid_search_interval: !ref <number_of_epochs>
 valid_beam_size: !ref <test_beam_size>
-test_beam_size: 8
-ctc_weight_decode: 0.5
+test_beam_size: 4
+ctc_weight_decode: 0.7
 
-n_mels: 40
+n_mels: 64
 d_model: 96
 nhead: 4
-num_encoder_layers: 4
+num_encoder_layers: 3
 num_decoder_layers: 1
 d_ffn: 256
 csgu_linear_units: 384
@@ -58,4 +62,7 @@ time_drop:
     drop_count_low: 2
 freq_drop:
     drop_length_low: 2
-    drop_length_high: 7
+    drop_length_high: 11
+
+optimizer:
+    fused: True

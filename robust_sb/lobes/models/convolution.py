@@ -14,6 +14,7 @@ from robust_sb.core.lengths import (
 )
 from robust_sb.core.packing import Packing
 from robust_sb.kernels.dispatch import can_replace, is_depthwise
+from robust_sb.kernels.dropout import quick
 from robust_sb.kernels.gating import gate
 from robust_sb.nnet.CNN import Conv1d
 from robust_sb.nnet.containers import BuiltByRunning, Chain
@@ -70,7 +71,7 @@ class ConvolutionalSpatialGatingUnit(Composite, stock.ConvolutionalSpatialGating
     def _packed(self, packing: Packing) -> Any:
         def run(x: Tensor) -> Tensor:
             if self._is_tuned_for(x):
-                return self.dropout(packing.by_group(self._gate_tuned, x))
+                return quick(self.dropout)(packing.by_group(self._gate_tuned, x))
             return by_group(self, self._site, packing)(x)
 
         return run

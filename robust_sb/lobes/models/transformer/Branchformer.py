@@ -4,13 +4,17 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from speechbrain.lobes.models.transformer import Branchformer as stock
 from torch import Tensor
 
 from robust_sb.core.frames import Frames
 from robust_sb.core.packing import Packing
+from robust_sb.nnet.attention import RelPosMHAXL
 from robust_sb.swap.encoder import Encoder, EncoderLayer
 from robust_sb.swap.layer import Composite
+from robust_sb.swap.mixing import packed_attention
+from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.registry import drop_in
 
 
@@ -32,6 +36,26 @@ class ConvolutionBranch(Composite, stock.ConvolutionBranch):
 @drop_in
 class BranchformerEncoderLayer(EncoderLayer, stock.BranchformerEncoderLayer):
     """One layer of ``BranchformerEncoder``."""
+
+    def _packed_steps(self, packing: Packing, with_weights: bool) -> dict[str, Any]:
+        """With no dropout between them, attention's last projection joins the merging one."""
+        mixer, merge = self._mixer(), getattr(self, "merge_proj", None)
+        last: Any = getattr(mixer, "out_proj", None)
+        if not (
+            type(mixer) is RelPosMHAXL
+            and type(last) is type(merge) is torch.nn.Linear
+            and not (self.training or self.dropout.training or torch.is_autocast_enabled("cpu"))
+            and len(packing.sources) > 2 * last.in_features  # Else joining them costs more.
+        ):
+            return super()._packed_steps(packing, with_weights)
+        attended, convolved = merge.weight.chunk(2, 1)
+        weight = torch.cat([attended @ last.weight, convolved], 1)
+        return {
+            "mha_layer": packed_attention(
+                Proxy(mixer, out_proj=lambda x: x), packing, with_weights
+            ),
+            "merge_proj": partial(F.linear, weight=weight, bias=merge.bias + attended @ last.bias),
+        }
 
 
 @drop_in

@@ -1,0 +1,23 @@
+"""Dropout on a CPU, with four decisions from each random number where torch makes one."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+LEVELS = 1 << 16
+
+
+def quick(layer: Any) -> Any:
+    """``layer``, or for an active ``Dropout`` a function that draws other masks, sooner."""
+    if type(layer) is torch.nn.Dropout and layer.training and 0 < round(layer.p * LEVELS) < LEVELS:
+        return partial(_dropout, dropped=round(layer.p * LEVELS))
+    return layer
+
+
+def _dropout(x: Tensor, dropped: int) -> Tensor:
+    words = x.new_empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(1 << 63), None)
+    draws = words.view(torch.int16)[: x.numel()].view(x.shape)
+    kept = torch.ge(draws, dropped - LEVELS // 2, out=x.new_empty(x.shape))
+    return x * kept.mul_(LEVELS / (LEVELS - dropped))
