@@ -17,7 +17,7 @@ class SpectrogramDrop(stock.SpectrogramDrop):
     """SpeechBrain's ``SpectrogramDrop``, with masks that lie inside each row and can be capped.
 
     ``Augmenter`` passes ``lengths`` by itself. Padding is neither masked nor used to fill a mask.
-    With no cap and no padding, the result for a given seed is stock's.
+    With no cap and no padding, the result for a given seed is stock's. The input is not changed.
 
     Arguments
     ---------

@@ -81,7 +81,12 @@ def preflight(
     Each goes through the recipe's ``on_stage_start``, ``compute_forward`` and
     ``compute_objectives``, at its precision, with a backward pass for training. If that fails for
     no known reason, ``on_fit_start`` and ``fit_batch`` or ``evaluate_batch`` have the last word.
-    Weights are put back, and no checkpoint is read or written.
+    Weights, buffers, plain attributes, samplers and random generators are put back, which takes one
+    copy of the weights in host memory. Files that hooks write, and state inside other libraries'
+    objects, are not. No checkpoint is read or written.
+
+    It acts as epoch 1, so reshuffling can make a shorter batch later. Batches are ranked by the
+    ``duration`` or ``length`` column. Without one, the first 500 are loaded and compared.
 
     Validation searches whatever the recipe's ``valid_search_interval``, but stops after
     ``SEARCH_STEPS`` steps on the longest batches. Under DDP, call it on every rank.

@@ -57,7 +57,13 @@ def load_dataset(
 
     A column goes by its name in lower case, and by its own spelling. ``duration`` and ``length``
     become floats. ``start`` and ``stop`` become integers if they count samples, ``Seconds`` if they
-    are times, and None where blank. Other CSV columns stay text. What is skipped is logged.
+    are times, and None where blank. Other CSV columns stay text.
+
+    A byte-order mark, UTF-16, CRLF, semicolons, tabs, bars, decimal commas and blank rows read like
+    the clean file. Title rows, a repeated header, a row of totals and a column with no name are
+    skipped and logged. A number such as ``1,234`` that its column does not settle, a row with too
+    many or too few fields, a stray quote and an encoding that is not Unicode are refused. So are a
+    field of over 131,072 characters, over 16 levels of JSON, and over 100 lines above the header.
 
     Arguments
     ---------

@@ -53,7 +53,9 @@ class PaddedBatch(stock.PaddedBatch):
     """SpeechBrain's ``PaddedBatch``, in which an empty tensor has a relative length of 0.
 
     Pass it to a data loader as ``collate_fn``. With ``length_aware=True``, padded sequences of
-    floats carry their lengths, so that length-aware modules need no lengths argument.
+    floats carry their lengths, so that length-aware modules need no lengths argument. If all rows
+    are empty, the data has no steps: our losses and searchers accept that, and a convolution raises
+    ``InputTooShortError``.
 
     Example
     -------

@@ -24,6 +24,9 @@ class MinLengthSampler(Filtering, Sampler[int]):
     Lengths come from the manifest, so no audio is loaded. ``report`` says what was left out. The
     sampler can be given to a ``Checkpointer`` as a recoverable.
 
+    A length that is missing, not a number, NaN or negative raises a ``ValueError`` that names the
+    utterance. So does a threshold that drops everything, as when samples are given for seconds.
+
     Arguments
     ---------
     dataset : DynamicItemDataset

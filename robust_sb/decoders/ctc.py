@@ -1,4 +1,7 @@
-"""CTC beam searchers that read each row's own frames."""
+"""CTC beam searchers that read each row's own frames.
+
+A row ends, with a warning, at a frame whose scores hold NaN or are all -inf.
+"""
 
 from typing import Any
 

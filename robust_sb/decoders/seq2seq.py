@@ -2,6 +2,15 @@
 
 The loops are SpeechBrain's own and stay batched. These classes override single steps of them, to
 end each row at its own step limit, or where it has no frames or no token left to pick.
+
+* Padding, whatever it holds, is ignored. What all rows share of it does not count towards a limit.
+* A row with no frames gets an empty hypothesis with a score of 0, and a warning.
+* A beam whose scores hold NaN or are all -inf is dropped. A row with no other beam ends with the
+  tokens that it has, and a warning names it.
+* A hypothesis that reaches the step limit is cut as by stock, with a warning.
+* An end token whose probability rounds to 1 is accepted, where stock's ``eos_threshold`` refuses.
+* Sampling draws from one random stream for the batch, so its result depends on the batch.
+* On SpeechBrain 1.0.1 and 1.0.2, beam hypotheses include the end token, as stock's do there.
 """
 
 from collections.abc import Iterator
@@ -187,7 +196,9 @@ class S2STransformerBeamSearcher(_BeamSearch, stock.S2STransformerBeamSearcher):
     Arguments
     ---------
     min_step_limit : int
-        The step limit is ``max_decode_ratio`` of the frames, but never less than this.
+        The step limit is ``max_decode_ratio`` of the frames, but never less than this. The default
+        holds a word of eight letters, its boundary token and the end token. With 1, the limit is
+        stock's wherever that is above 0. On a converted searcher, set the attribute.
     length_aware : bool
         Take each row's step limits from its own frames instead of the longest row's, so that its
         hypotheses and scores are those that it gets alone.

@@ -2,6 +2,10 @@
 
 The loops are SpeechBrain's own. They are given frame numbers in place of frames, so that the joint
 step, which looks the frames up, knows where the search stands and can force a blank.
+
+A frame whose scores hold NaN or are all -inf gives no token, and a warning names the row. A row
+with no frames gives an empty hypothesis. Rows with no lengths are searched to the end of the batch,
+as by stock. Greedy search stays batched, and beam search takes one row after another.
 """
 
 from collections import Counter

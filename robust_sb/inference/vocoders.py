@@ -63,7 +63,7 @@ class DiffWaveVocoder(_MelVocoder, stock.DiffWaveVocoder):
 
 @drop_in
 class UnitHIFIGAN(Interface, stock.UnitHIFIGAN):
-    """Stock's, from one unit up. It leaves the caller's units unchanged."""
+    """Stock's, from one unit up and in batches. It leaves the caller's units unchanged."""
 
     _in_hparams = ("generator",)
 

@@ -3,6 +3,9 @@
 Each takes stock's arguments and two more. ``fallback`` (``"zeros"`` or ``"replicate"``) pads input
 that is too short for ``padding_mode`` or for one window. With ``length_aware``, the ``lengths`` or
 ``num_frames`` given to ``forward`` make each row be padded at its own end.
+
+``Conv2d`` decides on the fallback for time and for frequency separately. ``padding_mode="zeros"``,
+which stock refuses, pads with zeros. A batch of no frames raises ``InputTooShortError``.
 """
 
 from typing import TYPE_CHECKING

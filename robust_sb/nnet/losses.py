@@ -1,7 +1,8 @@
 """SpeechBrain's sequence losses, kept finite on empty rows, with a count of what cannot be learnt.
 
 Each loss takes stock's arguments and returns stock's value wherever that is finite. A NaN in a
-row's own frames always reaches the loss. ``report`` holds the counts for this process.
+row's own frames always reaches the loss. ``report`` holds the counts for this process. Each
+distinct message is a warning the first time and a debug line afterwards.
 """
 
 import logging
@@ -37,7 +38,8 @@ class LossReport:
     empty_targets : int
         Rows whose target has no tokens.
     nan_in_padding : int
-        Rows whose padding held NaN, which was left out of the loss.
+        Rows whose padding held NaN, which was left out of the loss. The model's own gradients may
+        still be NaN.
     """
 
     ctc_infeasible: int = 0
@@ -100,7 +102,8 @@ def ctc_loss(
 ) -> Tensor:
     """CTC loss that reports the rows it cannot learn, and accepts empty inputs and targets.
 
-    With ``reduction="batch"`` an empty target counts as one token, as it does for ``"mean"``.
+    An empty target trains its row towards blanks. With ``reduction="batch"`` it counts as one
+    token, as it does for ``"mean"``.
 
     Example
     -------
@@ -196,6 +199,8 @@ def kldiv_loss(
     reduction: str = "mean",
 ) -> Tensor:
     """Divergence from smoothed labels, which stays finite on a row with no targets.
+
+    With label smoothing it finds padding by ``pad_idx`` and not by ``length``, as stock does.
 
     Example
     -------

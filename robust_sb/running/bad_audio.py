@@ -26,6 +26,7 @@ class SkipBadAudioMixin(sb.Brain):
     statistic, gradient, average or score. A batch with no other rows is skipped and is not a step.
     Two exceptions keep training in shape: a loader with ``drop_last`` gets its batch filled up with
     the batch's good rows, and under DDP another of the process's batches replaces a skipped one.
+    A split with no good utterance raises ``ValueError``; under DDP, only that for training does.
 
     List the mixin before ``Brain``, or before your own subclass of it. It has no ``__init__``, so
     it can also be put into the class of a Brain that is already built.

@@ -31,6 +31,7 @@ class ResumableMixin(SkipBadAudioMixin):
     * saves the training sampler's state, and tells it the epoch with or without DDP;
     * holds a mid-epoch checkpoint back until accumulated gradients have been applied;
     * raises ``ValueError`` rather than resume in mid-epoch with other batches or other data;
+    * returns to its place in the data with ``looped_nominal_epoch``;
     * leaves out bad audio, as ``SkipBadAudioMixin`` does.
 
     It can also be put into the class of a Brain that is already built. If that Brain has no

@@ -1,4 +1,7 @@
-"""FastSpeech2 from one token up. Its padding tokens tell it each row's length."""
+"""FastSpeech2 from one token up. Its padding tokens tell it each row's length.
+
+A text for which it predicts no duration gives a spectrogram of 0 frames.
+"""
 
 from collections.abc import Iterator
 from functools import partial
