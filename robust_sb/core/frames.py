@@ -164,10 +164,10 @@ class Frames:
         if self.are_all(size):
             return x
         if self.is_known and is_plain_cpu(x) and x.dim() == 2 and self.dim == 1 and size > LONG:  # noqa: SIM102
-            if not x.requires_grad:
+            if x.dtype == torch.float32 and not x.requires_grad:
                 y = x.clone()
-                for row, count in zip(y, self.tolist(), strict=True):
-                    row[count:].fill_(value)
+                for row, count in zip(y.numpy(), self.tolist(), strict=True):
+                    row[count:] = value
                 return y
         return self._select(x, self.mask(x), value, ("padding frames", size))
 

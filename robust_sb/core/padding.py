@@ -55,6 +55,8 @@ def frames_after(num_frames: Tensor, g: Geometry) -> Tensor:
     spare = g.left + g.right - g.window
     if g.stride == 1 and spare == -1:
         return num_frames
+    if spare == -1:
+        return (num_frames + (g.stride - 1)) // g.stride
     return ((num_frames + spare).clamp(min=0) // g.stride + 1) * (num_frames > 0)
 
 

@@ -17,8 +17,8 @@ def shifted(scores: Tensor) -> Tensor:
 
 
 def relative_attention(
-    parts: tuple[Tensor, Tensor, Tensor],
-    biases: tuple[Tensor, Tensor],
+    parts: Tensor,
+    biases: tuple[Tensor, Tensor, Tensor | None],
     positions: Tensor,
     scale: float,
     mask: Tensor | None,
@@ -28,25 +28,28 @@ def relative_attention(
 
     Arguments
     ---------
-    parts : queries, keys and values, each ``[rows, n, heads, width]``
-    biases : what is added to the queries for content and for position, each ``[heads, width]``
+    parts : queries, keys and values, ``[rows, n, heads, 3, width]``
+    biases : for the queries' content, the queries' position and the values, each ``[heads, width]``
     positions : ``[2n - 1, heads, width]``
     mask : added to the scores, which it must broadcast to as ``[rows, n, n]``
     """
-    rows, size, heads, width = parts[0].shape
-    query, key, value = (part.permute(2, 0, 1, 3) for part in parts)  # Heads, then rows.
-    content, place = (query + bias[:, None, None] for bias in biases)
-    by_place = torch.bmm(place.reshape(heads, -1, width), positions.permute(1, 2, 0))
+    rows, size, heads, _, width = parts.shape
+    query, key, value = parts.permute(3, 2, 0, 1, 4).reshape(3, heads, rows * size, width)
+    content, place, value = (
+        part if bias is None else part + bias.view(heads, 1, width)
+        for part, bias in zip((query, query, value), biases, strict=True)
+    )
+    by_place = torch.bmm(place, positions.permute(1, 2, 0))
     scores = torch.baddbmm(
         shifted(by_place.view(heads * rows, size, -1)),
-        content.flatten(0, 1),
-        key.flatten(0, 1).mT,
+        content.reshape(-1, size, width),
+        key.reshape(-1, size, width).mT,
         beta=scale,
         alpha=scale,
     ).view(heads, rows, size, size)
     del by_place
     if mask is not None:
-        scores = scores + mask
+        scores += mask
     weights = dropout(scores.softmax(-1, torch.promote_types(scores.dtype, torch.float32)))
-    y = torch.bmm(weights.flatten(0, 1), value.flatten(0, 1)).view(heads, rows, size, -1)
-    return y.permute(1, 2, 0, 3), weights.transpose(0, 1)
+    y = torch.bmm(weights.flatten(0, 1), value.reshape(-1, size, width))
+    return y.view(heads, rows, size, width).permute(1, 2, 0, 3), weights.transpose(0, 1)

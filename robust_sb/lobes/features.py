@@ -48,8 +48,7 @@ class _Extractor(Composite):
         def weigh(power: Tensor) -> Tensor:
             """A CPU is slow at stock's sum over an axis of two, so that got no rows to work on."""
             if len(power) < len(spectra[0]):
-                real, imaginary = spectra[0].unbind(-1)
-                power = torch.addcmul(real * real, imaginary, imaginary)
+                power = torch.add(*spectra[0].square().unbind(-1))
             return filters(power)
 
         steps = self._with_frames(frames, compute_STFT=transform, compute_fbanks=weigh)

@@ -132,12 +132,10 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
         heads, longest = self.num_heads, packing.groups[0].size
         projected = F.linear(x, self.in_proj_weight).unflatten(2, (heads, 3, -1))
         positions = self.linear_pos(_middle(pos_embs[0], longest)).unflatten(1, (heads, -1))
-        biases = self.pos_bias_u.view(heads, -1), self.pos_bias_v.view(heads, -1)
+        for_values = None if self.vbias is None else self.value_bias_weight
+        biases = self.pos_bias_u, self.pos_bias_v, for_values
         outputs, weights = [], []
         for part, group in zip(packing.split(projected), packing.groups, strict=True):
-            query, key, value = part.unbind(3)
-            if self.vbias is not None:
-                value = value + self.value_bias_weight.view(heads, -1)
             size, frames = group.size, group.frames
             hidden = None if mask is None else _additive(mask[:size, :size], part.dtype)
             if not frames.are_all(size):
@@ -145,7 +143,7 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
                 padding = frames.cached(("additive", part.dtype), make)
                 hidden = padding if hidden is None else padding + hidden
             y, own = relative_attention(
-                (query, key, value),
+                part,
                 biases,
                 _middle(positions, size),
                 self.scale,

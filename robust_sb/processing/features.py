@@ -68,7 +68,13 @@ class Filterbank(Layer, stock.Filterbank):
         return super().forward(spectrogram, lengths, num_frames)
 
     def _run(self, x: Tensor, frames: Frames) -> Tensor:
-        return self._stock_forward(frames.fill(x))
+        if not (self.freeze and self.log_mel and x.dim() == 3):
+            return self._stock_forward(frames.fill(x))
+
+        def in_decibels(bands: Tensor) -> Tensor:  # There are fewer bands than bins to fill.
+            return self._amplitude_to_DB(frames.fill(bands))
+
+        return self._stock.forward(Proxy(self, _amplitude_to_DB=in_decibels), x)
 
 
 @drop_in

@@ -36,6 +36,7 @@ ENCODERS = {
 @pytest.fixture(params=[0, 1_500_000, 10**12], ids=["no padding", "some groups", "one group"])
 def group_cost(request, monkeypatch):
     monkeypatch.setattr(packing_costs, "GROUP_COST", request.param)
+    monkeypatch.setattr("robust_sb.lobes.models.transformer.Branchformer.JOINING", request.param)
 
 
 def build(name, kind="RelPosMHAXL", **options):

@@ -17,6 +17,8 @@ from robust_sb.swap.mixing import packed_attention
 from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.registry import drop_in
 
+JOINING = 10_000_000  # What the calls that join two projections cost, in multiply-adds.
+
 
 @drop_in
 class ConvolutionBranch(Composite, stock.ConvolutionBranch):
@@ -45,7 +47,7 @@ class BranchformerEncoderLayer(EncoderLayer, stock.BranchformerEncoderLayer):
             type(mixer) is RelPosMHAXL
             and type(last) is type(merge) is torch.nn.Linear
             and not (self.training or self.dropout.training or torch.is_autocast_enabled("cpu"))
-            and len(packing.sources) > 2 * last.in_features  # Else joining them costs more.
+            and (len(packing.sources) - 2 * last.in_features) * last.weight.numel() > JOINING
         ):
             return super()._packed_steps(packing, with_weights)
         attended, convolved = merge.weight.chunk(2, 1)
