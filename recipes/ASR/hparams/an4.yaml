@@ -14,35 +14,31 @@ test_csv: !ref <output_folder>/test.csv
 cache_audio: True
 num_workers: 0
 
-output_neurons: 256 # BPE then makes most words one unit.
+output_neurons: 56 # Letters and their commonest pairs, which rare words share with frequent ones.
 
-number_of_epochs: 40
+number_of_epochs: 60
 lr: 0.004
 weight_decay: 0.1
-ctc_weight: 0.7
+ctc_weight: 0.5
 grad_accumulation_factor: 1
 batch_size: 8
 eval_batch_size: 16
-max_batch_length: 28
-dynamic_batch_sampler:
-    max_batch_ex: 12
-    num_buckets: null
-    bucket_boundaries: [2.0, 3.0, 4.0]
+dynamic_batching: False
 avg_checkpoints: 10
 
 valid_search_interval: !ref <number_of_epochs>
 valid_beam_size: !ref <test_beam_size>
-test_beam_size: 4
-ctc_weight_decode: 0.7
+test_beam_size: 8
+ctc_weight_decode: 0.5
 
-n_mels: 64
+n_mels: 40
 d_model: 96
 nhead: 4
 num_encoder_layers: 3
 num_decoder_layers: 1
 d_ffn: 256
 csgu_linear_units: 384
-kernel_size: 15
+kernel_size: 7
 
 compute_features:
     win_length: 25
@@ -55,14 +51,14 @@ Transformer:
     input_size: !ref <n_mels> // 4 * 16
 
 speed_perturb:
-    speeds: [90, 100, 110]
+    speeds: [80, 90, 100, 110, 120]
 time_drop:
     drop_length_low: 2
-    drop_length_high: 10
+    drop_length_high: 14
     drop_count_low: 2
 freq_drop:
     drop_length_low: 2
-    drop_length_high: 11
+    drop_length_high: 8
 
 optimizer:
     fused: True
