@@ -38,7 +38,7 @@ def train_and_score(folder: Path, way: str, seed: int, arguments: list[str]) -> 
         if output.exists():
             raise FileExistsError(f"{output} was not finished, so has no time. Move it away.")
         own = [f"--seed={seed}", f"--output_folder={output}", f"--length_aware={way != 'stock'}"]
-        command = [sys.executable, SCRIPT, *arguments, *own, "--noprogressbar"]
+        command = [sys.executable, str(SCRIPT), *arguments, *own, "--noprogressbar"]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)  # It keeps its own log.
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
         result = with_trained_brain(SCRIPT, [*arguments, *own], _on_the_test_split)

@@ -168,8 +168,9 @@ def test_half_precision_works_wherever_stocks_does(name, dtype, how, device):
             return case.run(model, x, lengths)
 
     stock, ours = case.pair(length_aware=True)
+    # Lengths give these float32 in stock too: one by its mask, and one by packing its rows.
     try:
-        expected = run(stock, lengths if "hypermixing" in name else None)  # Its mask is float32.
+        expected = run(stock, lengths if "hypermixing" in name or name == "LSTM" else None)
     except (RuntimeError, ValueError):
         pytest.skip("Stock does not run in this type.")
     found = run(ours, lengths)

@@ -35,6 +35,7 @@ RELIED_ON = {
     "Fbank": "compute_STFT",
     "MFCC": "compute_STFT",
     "STFT": "center",
+    "Filterbank": "_amplitude_to_DB",
     "InputNormalization": "_compute_current_stats count glob_mean glob_std",
     "RelPosMHAXL": "rel_shift",
     "StatisticsPooling": "_get_gauss_noise",

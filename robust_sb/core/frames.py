@@ -172,7 +172,7 @@ class Frames:
         return self._select(x, self.mask(x), value, ("padding frames", size))
 
     def pad(self, x: Tensor, geometry: Geometry, fallback: str) -> Tensor:
-        """``padding.pad``, with each row padded at its own end. What follows that is finite."""
+        """``padding.pad``, with each row padded at its own end."""
         size, device = x.size(self.dim), x.device
         if self.are_all(size):
             return padding.pad(x, self.dim, geometry, fallback)
@@ -183,10 +183,7 @@ class Frames:
 
         key = (size, geometry, fallback, device)
         index, keep = self.cached(key, sources)
-        y = padding.take_frames(x, self.dim, index)
-        if geometry.mode != "constant" and self.are_all(padding.frames_for_stock(geometry)):
-            return y  # No row falls back on zeros.
-        return self._select(y, keep, 0.0, ("zeros", key))
+        return self._select(padding.take_frames(x, self.dim, index), keep, 0.0, ("zeros", key))
 
     def hold_last(self, x: Tensor) -> Tensor:
         """Repeat each row's last frame over its padding, along axis 1."""

@@ -17,6 +17,7 @@ from robust_sb.swap.statistics import lacks_statistics, normalise
 class _BatchNorm(Layer):
     if TYPE_CHECKING:
         norm: Any
+        training: bool
 
     def forward(
         self, x: Tensor, lengths: Tensor | None = None, num_frames: Counts | None = None
