@@ -12,6 +12,7 @@ import resource
 import subprocess
 import sys
 from collections import defaultdict
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -41,22 +42,23 @@ def train_and_score(folder: Path, way: str, seed: int, arguments: list[str]) -> 
         command = [sys.executable, str(SCRIPT), *arguments, *own, "--noprogressbar"]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)  # It keeps its own log.
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-        result = with_trained_brain(SCRIPT, [*arguments, *own], _on_the_test_split)
+        score = partial(_on_the_test_split, POLICIES[way])
+        result = with_trained_brain(SCRIPT, [*arguments, *own], score)
         batchings = {
             trial.batching: {
                 "changed": result.changed(trial),
                 "errors": [score[:2] for _, score in sorted(trial.scores.items())],
             }
             for trial in result.trials
-            if trial.policy == POLICIES[way]
         }
         seconds = usage.ru_utime + usage.ru_stime
         record.write_text(json.dumps({"seconds": seconds, "batchings": batchings}))
     return json.loads(record.read_bytes())
 
 
-def _on_the_test_split(brain: Any, _: Any, keys: dict[str, str]) -> Comparison:
-    return run_trials(brain, Utterances(brain.hparams.test_loader, None, None), keys, None)
+def _on_the_test_split(policy: str, brain: Any, _: Any, keys: dict[str, str]) -> Comparison:
+    utterances = Utterances(brain.hparams.test_loader, None, None)
+    return run_trials(brain, utterances, keys, None, only=policy)
 
 
 def resampled(errors: np.ndarray, salt: int) -> np.ndarray:

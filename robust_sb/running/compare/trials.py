@@ -27,15 +27,24 @@ POLICIES = {
 
 
 def run_trials(
-    brain: Any, utterances: Utterances, keys: dict[str, str], silence: float | None
+    brain: Any,
+    utterances: Utterances,
+    keys: dict[str, str],
+    silence: float | None,
+    only: str | None = None,
 ) -> Comparison:
-    """``keys`` hint at the recipe's metric. ``silence`` defaults to the stock model's minimum."""
+    """Try every policy, or ``only`` one.
+
+    ``keys`` hint at the recipe's metric. ``silence`` defaults to the stock model's minimum.
+    """
     decoder, batchings = Decoder(brain, utterances), utterances.batchings()
     revert(brain)
     policies: dict[str, Policy | None] = {"stock": None, **POLICIES}
     if utterances.has_waveforms():
         silence = silence or decoder.min_samples() / sample_rate(brain)
         policies["silence"] = Policy("zeros", True, silence)
+    if only is not None:
+        policies = {only: policies[only]}
     POLICIES["zeros"].apply(brain)
     decoder.find_metric(keys)
     revert(brain)
