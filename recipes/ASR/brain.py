@@ -14,6 +14,7 @@ from torch import Tensor
 
 from model import Outputs
 from oddities import find_oddities, log_ids
+from robust_sb.augment.silence import TrailingSilence
 from robust_sb.dataio.batch import unpad
 from robust_sb.running.resuming import ResumableMixin
 from robust_sb.running.sharding import gather
@@ -44,6 +45,8 @@ class ASR(ResumableMixin, sb.Brain):
         if stage == sb.Stage.TRAIN and self.hparams.augment and wavs.size(1):
             with torch.autocast(wavs.device.type, enabled=False):  # bf16 would add audible noise.
                 wavs = self.hparams.speed_perturb(wavs)
+            if max_silence := getattr(self.hparams, "max_silence", 0):
+                wavs, lengths = TrailingSilence(max_silence)(wavs, lengths)
         tokens_bos = batch.tokens_bos.data if self.is_joint else None
         # Ranks evaluate different numbers of batches, so they must not meet in DDP's forward.
         network = self.modules["recognizer"] if stage == sb.Stage.TRAIN else self.recognizer

@@ -74,3 +74,23 @@ def test_compare_scores_the_recipe_with_stocks_layers_in_place_of_ours(recording
     rows = {(r["policy"], r["batching"]): r for r in json.loads(capsys.readouterr().out)["rows"]}
     assert rows["stock", "alone"]["crashed"] > rows["zeros", "alone"]["crashed"] == 0
     assert rows["zeros", "sorted"]["score"] == pytest.approx(float(logged), rel=0.01)
+
+
+def test_silence_follows_training_clips_and_no_others(recordings, output, monkeypatch):
+    from model import Recognizer
+
+    ends, forward = {True: [], False: []}, Recognizer.forward
+
+    def watched(self, wavs, lengths=None, *args):
+        if lengths is not None:
+            last = (lengths * wavs.size(1)).round().long()
+            rows = zip(wavs, last, strict=True)
+            ends[self.training] += [not wav[n - 50 : n].any() for wav, n in rows]
+        return forward(self, wavs, lengths, *args)
+
+    for path in recordings.iterdir():
+        soundfile.write(path, noise(0.5) + 0.1, RATE)
+    monkeypatch.setattr(Recognizer, "forward", watched)
+    run(recordings, output, "fsdd.yaml", number_of_epochs=3, min_valid_duration=0)
+    assert set(ends[True]) == {True, False}
+    assert set(ends[False]) == {False}

@@ -44,6 +44,7 @@ dropout: 0.1
 ctc_weight: 0.3
 label_smoothing: 0.1
 augment: True
+max_silence: 0 # Samples. Half the training clips end in a random silence of up to this many.
 precision: fp32 # or bf16, fp16
 grad_accumulation_factor: 2
 ckpt_interval_minutes: 15

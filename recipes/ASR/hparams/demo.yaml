@@ -39,6 +39,7 @@ lr: 0.004
 weight_decay: 0.05
 dropout: 0.0
 augment: True
+max_silence: 0 # Samples. Half the training clips end in a random silence of up to this many.
 precision: fp32
 ckpt_interval_minutes: 15
 avg_checkpoints: 1 # The tested model is the mean of this many best ones.

@@ -14,6 +14,7 @@ test_csv: !ref <output_folder>/test.csv
 
 output_neurons: 64 # BPE then makes each digit one unit, which even the briefest clip can hold.
 num_encoder_layers: 3
+max_silence: 1600 # The clips are cut tight, and the model would learn where each word ends.
 batch_size: 32
 dynamic_batch_sampler:
     bucket_boundaries: [0.3, 0.4, 0.5, 0.65, 0.9]
