@@ -115,8 +115,8 @@ def source_frames(
 
 def take_frames(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """Pick frames along ``dim`` by a ``[batch, frames]`` index."""
-    shape = list(x.shape)
-    shape[dim] = index.size(1)
+    # torch 2.6 cannot compile ``shape[dim] = ...`` once it has seen two values of ``dim``.
+    shape = [index.size(1) if axis == dim else x.size(axis) for axis in range(x.dim())]
     by_rows = dim == 1  # Copying whole frames is faster, but export would bind their layout.
     if not torch.jit.is_scripting():
         by_rows = by_rows and not torch.compiler.is_compiling()

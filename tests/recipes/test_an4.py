@@ -28,6 +28,7 @@ def an4(tmp_path):
 def test_it_is_downloaded_split_by_speaker_and_tested_as_a_mean(an4, tmp_path, output):
     shutil.make_archive(tmp_path / "an4", "zip", an4.parent)
     settings = {"data_url": (tmp_path / "an4.zip").as_uri(), "lr": 0.01, "preflight": False}
+    settings["test_beam_size"] = 2  # SpeechBrain 1.0.0 needs twice as many units as beams.
     run(tmp_path / "data", output, "an4.yaml", number_of_epochs=3, avg_checkpoints=3, **settings)
     assert [path.name for path in (tmp_path / "data").iterdir()] == [an4.name]
     assert scored_ids(output) == ["an1_t0"] and complaints(output) == []

@@ -67,7 +67,8 @@ class _Masking(_ChannelsFirst):
 
         def weights() -> tuple[Tensor, Tensor]:
             own = frame_mask(frames.counts.clamp(min=1), x.size(2)).unsqueeze(1)
-            return own.to(x.device), (own / own.sum(2, keepdim=True)).to(x.device)
+            even = own.float() / own.sum(2, keepdim=True)  # Else torch 2.6 exports it as integers.
+            return own.to(x.device), even.to(x.device)
 
         own, even = frames.cached(("even", x.size(2), x.device), weights)
         return self._average(x, frames if is_aware else None, own, even)
