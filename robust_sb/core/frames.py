@@ -171,6 +171,14 @@ class Frames:
                 return y
         return self._select(x, self.mask(x), value, ("padding frames", size))
 
+    def as_one_row(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """``function`` of the rows joined end to end, as a batch again with 0 for its padding."""
+        size, dim = x.size(self.dim), self.dim
+        counts = [min(count, size) for count in self.tolist()]
+        own = [row.narrow(dim, 0, n) for row, n in zip(x.split(1), counts, strict=True)]
+        rows = function(torch.cat(own, dim)).split(counts, dim)
+        return torch.cat([padding.extend(row, dim, size) for row in rows])
+
     def pad(self, x: Tensor, geometry: Geometry, fallback: str) -> Tensor:
         """``padding.pad``, with each row padded at its own end."""
         size, device = x.size(self.dim), x.device

@@ -14,7 +14,6 @@ from torch import Tensor
 from robust_sb.compat.torch_internals import BatchNorm, call_directly, is_intercepted
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import is_capturing, is_plain_cpu
-from robust_sb.core.padding import extend
 from robust_sb.swap.proxy import Proxy
 
 
@@ -24,7 +23,7 @@ def on_own_frames(layer: Any, frames: Frames, x: Tensor) -> Tensor:
     if frames.are_all(size):
         return _with_norm(layer, normalise, x)
     if frames.dim == x.dim() - 1 and is_plain_cpu(x) and frames.is_known:
-        return _as_one_row(layer, frames, x)
+        return frames.as_one_row(partial(_with_norm, layer, normalise), x)
     rows = x.movedim(frames.dim, 1).flatten(0, 1).unsqueeze(frames.dim)
     y = _with_norm(layer, partial(on_own_rows, frames=frames, size=size), rows)
     return y.squeeze(frames.dim).unflatten(0, (x.size(0), size)).movedim(1, frames.dim)
@@ -60,15 +59,6 @@ def lacks_statistics(norm: Any, x: Tensor) -> bool:
         and (norm.training or norm.running_mean is None)
         and x.numel() == norm.num_features
     )
-
-
-def _as_one_row(layer: Any, frames: Frames, x: Tensor) -> Tensor:
-    """Join the rows end to end. Where time is last, a CPU does that sooner than it turns them."""
-    size = x.size(-1)
-    counts = [min(count, size) for count in frames.tolist()]
-    joined = torch.cat([row[..., :n] for row, n in zip(x.split(1), counts, strict=True)], -1)
-    rows = _with_norm(layer, normalise, joined).split(counts, -1)
-    return torch.cat([extend(row, frames.dim, size) for row in rows])
 
 
 def _with_norm(layer: Any, function: Any, x: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from speechbrain.lobes.models.ECAPA_TDNN import TDNNBlock
 from speechbrain.nnet import CNN
 from speechbrain.nnet import normalization as norms
 from speechbrain.nnet.complex_networks.c_normalization import CBatchNorm
@@ -225,3 +226,15 @@ def test_sync_batch_norm_in_two_processes_equals_one_norm_over_all_their_frames(
     torch.multiprocessing.start_processes(
         in_each_process, (tmp_path / "store",), nprocs=2, start_method="fork"
     )
+
+
+def test_a_pointwise_block_skips_its_padding_and_still_drops_channels_row_by_row():
+    block = convert(TDNNBlock(4, 64, 1, 1), length_aware=True)
+    x, lengths = torch.randn(2, 4, 10), torch.tensor([1.0, 0.5])
+    with mock.patch.object(nn.functional, "conv1d", wraps=nn.functional.conv1d) as convolution:
+        block(x, lengths)
+    assert [call.args[0].shape for call in convolution.call_args_list] == [(1, 4, 15)]
+    if hasattr(block, "dropout"):  # SpeechBrain 1.0.0 has none.
+        block.dropout.p = 0.5
+        first, second = block(x, lengths).any(2)
+        assert (first != second).any()

@@ -16,7 +16,9 @@ from robust_sb.core.lengths import (
     is_capturing,
 )
 from robust_sb.nnet import CNN, normalization
+from robust_sb.swap import routes
 from robust_sb.swap.layer import Composite
+from robust_sb.swap.packed import can_skip_padding
 from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.registry import drop_in
 
@@ -38,6 +40,34 @@ class _ChannelsFirst(Composite):
 @drop_in
 class TDNNBlock(_ChannelsFirst, stock.TDNNBlock):
     """Convolution, activation and normalisation."""
+
+    def _run(self, x: Tensor, frames: Frames) -> Tensor:
+        if not self._gains_by_joining(x, frames):
+            return super()._run(x, frames)
+
+        def on_row(row: Tensor) -> Tensor:
+            parts = self._with_frames(Frames.of(row, dim=2), dropout=_unchanged)
+            return self._stock.forward(parts, row)
+
+        y = frames.as_one_row(on_row, x)  # Dropout follows, since it draws for each row.
+        done = dict.fromkeys(("conv", "activation", "norm"), _unchanged)
+        return self._stock.forward(self._with_frames(frames, **done), y)
+
+    def _gains_by_joining(self, x: Tensor, frames: Frames) -> bool:
+        """Whether no step mixes frames, and the padding costs more than copying the rest does."""
+        conv: Any = self.conv
+        return (
+            type(conv) is Conv1d
+            and type(self.norm) is BatchNorm1d
+            and conv.kernel_size == conv.stride == 1
+            and can_skip_padding(self, x, frames)
+            and routes.route(self.activation, 2) == routes.FRAME_WISE
+            and sum(frames.tolist()) < 0.9 * x.size(0) * x.size(2)
+        )
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
 
 
 @drop_in
