@@ -185,13 +185,18 @@ class Frames:
         if self.are_all(size):
             return padding.pad(x, self.dim, geometry, fallback)
 
-        def sources() -> tuple[Tensor, Tensor]:
+        def sources() -> tuple[Tensor, Tensor | None]:
             index, keep = padding.source_frames(self.counts, size, geometry, fallback)
+            reach = geometry.left + geometry.right
+            if self.is_clean and self.is_known and reach + 1 == geometry.window:  # noqa: SIM102
+                if keep[frame_mask(self.counts + reach, keep.size(1))].all():
+                    return index.to(device), None  # No own frame's window has a zero in it.
             return index.to(device), keep.to(device)
 
-        key = (size, geometry, fallback, device)
+        key = (size, geometry, fallback, device, self.is_clean)
         index, keep = self.cached(key, sources)
-        return self._select(padding.take_frames(x, self.dim, index), keep, 0.0, ("zeros", key))
+        y = padding.take_frames(x, self.dim, index)
+        return y if keep is None else self._select(y, keep, 0.0, ("zeros", key))
 
     def hold_last(self, x: Tensor) -> Tensor:
         """Repeat each row's last frame over its padding, along axis 1."""

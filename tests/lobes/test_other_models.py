@@ -4,6 +4,7 @@ from speechbrain.lobes.models.HifiGAN import DiscriminatorP
 from torch.testing import assert_close
 
 from robust_sb import convert
+from robust_sb.testing import assert_batch_invariant
 from tests.zoo import CASES
 
 
@@ -39,3 +40,11 @@ def test_period_discriminator_takes_less_than_half_a_period():
     with pytest.raises(RuntimeError, match=r"padding \(0, 8\)"):
         theirs(x[..., :3])
     assert_close(ours(x[..., :3])[0], ours(torch.nn.functional.pad(x[..., :3], (0, 8)))[0])
+
+
+@pytest.mark.parametrize("name", ["ECAPA_TDNN", "BranchformerEncoder"])
+def test_rows_that_all_are_long_enough_to_reflect_give_what_they_give_alone(name, device):
+    case, lengths = CASES[name], torch.tensor([40, 17, 25], device=device) / 40
+    model, x = case.pair(length_aware=True)[1].to(device), case.input(3, 40).to(device)
+    list(model.modules())[2].register_forward_hook(lambda *_: None)  # Keeps the padded path.
+    assert_batch_invariant(model, x, lengths, run=case.run, fill=torch.nan)
