@@ -4,12 +4,18 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-from speechbrain.nnet import activations, attention, containers, dropout, embedding, linear
-from speechbrain.nnet import normalization as norms
+# Classes, since SpeechBrain's lazy modules read their caller's source at every lookup.
+from speechbrain.nnet.activations import Softmax, Swish
+from speechbrain.nnet.attention import PositionalwiseFeedForward
 from speechbrain.nnet.complex_networks.c_normalization import CBatchNorm
+from speechbrain.nnet.containers import ModuleList, Sequential
+from speechbrain.nnet.dropout import Dropout2d
+from speechbrain.nnet.embedding import Embedding
+from speechbrain.nnet.linear import Linear
+from speechbrain.nnet.normalization import BatchNorm1d, BatchNorm2d, LayerNorm
 from speechbrain.nnet.quaternion_networks.q_normalization import QBatchNorm
 from speechbrain.nnet.transducer.transducer_joint import Transducer_joint
-from speechbrain.processing import features
+from speechbrain.processing.features import DCT, InputNormalization
 from torch import nn
 
 from robust_sb.compat.torch_internals import (
@@ -38,21 +44,20 @@ _POINTWISE = """Identity ReLU ReLU6 LeakyReLU PReLU RReLU ELU CELU SELU GELU SiL
 _RULES = {
     "pointwise": (
         *(getattr(nn, name) for name in _POINTWISE.split()),
-        *(activations.Swish, dropout.Dropout2d, embedding.Embedding),
+        Swish,
+        Dropout2d,
+        Embedding,
     ),
-    "last axis": (nn.Linear, features.DCT),
+    "last axis": (nn.Linear, DCT),
     "last axes": (nn.LayerNorm, nn.RMSNorm),
     "one axis": (nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.GLU),
-    "softmax": (activations.Softmax,),
+    "softmax": (Softmax,),
     "kernel": (nn.Conv1d,),
-    NORM: (BatchNorm, nn.SyncBatchNorm, norms.BatchNorm1d, norms.BatchNorm2d),
-    "its children": (
-        *(linear.Linear, norms.LayerNorm),
-        *(attention.PositionalwiseFeedForward, Transducer_joint),
-    ),
-    CHAIN: (nn.Sequential, containers.Sequential, containers.ModuleList),
+    NORM: (BatchNorm, nn.SyncBatchNorm, BatchNorm1d, BatchNorm2d),
+    "its children": (Linear, LayerNorm, PositionalwiseFeedForward, Transducer_joint),
+    CHAIN: (nn.Sequential, Sequential, ModuleList),
 }
-_STATISTICAL = (BatchNorm, CBatchNorm, QBatchNorm, features.InputNormalization)
+_STATISTICAL = (BatchNorm, CBatchNorm, QBatchNorm, InputNormalization)
 # By the module that defines ``forward``. Early releases of SpeechBrain lack some of these.
 _PACKAGES = {
     "speechbrain.augment": AUGMENTER,
@@ -87,7 +92,7 @@ def route(module: Any, dim: int = 1, ndim: int = 3) -> str:
 
 def links(chain: Any) -> Iterator[tuple[str, Any]]:
     """The names and layers of a module whose rule is ``CHAIN``."""
-    if isinstance(chain, containers.ModuleList):
+    if isinstance(chain, ModuleList):
         return iter([(f"layers.{name}", layer) for name, layer in children(chain.layers).items()])
     return iter(children(chain).items())
 
@@ -108,7 +113,7 @@ def holds_batch_statistics(module: Any) -> bool:
 
 
 def _takes_statistics(norm: Any) -> bool:
-    if isinstance(norm, features.InputNormalization):
+    if isinstance(norm, InputNormalization):
         return norm.norm_type == "batch" or (norm.training and norm.norm_type != "sentence")
     return norm.training or (isinstance(norm, BatchNorm) and norm.running_mean is None)
 
@@ -162,7 +167,7 @@ def _is_frame_wise(module: Any, rule: str, dim: int, ndim: int) -> bool:
         return not holds_batch_statistics(module)
     if rule not in ("its children", NORM, CHAIN) and wrapped_by(module) is None:
         return False
-    for part in module.layers if isinstance(module, containers.ModuleList) else module.children():
+    for part in module.layers if isinstance(module, ModuleList) else module.children():
         if not _is_frame_wise(part, rule_of(type(part)), dim, ndim):
             return False
     return True
