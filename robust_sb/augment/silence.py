@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from robust_sb.augment.rows import own_frames
-from robust_sb.core.lengths import to_lengths
+from robust_sb.core.lengths import on_device, to_lengths, whole_samples
 from robust_sb.core.padding import extend
 from robust_sb.swap.carrier import plain
 
@@ -34,14 +34,9 @@ class TrailingSilence(torch.nn.Module):
 
     def __init__(self, max_samples: int, probability: float = 0.5) -> None:
         super().__init__()
-        if not max_samples >= 1 or max_samples % 1:
-            raise ValueError(
-                f"max_samples must be a whole number from 1 up, not {max_samples!r}. "
-                "For a duration, multiply the seconds by the sample rate."
-            )
         if not 0 <= probability <= 1:
             raise ValueError(f"probability must lie between 0 and 1, not {probability!r}.")
-        self.max_samples, self.probability = int(max_samples), probability
+        self.max_samples, self.probability = whole_samples("max_samples", max_samples), probability
 
     def forward(self, waveforms: Tensor, lengths: Any = None) -> tuple[Tensor, Tensor]:
         """``[batch, time]`` or ``[batch, time, channels]`` audio, and its relative lengths."""
@@ -50,4 +45,4 @@ class TrailingSilence(torch.nn.Module):
         chosen = torch.rand(len(x), device="cpu") < self.probability
         counts = counts + chosen * torch.randint_like(counts, 1, self.max_samples + 1)
         y = extend(frames.fill(x), 1, max(counts.tolist(), default=0))
-        return y, to_lengths(counts, y.size(1)).to(x.device)
+        return y, on_device(to_lengths(counts, y.size(1)), x.device)

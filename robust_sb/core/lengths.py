@@ -84,6 +84,16 @@ def check_lengths(lengths: Tensor, batch_size: int) -> None:
             )
 
 
+def whole_samples(name: str, value: float) -> int:
+    """The setting ``name`` as a count of samples, or ``ValueError`` if it cannot be one."""
+    if not value >= 1 or value % 1:
+        raise ValueError(
+            f"{name} must be a whole number from 1 up, not {value!r}. "
+            "For a duration, multiply the seconds by the sample rate."
+        )
+    return int(value)
+
+
 def to_num_frames(lengths: Tensor, size: int, batch_size: int) -> Tensor:
     """Check relative ``lengths`` and round them to counts out of ``size`` frames."""
     if not torch.jit.is_scripting():

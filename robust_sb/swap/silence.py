@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from robust_sb.core.frames import Counts
-from robust_sb.core.lengths import is_capturing
+from robust_sb.core.lengths import is_capturing, whole_samples
 from robust_sb.core.padding import extend
 from robust_sb.swap.layer import TakesFrames
 from robust_sb.swap.notices import Notices, Site
@@ -34,12 +34,7 @@ class PadWithSilence(TakesFrames, torch.nn.Module):
 
     def __init__(self, min_samples: int) -> None:
         super().__init__()
-        if not min_samples >= 1 or min_samples % 1:
-            raise ValueError(
-                f"min_samples must be a whole number from 1 up, not {min_samples!r}. "
-                "For a duration, multiply the seconds by the sample rate."
-            )
-        self.min_samples = int(min_samples)
+        self.min_samples = whole_samples("min_samples", min_samples)
         self._announced = False
 
     def forward(

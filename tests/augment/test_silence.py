@@ -5,6 +5,7 @@ from torch.testing import assert_close
 
 from robust_sb import carry
 from robust_sb.augment.silence import TrailingSilence
+from robust_sb.core.lengths import on_host
 
 COUNTS = torch.arange(400) % 51
 
@@ -40,3 +41,14 @@ def test_lengths_may_be_carried_or_pass_through_an_augmenter():
 def test_seconds_and_percentages_are_refused(settings):
     with pytest.raises(ValueError, match=f"not {settings[-1]}"):
         TrailingSilence(*settings)
+
+
+def test_the_new_lengths_are_read_without_waiting_for_the_device(device):
+    if device.type != "gpu":
+        pytest.skip("Only the stand-in counts.")
+    from tests.second_device import COUNT
+
+    _, lengths = TrailingSilence(5)(*(t.to(device) for t in batch()))
+    COUNT.clear()
+    on_host(lengths)
+    assert COUNT["syncs"] == 0
