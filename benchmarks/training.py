@@ -42,8 +42,8 @@ def train_and_score(folder: Path, way: str, seed: int, arguments: list[str]) -> 
         command = [sys.executable, str(SCRIPT), *arguments, *own, "--noprogressbar"]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)  # It keeps its own log.
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-        score = partial(_on_the_test_split, POLICIES[way])
-        result = with_trained_brain(SCRIPT, [*arguments, *own], score)
+        decode = partial(_on_the_test_split, POLICIES[way])
+        result = with_trained_brain(SCRIPT, [*arguments, *own], decode)
         batchings = {
             trial.batching: {
                 "changed": result.changed(trial),

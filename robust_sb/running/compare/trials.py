@@ -40,7 +40,7 @@ def run_trials(
     decoder, batchings = Decoder(brain, utterances), utterances.batchings()
     revert(brain)
     policies: dict[str, Policy | None] = {"stock": None, **POLICIES}
-    if utterances.has_waveforms():
+    if only in (None, "silence") and utterances.has_waveforms():
         silence = silence or decoder.min_samples() / sample_rate(brain)
         policies["silence"] = Policy("zeros", True, silence)
     if only is not None:
