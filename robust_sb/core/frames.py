@@ -185,7 +185,7 @@ class Frames:
         if self.are_all(size):
             return padding.pad(x, self.dim, geometry, fallback)
 
-        def sources() -> tuple[Tensor, Tensor | None]:
+        def sources() -> "tuple[Tensor, Tensor | None]":  # torch 2.6 cannot compile a union.
             index, keep = padding.source_frames(self.counts, size, geometry, fallback)
             reach = geometry.left + geometry.right
             if self.is_clean and self.is_known and reach + 1 == geometry.window:  # noqa: SIM102
