@@ -20,15 +20,16 @@ every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 @pytest.fixture
-def registry_restored():
-    before = dict(REGISTRY)
+def examples_unregistered():
+    """Only their classes: ours enter once, at an import that an example may be first to cause."""
     yield
-    REGISTRY.clear()
-    REGISTRY.update(before)
+    for stock, robust in list(REGISTRY.items()):
+        if robust.__module__ == "example":
+            del REGISTRY[stock]
 
 
 @every_page
-def test_examples_run_in_order(page, tmp_path, monkeypatch, registry_restored):
+def test_examples_run_in_order(page, tmp_path, monkeypatch, examples_unregistered):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "example"}
     for elsewhere, language, code in BLOCK.findall(page.read_text(encoding="utf-8")):
