@@ -1,9 +1,5 @@
 import logging
-import os
 import random
-import subprocess
-import sys
-from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -23,6 +19,7 @@ from robust_sb import convert
 from robust_sb.check.preflight import SEARCH_STEPS, PreflightError, preflight
 from robust_sb.dataio.sampler import DynamicBatchSampler, MinLengthSampler
 from robust_sb.nnet import losses
+from tests.processes import in_two_processes
 
 LONG = [20, 24, 31, 40, 22, 27]
 SHORT = [30, 13, 12, 40]
@@ -225,19 +222,11 @@ def test_warnings_and_loss_counts_are_left_for_the_real_run(caplog):
         assert len(caplog.records) == 1
 
 
-def run_rank(rank, folder):
-    os.environ.update(RANK=rank, LOCAL_RANK=rank)
-    rank = int(rank)
-    torch.distributed.init_process_group(
-        "gloo", f"file://{folder}/store", timedelta(seconds=60), world_size=2, rank=rank
-    )
+def in_each_process(rank):
     # Only rank 0 reaches the normaliser, which reduces its statistics across ranks.
     error = failures(make_brain(), make_dataloader(make_data([-1] if rank else LONG)))
     assert [f.ids for f in error.failures] == [("u-1",)]
-    torch.distributed.destroy_process_group()
 
 
 def test_under_ddp_a_failure_on_one_rank_is_raised_on_all(tmp_path):
-    code = f"import runpy, sys; runpy.run_path({__file__!r})['run_rank'](*sys.argv[1:])"
-    ranks = [subprocess.Popen([sys.executable, "-c", code, rank, tmp_path]) for rank in "01"]
-    assert [rank.wait() for rank in ranks] == [0, 0]
+    in_two_processes(in_each_process, tmp_path)

@@ -5,7 +5,6 @@ import logging.handlers
 
 import pytest
 import torch
-import torch.distributed as dist
 from speechbrain.nnet import CNN
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -13,6 +12,7 @@ from torch.testing import assert_close
 
 import robust_sb
 from robust_sb.nnet.containers import LengthsCapableSequential
+from tests.processes import in_two_processes
 from tests.swap.support import Residual, assert_rows_equal_alone, batch, counts_of
 
 SIZES = [(20, 7, 12), (9, 15, 15)]
@@ -27,8 +27,7 @@ def gradients(model):
     return [parameter.grad for parameter in model.parameters()]
 
 
-def in_each_process(rank, store):
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+def in_each_process(rank):
     log = logging.handlers.BufferingHandler(100)
     logging.getLogger("robust_sb").addHandler(log)
     for build in MODELS.values():
@@ -60,13 +59,10 @@ def in_each_process(rank, store):
     conv = robust_sb.convert(MODELS["ours"](), length_aware=True)
     DDP(conv).module.forward_with_lengths(*batches[rank])
     assert "gradients are not averaged" in log.buffer[-1].getMessage()
-    dist.destroy_process_group()
 
 
 def test_ddp_averages_exact_gradients_and_a_call_that_skips_it_is_warned_of(tmp_path):
-    torch.multiprocessing.start_processes(
-        in_each_process, (tmp_path / "store",), nprocs=2, start_method="fork"
-    )
+    in_two_processes(in_each_process, tmp_path)
 
 
 class TwoReplicas(nn.DataParallel):

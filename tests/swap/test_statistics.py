@@ -18,6 +18,7 @@ from torch.testing import assert_close
 from robust_sb import carry, convert
 from robust_sb.swap.carrier import plain
 from robust_sb.swap.routes import holds_batch_statistics
+from tests.processes import in_two_processes
 from tests.swap.support import SIZES, batch
 from tests.sync_batch_norm import on_a_cpu
 from tests.zoo import CASES, FRONT_END, MODELS, SHAPE, Case, normalise
@@ -193,8 +194,7 @@ def test_a_norm_that_trains_without_lengths_says_so(caplog):
     assert "no lengths" in caplog.text
 
 
-def in_each_process(rank, store):
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+def in_each_process(rank):
     for shares in [
         ((20, 7, 12), (9, 3, 15)),
         ((20, 7, 12), (20, 20, 20)),
@@ -219,13 +219,10 @@ def in_each_process(rank, store):
             total = torch.zeros_like(own) if own.grad is None else own.grad
             dist.all_reduce(total)
             assert_close(total, joint.grad, rtol=1e-4, atol=1e-4)
-    dist.destroy_process_group()
 
 
 def test_sync_batch_norm_in_two_processes_equals_one_norm_over_all_their_frames(tmp_path):
-    torch.multiprocessing.start_processes(
-        in_each_process, (tmp_path / "store",), nprocs=2, start_method="fork"
-    )
+    in_two_processes(in_each_process, tmp_path)
 
 
 def test_a_pointwise_block_skips_its_padding_and_still_drops_channels_row_by_row():
