@@ -2,10 +2,11 @@
 
 import io
 from pathlib import Path
+from typing import Any
 
 from hyperpyyaml import load_hyperpyyaml
 from hyperpyyaml.core import recursive_update
-from ruamel.yaml import YAML
+from ruamel.yaml import YAML, CommentedMap
 
 KEY = "extends"
 
@@ -14,7 +15,8 @@ def resolve_extends(path: str, overrides: str = "") -> tuple[str, str]:
     """The file and the overrides to give ``load_hyperpyyaml`` for a file that may extend another.
 
     A file with a line such as ``extends: demo.yaml`` is a set of overrides for that one, whose path
-    counts from its own folder. ``overrides``, from a command line, win over both.
+    counts from its own folder. ``overrides``, from a command line, win over both. An override
+    changes an object's arguments, so one that names another class for it raises ``ValueError``.
 
     Example
     -------
@@ -41,4 +43,19 @@ def resolve_extends(path: str, overrides: str = "") -> tuple[str, str]:
         recursive_update(tree, yaml.load(overrides) or {})
         yaml.dump(tree, text := io.StringIO())
         path, overrides = str(base), text.getvalue()
+    for file in seen:
+        _check_classes(yaml.load(file.read_bytes()), tree, file, path)
     return path, overrides
+
+
+def _check_classes(own: Any, base: Any, file: Path, base_file: str) -> None:
+    """HyperPyYAML merges two mappings under the base's tag, and drops the other in silence."""
+    if not (isinstance(own, CommentedMap) and isinstance(base, CommentedMap)):
+        return
+    if own.tag.value not in (None, base.tag.value):
+        raise ValueError(
+            f"{file} has {own.tag.value} where {base_file} has {base.tag.value or 'no class'}, but "
+            "it can change only the arguments. Change the class in a copy of that file."
+        )
+    for key, value in own.items():
+        _check_classes(value, base.get(key), file, base_file)

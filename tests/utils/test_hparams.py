@@ -46,6 +46,15 @@ def test_a_file_may_extend_one_that_extends_another(load, tmp_path):
     assert (hparams["seed"], hparams["folder"]) == (7, "middle")
 
 
+def test_a_class_may_be_repeated_but_not_changed_through_a_file_that_omits_it(load, tmp_path):
+    (tmp_path / "middle.yaml").write_text("extends: base.yaml\npool: {padding: 1}")
+    text = "extends: ../middle.yaml\npool: !new:torch.nn.{}Pool2d\n    stride: 3"
+    pool = load(text.format("Max"))["pool"]
+    assert (pool.stride, pool.padding) == (3, 1)
+    with pytest.raises(ValueError, match="only the arguments"):
+        load(text.format("Avg"))
+
+
 def test_a_whole_file_and_its_overrides_stay_as_they_are(load, tmp_path):
     path = str(tmp_path / "base.yaml")
     assert resolve_extends(path, "seed: 2") == (path, "seed: 2")
@@ -57,6 +66,11 @@ def test_a_whole_file_and_its_overrides_stay_as_they_are(load, tmp_path):
         ("extends: base.yaml", ValueError, "base.yaml, which does not exist"),
         ("extends: mine.yaml", ValueError, "leads back to it"),
         ("extends: ../base.yaml\nsead: 2", KeyError, "'sead' not found"),
+        (
+            "extends: ../base.yaml\npool: !new:torch.nn.AvgPool2d {stride: 1}",
+            ValueError,
+            "mine.yaml has !new:torch.nn.AvgPool2d where .*base.yaml has !new:torch.nn.MaxPool2d",
+        ),
     ],
 )
 def test_a_mistake_is_named(load, text, error, message):
