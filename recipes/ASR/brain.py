@@ -13,6 +13,7 @@ from speechbrain.utils.distributed import if_main_process
 from torch import Tensor
 
 from model import Outputs
+from muon import Muon, hidden_matrices
 from oddities import find_oddities, log_ids
 from robust_sb.augment.silence import TrailingSilence
 from robust_sb.dataio.batch import unpad
@@ -37,6 +38,24 @@ class ASR(ResumableMixin, sb.Brain):
         self.averaged = getattr(self.hparams, "avg_checkpoints", 1)
         self.surveyed: set[sb.Stage] = set()
         self.on_stage_start(sb.Stage.TRAIN)
+
+    def init_optimizers(self) -> None:
+        with_muon = bool(getattr(self.hparams, "muon", False))
+        newest = self.checkpointer.find_checkpoint()
+        if newest is not None and ("muon" in newest.paramfiles) != with_muon:
+            raise ValueError(
+                f"The checkpoints were trained with muon: {not with_muon}. Go back to that, or "
+                "start a new run in another --output_folder."
+            )
+        if not with_muon:
+            super().init_optimizers()
+            return
+        matrices = hidden_matrices(self.recognizer.Transformer)
+        taken = set(matrices)
+        self.optimizer = self.opt_class([p for p in self.modules.parameters() if p not in taken])
+        muon = Muon(matrices, self.hparams.lr, self.hparams.weight_decay)
+        self.optimizers_dict = {"optimizer": self.optimizer, "muon": muon}
+        self.checkpointer.add_recoverables(self.optimizers_dict)
 
     def compute_forward(self, batch: Any, stage: sb.Stage) -> Outputs:
         batch = batch.to(self.device)
@@ -84,8 +103,10 @@ class ASR(ResumableMixin, sb.Brain):
         # The rate follows from the place in the run alone, so a restart has no schedule to restore.
         counter = self.hparams.epoch_counter
         epochs_done = counter.current - 1 + (self.step - 0.5) / len(self.hparams.train_loader)
-        for group in self.optimizer.param_groups:
-            group["lr"] = float(self.hparams.lr_schedule(epochs_done / counter.limit))
+        rate = float(self.hparams.lr_schedule(epochs_done / counter.limit))
+        for optimizer in self.optimizers_dict.values():
+            for group in optimizer.param_groups:
+                group["lr"] = rate
 
     def on_evaluate_start(self, max_key: str | None = None, min_key: str | None = None) -> None:
         super().on_evaluate_start(max_key, min_key)

@@ -90,7 +90,7 @@ def test_the_joint_model_trains_and_searches_in_half_precision(corpus, output, d
         lambda layer, _, y: types.add(y.dtype) if type(layer) is torch.nn.Linear else None
     ):
         settings = {"precision": precision, "eval_precision": precision, "device": device}
-        run(corpus, output, "branchformer_large.yaml", **BRIEF, **settings)
+        run(corpus, output, "branchformer_large.yaml", muon=True, **BRIEF, **settings)
     assert {"fp16": torch.float16, "bf16": torch.bfloat16}[precision] in types
     assert all(tensor.isfinite().all() for tensor in weights(output).values())
     assert len(scored_ids(output)) == 5 and "nan" not in log(output, "train_log.txt")

@@ -77,7 +77,7 @@ def test_two_processes_train_in_step_and_score_as_one_does(tmp_path, monkeypatch
     # Filtering leaves three training batches and one validation utterance; then one of each.
     ctc = {"min_train_duration": 0.2, "min_valid_duration": 0.75, "dynamic_batching": False}
     joint = {"yaml": "branchformer_large.yaml", "min_train_duration": 1, "min_valid_duration": 0.75}
-    settings = {tmp_path / "ctc": ctc, tmp_path / "joint": joint}
+    settings = {tmp_path / "ctc": ctc, tmp_path / "joint": joint | {"muon": True}}
     commands = [
         arguments(corpus, output, distributed_backend="gloo", **options)
         for output, options in settings.items()

@@ -40,6 +40,7 @@ eos_index: 2
 number_of_epochs: 60
 lr: 0.0008
 weight_decay: 0.01
+muon: False # Muon trains the Transformer's matrices, and the optimizer below all else.
 dropout: 0.1
 ctc_weight: 0.3
 label_smoothing: 0.1

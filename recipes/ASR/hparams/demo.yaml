@@ -37,6 +37,7 @@ blank_index: 0
 number_of_epochs: 30
 lr: 0.004
 weight_decay: 0.05
+muon: False # Muon trains the Transformer's matrices, and the optimizer below all else.
 dropout: 0.0
 augment: True
 max_silence: 0 # Samples. Half the training clips end in a random silence of up to this many.
