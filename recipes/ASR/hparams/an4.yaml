@@ -16,15 +16,16 @@ num_workers: 0
 
 output_neurons: 56 # Letters and their commonest pairs, which rare words share with frequent ones.
 
-number_of_epochs: 60
-lr: 0.004
-weight_decay: 0.1
+number_of_epochs: 50
+lr: 0.008
+weight_decay: 0.15
+muon: True
 ctc_weight: 0.5
 grad_accumulation_factor: 1
 batch_size: 8
 eval_batch_size: 16
 dynamic_batching: False
-avg_checkpoints: 10
+avg_checkpoints: 8
 
 valid_search_interval: !ref <number_of_epochs>
 valid_beam_size: !ref <test_beam_size>
@@ -55,7 +56,7 @@ speed_perturb:
 time_drop:
     drop_length_low: 2
     drop_length_high: 14
-    drop_count_low: 2
+    drop_count_high: 8
 freq_drop:
     drop_length_low: 2
     drop_length_high: 8
