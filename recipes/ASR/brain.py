@@ -99,14 +99,16 @@ class ASR(ResumableMixin, sb.Brain):
             hypotheses = ctc_greedy_decode(outputs.ctc, outputs.lengths, self.hparams.blank_index)
         return [self.hparams.tokenizer.decode_ids(tokens) for tokens in hypotheses]
 
-    def on_fit_batch_start(self, batch: Any, should_step: bool) -> None:
+    def optimizers_step(self) -> None:
         # The rate follows from the place in the run alone, so a restart has no schedule to restore.
+        # It is set here because SpeechBrain 1.0.0 never calls on_fit_batch_start.
         counter = self.hparams.epoch_counter
         epochs_done = counter.current - 1 + (self.step - 0.5) / len(self.hparams.train_loader)
         rate = float(self.hparams.lr_schedule(epochs_done / counter.limit))
         for optimizer in self.optimizers_dict.values():
             for group in optimizer.param_groups:
                 group["lr"] = rate
+        super().optimizers_step()
 
     def on_evaluate_start(self, max_key: str | None = None, min_key: str | None = None) -> None:
         super().on_evaluate_start(max_key, min_key)
