@@ -1,8 +1,11 @@
 """The processes that train together, of which there may be only one."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
+
+_held: list[Any] = []
 
 
 def is_distributed() -> bool:
@@ -26,3 +29,16 @@ def gather(mine: Any) -> list[Any]:
     if is_distributed():
         dist.all_gather_object(parts, mine)
     return parts
+
+
+def prepare_to_exit() -> None:
+    """Keep gloo from aborting a process whose work is done. Call it after the last exchange.
+
+    Gloo's threads free a call's tensors after the call has returned, and abort the process if
+    Python has begun to exit by then. They can outlive ``destroy_process_group``. A barrier holds
+    the calls that were in progress, so keeping the barrier leaves those threads nothing to free.
+    """
+    if is_distributed() and dist.get_backend() == "gloo":
+        with suppress(RuntimeError):  # Another process has already left, which it may.
+            _held.append(dist.barrier(async_op=True))
+            _held[-1].wait()

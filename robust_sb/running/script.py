@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 from speechbrain import Brain
 
+from robust_sb.core.ranks import prepare_to_exit
 from robust_sb.swap.brain import mix_in
 
 
@@ -46,6 +47,7 @@ def run_script(script: Path, arguments: Sequence[str], mixin: type) -> bool:
             patch.object(sys, "path", [str(script.resolve().parent), *sys.path]),
         ):
             exec(code, vars(main))
+        prepare_to_exit()
     except Stop:
         return True
     except SystemExit as error:
