@@ -1,9 +1,9 @@
 """What ``prepare_to_exit`` assumes of gloo: a barrier holds the calls that were in progress."""
 
 import multiprocessing
+import os
 import time
 import weakref
-from datetime import timedelta
 from unittest.mock import patch
 
 import torch
@@ -38,10 +38,9 @@ def test_gloos_threads_are_left_no_tensor_to_free(tmp_path):
 
 def test_a_process_that_has_left_fails_no_other(tmp_path):
     def leave_unevenly(rank):
-        store = f"file://{tmp_path}/store"
-        dist.init_process_group("gloo", store, timedelta(seconds=60), world_size=2, rank=rank)
         dist.barrier()
         if rank == 0:
             prepare_to_exit()
+        os._exit(0)  # Before the barrier that in_two_processes ends with.
 
-    torch.multiprocessing.start_processes(leave_unevenly, nprocs=2, start_method="fork")
+    in_two_processes(leave_unevenly, tmp_path)
