@@ -23,7 +23,7 @@ from data import SPLITS, add_pipelines, read_split, transcripts
 from export import claim_destination, export
 from model import Recognizer
 from robust_sb import min_input_length, preflight
-from robust_sb.core.ranks import prepare_to_exit
+from robust_sb.running.sharding import prepare_to_exit
 from robust_sb.utils.checkpoints import SETTINGS
 from robust_sb.utils.hparams import resolve_extends
 from tokenizer import load_tokenizer, train_tokenizer

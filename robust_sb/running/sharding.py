@@ -7,9 +7,9 @@ from typing import Any
 from torch.utils.data import Sampler
 
 from robust_sb.core import ranks
-from robust_sb.core.ranks import gather
+from robust_sb.core.ranks import gather, prepare_to_exit
 
-__all__ = ["Shard", "gather"]
+__all__ = ["Shard", "gather", "prepare_to_exit"]
 
 
 class Shard(Sampler[list[int]]):
