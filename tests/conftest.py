@@ -27,6 +27,10 @@ def pytest_collection_modifyitems(config, items):
     items[:] = one_in(config.getoption("--one-in"), items)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # What is imported by now lives to the end, so no collection need walk it.
+
+
 def one_in(share, items):
     """Each test and setting starts from the next case, so that all tests and all cases run."""
     tests, cases, kept = {}, {}, []
