@@ -1,10 +1,12 @@
-"""What was written against the first release, or stored by it, still works."""
+"""What was written against an earlier release, or stored by one, still works."""
 
 import importlib
+import io
 import json
 import pkgutil
 import shutil
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -13,13 +15,17 @@ import torch
 from speechbrain.inference.ASR import EncoderASR
 
 import robust_sb
+from robust_sb import cli
 from robust_sb.core.frames import Frames
 from robust_sb.utils.checkpoints import CheckpointError
 from tests.recipes.conftest import contained  # noqa: F401
 from tests.recipes.support import RECIPE, arguments, clips, log, scored_ids, spoilt, write_corpus
 
 RELEASED = Path(__file__).parent / "released"
-INDEX = json.loads((RELEASED / "index.json").read_text(encoding="utf-8"))
+INDEXES = {
+    file.parent.name: json.loads(file.read_bytes()) for file in RELEASED.glob("*/index.json")
+}
+INDEX = INDEXES["dd15f82"]
 MODELS = ["container", "ECAPA", "CRDNN", "searcher"]
 
 same_speechbrain = pytest.mark.skipif(
@@ -28,16 +34,21 @@ same_speechbrain = pytest.mark.skipif(
 )
 
 
-def unpacked(name, folder):
-    shutil.unpack_archive(RELEASED / f"{name}.tar.xz", folder)
+@pytest.fixture(params=sorted(INDEXES))
+def release(request):
+    return request.param
+
+
+def unpacked(release, name, folder):
+    shutil.unpack_archive(RELEASED / release / f"{name}.tar.xz", folder)
     return folder
 
 
 @pytest.fixture
-def recipe(request, tmp_path, monkeypatch):
+def recipe(request, release, tmp_path, monkeypatch):
     """Runs the released recipe or today's, which share their modules' names."""
     is_released = getattr(request, "param", "released") == "released"
-    folder = unpacked("recipe", tmp_path / "recipe") if is_released else RECIPE
+    folder = unpacked(release, "recipe", tmp_path / "recipe") if is_released else RECIPE
     names = [file.stem for file in folder.glob("*.py")]
     hidden = {name: sys.modules.pop(name) for name in names if name in sys.modules}
     monkeypatch.syspath_prepend(folder)
@@ -58,10 +69,10 @@ def recipe(request, tmp_path, monkeypatch):
     sys.modules.update(hidden)
 
 
-def test_every_name_in_the_released_docs_and_recipe_imports():
-    assert len(INDEX["names"]) > 100
+def test_every_name_in_the_released_docs_and_recipe_imports(release):
+    assert len(INDEXES[release]["names"]) > 100
     missing = []
-    for name in INDEX["names"]:
+    for name in INDEXES[release]["names"]:
         try:
             pkgutil.resolve_name(name)
         except (ImportError, AttributeError):
@@ -97,8 +108,8 @@ def test_the_released_recipe_survives_bad_audio_and_keeps_earlier_work(recipe, t
 
 @same_speechbrain
 @pytest.mark.parametrize("recipe", ["released", "today"], indirect=True)
-def test_a_run_that_the_release_began_ends_as_it_would_have(recipe, tmp_path):
-    results = unpacked("run", tmp_path / "output")
+def test_a_run_that_the_release_began_ends_as_it_would_have(recipe, release, tmp_path):
+    results = unpacked(release, "run", tmp_path / "output")
     expected = torch.load(results / "expected.pt")
     at_stop = torch.load(max(results.glob("save/CKPT*")) / "model.ckpt")
     brain = recipe(write_corpus(tmp_path / "corpus"), results, **expected["settings"])
@@ -117,8 +128,8 @@ def test_a_run_that_the_release_began_ends_as_it_would_have(recipe, tmp_path):
 
 
 @same_speechbrain
-def test_a_released_pretrained_folder_gives_its_outputs(tmp_path):
-    folder = unpacked("run", tmp_path / "run")
+def test_a_released_pretrained_folder_gives_its_outputs(release, tmp_path):
+    folder = unpacked(release, "run", tmp_path / "run")
     expected = torch.load(folder / "expected.pt")
     wavs, lengths = expected["wavs"], expected["lengths"]
     asr = EncoderASR.from_hparams(str(folder / "pretrained"))
@@ -138,11 +149,47 @@ def assert_close(actual, expected, lengths=None):
 
 @same_speechbrain
 @pytest.mark.parametrize("name", [name + kind for name in MODELS for kind in ("", "-length-aware")])
-def test_a_pickled_model_gives_its_outputs(tmp_path, name):
-    stored = torch.load(unpacked("models", tmp_path) / f"{name}.pt", weights_only=False)
+def test_a_pickled_model_gives_its_outputs(release, tmp_path, name):
+    stored = torch.load(unpacked(release, "models", tmp_path) / f"{name}.pt", weights_only=False)
     for call, expected in zip(stored["calls"], stored["outputs"], strict=True):
         with torch.no_grad():
             model, shares = stored["model"], None
             if name == "container-length-aware" and len(call) == 2:
                 shares = model.forward_with_lengths(*call)[1]
             assert_close(model(*(part.clone() for part in call)), expected, shares)
+
+
+@same_speechbrain
+def test_pickled_modules_of_other_classes_and_a_pickled_brain_stay_exact(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(RELEASED)
+    stored = torch.load(unpacked("dd15f82", "models", tmp_path) / "others.pt", weights_only=False)
+    brain, lengths = stored["brain"], stored["lengths"]
+    with torch.no_grad():
+        output, shares = robust_sb.forward_with_lengths(stored["model"], stored["x"], lengths)
+        assert_close(shares, stored["shares"])
+        assert_close(output, stored["output"], shares)
+        last = stored["recurrent"](robust_sb.carry(output, shares))[1]
+        assert_close(last[:, 1:2], stored["recurrent"](output[1:2, :12])[1])
+    batch = sb.dataio.batch.PaddedBatch(brain.hparams.rows)
+    assert_close(brain.evaluate_batch(batch, sb.Stage.TEST), stored["loss"])
+
+
+@same_speechbrain
+@pytest.mark.parametrize(
+    ("stop", "steps"), [("validation1", 8), ("validation2", 4), ("training", 6)]
+)
+def test_a_folder_that_run_left_resumes_whole(tmp_path, monkeypatch, stop, steps):
+    folder, trained = unpacked("dd15f82", "stops", tmp_path), []
+    fit_batch = sb.Brain.fit_batch
+    monkeypatch.setattr(sb.Brain, "fit_batch", lambda *args: trained.append(1) or fit_batch(*args))
+    words = [str(folder / "recipe" / name) for name in ("train.py", "hparams.yaml")]
+    words += ["--device=cpu", "--number_of_epochs=3", f"--output_folder={folder / stop}"]
+    assert cli.main(["run", "--no-preflight", *words]) == 0
+    assert len(trained) == steps
+    assert_close(torch.load(folder / stop / "rank0.pt"), torch.load(folder / "weights.pt"))
+    assert not any("trained-epoch" in f.read_text() for f in (folder / stop).rglob("CKPT.yaml"))
+
+    with redirect_stdout(io.StringIO()) as printed:
+        assert cli.main(["compare", "--json", "--sample=2", *words]) == 0
+    now, then = json.loads(printed.getvalue()), json.loads((folder / "compare.json").read_bytes())
+    assert now.keys() >= then.keys() and now["rows"][0].keys() >= then["rows"][0].keys()

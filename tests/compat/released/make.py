@@ -1,4 +1,4 @@
-"""Write the fixtures beside this file with the released library. README.md has the command."""
+"""Write a release's fixtures with that release's library. README.md has the command."""
 
 import importlib
 import io
@@ -9,7 +9,7 @@ import shutil
 import sys
 import tarfile
 import tempfile
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
 import speechbrain as sb
@@ -29,6 +29,7 @@ from robust_sb.lobes.models.transformer.TransformerASR import EncoderWrapper, Tr
 from robust_sb.nnet.containers import LengthsCapableSequential
 
 HERE = Path(__file__).resolve().parent
+TARGET = HERE / sys.argv[1]
 RELEASE = Path(robust_sb.__file__).parents[1]
 RECIPE = RELEASE / "recipes" / "ASR"
 LENGTHS = torch.tensor([1.0, 0.6, 0.2])
@@ -120,7 +121,9 @@ def write_run(folder, scratch):
     with suppress(Stop):
         run(corpus, scratch / "stopped", **SETTINGS)
     shutil.copytree(scratch / "stopped" / "save", folder / "save")
-    shutil.copytree(scratch / "whole" / "pretrained", folder / "pretrained")
+    stop_at = None
+    run(corpus, scratch / "stopped", **SETTINGS)  # An export names the run that it is from.
+    shutil.copytree(scratch / "stopped" / "pretrained", folder / "pretrained")
 
     asr, wavs = EncoderASR.from_hparams(str(scratch / "whole" / "pretrained")), torch.randn(3, 2400)
     expected = {"settings": SETTINGS, "remaining": remaining, "weights": torch.load(final)}
@@ -129,6 +132,66 @@ def write_run(folder, scratch):
     expected["batch"] = asr.encode_batch(wavs, LENGTHS)
     expected["texts"] = asr.transcribe_batch(wavs, LENGTHS)[0]
     torch.save(expected, folder / "expected.pt")
+
+
+def write_others(folder):
+    """Pickles that hold what ``convert`` puts on modules of other classes, and on a Brain."""
+    sys.path.append(str(HERE))
+    nn, x = torch.nn, torch.randn(3, 20, 8)
+    layers = sb.nnet.CNN.Conv1d(4, 5, in_channels=8), nn.GRU(4, 4, batch_first=True)
+    norm = sb.nnet.normalization.GroupNorm(input_size=4, num_groups=2)
+    model = nn.Sequential(robust_sb.PadWithSilence(6), layers[0], norm, nn.Linear(4, 4)).eval()
+    stored = {"x": x, "lengths": LENGTHS, "model": robust_sb.convert(model, length_aware=True)}
+    stored["recurrent"] = robust_sb.convert(layers[1], length_aware=True)
+    rows = [
+        {"sig": row[: round(20 * share)]} for row, share in zip(x, LENGTHS.tolist(), strict=True)
+    ]
+    brain = importlib.import_module("stored_brain").Pooling({"model": model}, None, {"rows": rows})
+    stored["brain"] = robust_sb.convert(brain, length_aware=True)
+    with torch.no_grad():
+        stored["output"], stored["shares"] = robust_sb.forward_with_lengths(model, x, LENGTHS)
+        stored["loss"] = brain.evaluate_batch(sb.dataio.batch.PaddedBatch(rows), sb.Stage.TEST)
+    torch.save(stored, folder / "others.pt")
+
+
+def write_stops(folder, scratch):
+    """Folders that ``robust-sb run`` left, the weights of an unbroken run, and its comparison."""
+    from robust_sb.cli import main
+
+    recipe = shutil.copytree(RELEASE / "tests" / "cli" / "recipe", folder / "recipe")
+    shutil.rmtree(recipe / "__pycache__", ignore_errors=True)
+    text = (recipe / "train.py").read_text(encoding="utf-8")
+    text = text.replace("wavs, lengths = self.hparams.augment(wavs, lengths)", "pass")
+    text = text.replace("self.hparams.augment.replicate_multiple_labels(*", "(")
+    own = "sb.dataio.dataloader.make_dataloader(train, batch_size=2), valid, False"
+    (recipe / "train.py").write_text(text.replace("train, valid, False", own), encoding="utf-8")
+    text = (recipe / "hparams.yaml").read_text(encoding="utf-8")
+    text = text.replace("    strides: [2]\n", "    strides: [2]\n    dropout: 0\n")
+    (recipe / "hparams.yaml").write_text(text, encoding="utf-8")
+    update, stop_at = sb.Brain.update_average, None
+
+    def update_average(self, *args):
+        if (self.hparams.epoch_counter.current, self.modules.training, self.step) == stop_at:
+            raise Stop
+        return update(self, *args)
+
+    def words(name):
+        options = ["--device=cpu", "--number_of_epochs=3", f"--output_folder={scratch / name}"]
+        return [str(recipe / "train.py"), str(recipe / "hparams.yaml"), *options]
+
+    sb.Brain.update_average, sys.dont_write_bytecode = update_average, True
+    stops = {"validation1": (1, False, 1), "validation2": (2, False, 1), "training": (2, True, 3)}
+    for name, stop_at in stops.items():
+        with suppress(Stop):
+            main(["run", "--no-preflight", *words(name), f"--ckpt_interval_steps={+stop_at[1]}"])
+        shutil.copytree(scratch / name / "save", folder / name / "save")
+    stop_at = None
+    main(["run", *words("unbroken")])
+    shutil.copyfile(scratch / "unbroken" / "rank0.pt", folder / "weights.pt")
+    with redirect_stdout(io.StringIO()) as printed:
+        main(["compare", "--json", *words("unbroken")])
+    report = printed.getvalue().replace(f"{scratch}/", "")
+    (folder / "compare.json").write_text(report, encoding="utf-8")
 
 
 def public_names():
@@ -151,7 +214,7 @@ def recipe_files():
 
 
 def pack(name, root, files):
-    with tarfile.open(HERE / name, "w:xz") as archive:
+    with tarfile.open(TARGET / name, "w:xz") as archive:
         for file in sorted(files):
             if file.is_file():
                 for path in (RELEASE, sys.prefix, tempfile.gettempdir()):
@@ -163,13 +226,19 @@ def pack(name, root, files):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
+    TARGET.mkdir()
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         (scratch / "models").mkdir()
         write_models(scratch / "models")
         write_run(scratch / "run", scratch)
-        for part in ("models", "run"):
+        parts = ["models", "run"]
+        if TARGET.name != "55eb854":  # That release has no `robust-sb run`.
+            write_others(scratch / "models")
+            write_stops(scratch / "stops", scratch)
+            parts.append("stops")
+        for part in parts:
             pack(f"{part}.tar.xz", scratch / part, (scratch / part).rglob("*"))
     pack("recipe.tar.xz", RECIPE, recipe_files())
     index = {"speechbrain": sb.__version__, "torch": torch.__version__, "names": public_names()}
-    (HERE / "index.json").write_text(json.dumps(index, indent=1) + "\n", encoding="utf-8")
+    (TARGET / "index.json").write_text(json.dumps(index, indent=1) + "\n", encoding="utf-8")
