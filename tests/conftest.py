@@ -11,7 +11,7 @@ gc.set_threshold(50_000)  # torch holds so many objects that frequent collection
 
 # The stand-in for a GPU changes torch for the whole process, so only `--device gpu` imports it.
 STAND_IN = "gpu"
-collect_ignore = ["second_device.py", "cli/recipe"]  # The latter runs only as a script.
+collect_ignore = ["second_device.py", "cli/recipe", "running/scripts"]  # Two hold scripts.
 
 
 def pytest_addoption(parser):
@@ -61,6 +61,13 @@ def device(request, monkeypatch):
     stand_in = importlib.import_module("tests.second_device")
     with stand_in.on(), torch.jit.optimized_execution(False):  # The fuser knows no such device.
         yield stand_in.DEVICE
+
+
+@pytest.fixture
+def no_float64(device, monkeypatch):
+    """The stand-in lacks it, as MPS does."""
+    if device.type == STAND_IN:
+        monkeypatch.setattr("tests.second_device.REFUSED", {torch.float64})
 
 
 @pytest.fixture(autouse=True)

@@ -58,13 +58,14 @@ class _Search(Robust, stock.S2SBaseSearcher):
         batch_size, time = enc_states.shape[:2]
         frames = Frames.of(enc_states, wav_len)
         self._num_frames = num_frames = frames.on(enc_states.device)
-        if not all(frames.tolist()):
+        self._counts = frames.tolist()
+        if not all(self._counts):
             self._say_once(
                 "no frames to search", "got a row with no frames, whose hypothesis is empty."
             )
 
         # Decoders need the longest row to fill the batch, and a frame to attend to in every row.
-        longest = max(*frames.tolist(), 1)
+        longest = max(*self._counts, 1)
         if time == 0:
             enc_states = enc_states.new_zeros(batch_size, 1, *enc_states.shape[2:])
         enc_states = frames.fill(enc_states[:, :longest])
@@ -74,10 +75,8 @@ class _Search(Robust, stock.S2SBaseSearcher):
 
     def _steps(self, ratio: float) -> Tensor:
         """``ratio`` of the frames that set each row's limits: its own, or the longest row's."""
-        frames = self._num_frames
-        if not self.length_aware:
-            frames = frames.max().expand_as(frames)
-        return (frames.double() * ratio).long()
+        counts = self._counts if self.length_aware else [max(self._counts)] * len(self._counts)
+        return self._num_frames.new_tensor([int(count * ratio) for count in counts])
 
     def _warn_if_cut(self, cut: Tensor) -> None:
         if cut.any():

@@ -369,3 +369,10 @@ def test_bad_lengths_are_refused(kind, lengths):
 def test_bad_options_are_refused(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         build("rnn-beam", **option)
+
+
+@pytest.mark.parametrize("kind", ["transformer-beam", "transformer-greedy"])
+def test_a_search_needs_no_float64(kind, device, no_float64):
+    searcher, inputs = build(kind), padded([5, 2, 3])
+    expected = searcher(*inputs)[0]
+    assert searcher.to(device)(*(part.to(device) for part in inputs))[0] == expected
