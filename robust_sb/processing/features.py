@@ -1,5 +1,6 @@
 """Feature steps that read only each row's own frames when they are length-aware."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -153,9 +154,22 @@ class InputNormalization(KnowsItsOriginal, Layer, stock.InputNormalization):
             y = x.clone()
             if finite.any():
                 y[finite] = self._stock_forward(x[finite], lengths[finite], *args, **kwargs)
+            else:
+                self._update_from_other_processes(x)
         if self._original is not None:  # DataParallel throws its replicas away.
             vars(self._original).update({name: vars(self)[name] for name in _STATISTICS})
         return y
+
+    def _update_from_other_processes(self, x: Tensor) -> None:
+        """Take part in stock's exchange of statistics with no frames, since the others wait."""
+        if not hasattr(stock, "combine_gaussian_statistics_distributed"):
+            return  # Early releases exchange nothing.
+        nothing = 0, *stock.gaussian_statistics(torch.zeros_like(x), dim=(0, self.length_dim))[1:]
+        with suppress(ZeroDivisionError):  # No process has a frame.
+            theirs = stock.combine_gaussian_statistics_distributed(nothing)
+            ours = (self.count, self.glob_mean, self.glob_std.square()) if self.count else nothing
+            count, mean, variance = stock.combine_gaussian_statistics(ours, theirs)
+            self.__dict__.update(count=count, glob_mean=mean, glob_std=variance.sqrt())
 
     def _compute_current_stats(self, x: Tensor, *where: Any) -> tuple[Tensor, Tensor]:
         if not where:  # Early SpeechBrain 1.0 passes one row's frames, and no mask.

@@ -1,9 +1,11 @@
 import pytest
 import torch
 from speechbrain.processing import features as stock
+from speechbrain.utils import distributed
 from torch.testing import assert_close
 
 from robust_sb.processing.features import InputNormalization
+from tests.processes import in_two_processes
 
 LENGTHS = torch.tensor([1.0, 0.6, 0.3])
 either_way = pytest.mark.parametrize("length_aware", [False, True])
@@ -52,3 +54,19 @@ def test_a_row_that_is_not_finite_stays_out_of_the_statistics(value, length_awar
     assert_close((ours.glob_mean.cpu(), ours.glob_std.cpu()), (theirs.glob_mean, theirs.glob_std))
     assert not y[1].isfinite().all()
     assert "left rows with NaN or infinity out" in caplog.text
+
+
+def with_nan_on_some_ranks(rank):
+    ours, alone, x = InputNormalization(), stock.InputNormalization(), torch.randn(3, 1, 10, 4) + 2
+    for batch, spoilt in zip(x, [(0, 1), (0,), (1,)], strict=True):
+        ours(batch * (torch.nan if rank in spoilt else 1), torch.ones(1))
+        if len(spoilt) == 1:
+            with distributed.MainProcessContext():
+                alone(batch, torch.ones(1))
+    assert_close((ours.glob_mean, ours.glob_std), (alone.glob_mean, alone.glob_std))
+
+
+def test_a_rank_whose_rows_are_all_nan_still_gets_the_others_statistics(tmp_path):
+    if not hasattr(stock, "combine_gaussian_statistics_distributed"):
+        pytest.skip("Stock exchanges no statistics.")
+    in_two_processes(with_nan_on_some_ranks, tmp_path)
