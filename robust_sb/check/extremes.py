@@ -1,96 +1,147 @@
-"""Find the shortest and the longest of the batches that a data loader will give."""
+"""Find the batches of a data loader that are the most likely to fail."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
-from speechbrain.dataio.batch import PaddedBatch
+from speechbrain.dataio.batch import PaddedBatch, PaddedData
+from speechbrain.dataio.dataloader import LoopedLoader
 from torch.utils.data import DataLoader, IterableDataset
 
 from robust_sb.core.diagnosis import tensors_in
+from robust_sb.core.ranks import world_size
+from robust_sb.core.reach import reachable
 from robust_sb.corpus.declared import manifest_entries
-from robust_sb.corpus.loaders import second_pass
+from robust_sb.corpus.loaders import innermost
 from robust_sb.corpus.manifest import LENGTH_COLUMNS
 
 MAX_LOADED_BATCHES = 500
 
 
 class Extreme(NamedTuple):
-    """A batch: what it is to be called, its utterances, and a function that loads it."""
+    """A batch: its name, its utterances, how to load it, and the split's shortest if it has it."""
 
     name: str
     ids: tuple[str, ...]
     load: Callable[[], Any]
+    shortest: str | None
 
 
 class _Candidate(NamedTuple):
-    size: tuple[float, ...]
+    lengths: Sequence[float]
     ids: tuple[str, ...]
     load: Callable[[], Any]
 
 
-def extreme_batches(loader: DataLoader) -> tuple[list[Extreme], str | None]:
-    """The extremes by padded length, and a note if the search could not cover every batch.
+# The longest batch holds the longest utterance.
+_RANKINGS: dict[str, Callable[[Sequence[float]], tuple[float, ...]]] = {
+    "shortest": lambda lengths: (max(lengths), len(lengths)),
+    "shortest utterance's": lambda lengths: (min(lengths), max(lengths), len(lengths)),
+    "longest": lambda lengths: (-max(lengths), -len(lengths)),
+}
 
-    Lengths come from the manifest. Without them, the first batches are loaded and measured. This
-    iterates the loader's sampler, but starts no workers.
+
+def extreme_batches(loader: Any, may_use_up: bool = False) -> tuple[list[Extreme], str | None]:
+    """The extremes by length, and a note if the search could not cover every batch.
+
+    Lengths come from the manifest. Without them, the first batches are loaded and measured. A batch
+    is loaded as in training, by a worker and through the recipe's wrapper if there is one.
     """
-    if isinstance(loader.dataset, Iterator):
+    while isinstance(loader, LoopedLoader):
+        loader = loader.loader
+    if not may_use_up and _is_used_up_by_reading(loader):
         return [], "skipped, since reading this stream would use it up."
     candidates = _from_manifest(loader)
     limit = None if candidates is not None else MAX_LOADED_BATCHES
-    shortest = longest = None
+    best: dict[str, _Candidate] = {}
     count = 0
     for candidate in islice(candidates or _from_loading(loader), limit):
         count += 1
-        if shortest is None or candidate.size < shortest.size:
-            shortest = candidate
-        if longest is None or candidate.size > longest.size:
-            longest = candidate
-    if shortest is None or longest is None:
+        for name, rank in _RANKINGS.items():
+            if name not in best or rank(candidate.lengths) < rank(best[name].lengths):
+                best[name] = candidate
+    if not best:
         return [], "the loader gives no batches."
+    holder = best["shortest utterance's"]
+    shortest = min(zip(holder.lengths, holder.ids, strict=False), default=(0, None))[1]
+    found: dict[Any, Extreme] = {}
+    for name, candidate in best.items():
+        # Several processes must try equally many batches, whatever their data.
+        key = name if world_size() > 1 and candidates is not None else id(candidate)
+        named = shortest if candidate is holder else None
+        found.setdefault(key, Extreme(name, candidate.ids, candidate.load, named))
     note = f"found no durations, so only the first {limit} batches were compared."
-    found = [Extreme("shortest", shortest.ids, shortest.load)]
-    if longest is not shortest:
-        found.append(Extreme("longest", longest.ids, longest.load))
-    return found, note if count == limit else None
+    return list(found.values()), note if count == limit else None
 
 
-def _from_manifest(loader: DataLoader) -> Iterator[_Candidate] | None:
-    if loader.batch_sampler is None or isinstance(loader.dataset, IterableDataset):
+def _is_used_up_by_reading(loader: Any) -> bool:
+    dataset = getattr(innermost(loader), "dataset", None)
+    held = reachable(dataset) if isinstance(dataset, IterableDataset) else ()
+    return isinstance(loader, Iterator) or any(isinstance(part, Iterator) for _, part in held)
+
+
+def _from_manifest(loader: Any) -> Iterator[_Candidate] | None:
+    inner = innermost(loader)
+    if not isinstance(inner, DataLoader) or inner.batch_sampler is None:
         return None
     try:
-        ids, records = manifest_entries(loader.dataset)
+        ids, records = manifest_entries(inner.dataset)
         column = next(name for name in LENGTH_COLUMNS if name in records[0])
         lengths = [float(record[column]) for record in records]
     except (TypeError, ValueError, LookupError, StopIteration):
         return None
     return (
         _Candidate(
-            (max(lengths[i] for i in batch), len(batch)),
+            [lengths[i] for i in batch],
             tuple(str(ids[i]) for i in batch),
             partial(_load, loader, batch),
         )
-        for batch in loader.batch_sampler
+        for batch in _index_batches(inner)
     )
 
 
-def _load(loader: DataLoader, indices: Sequence[int]) -> Any:
-    return loader.collate_fn([loader.dataset[i] for i in indices])
+def _index_batches(loader: Any) -> Iterator[list[int]]:
+    """An epoch's batches, and one for what ``drop_last`` leaves to a later epoch."""
+    seen: set[int] = set()
+    batch: list[int] = []
+    for batch in map(list, loader.batch_sampler):
+        seen.update(batch)
+        yield batch
+    if loader.drop_last and batch and (dropped := [i for i in loader.sampler if i not in seen]):
+        yield (dropped + batch)[: len(batch)]
 
 
-def _from_loading(loader: DataLoader) -> Iterator[_Candidate]:
+def _load(loader: Any, indices: list[int]) -> Any:
+    inner = innermost(loader)
+    settings = {"num_workers": min(inner.num_workers, 1), "persistent_workers": False}
+    with patch.dict(vars(inner), batch_sampler=[indices], **settings):
+        return next(iter(loader))
+
+
+def _from_loading(loader: Any) -> Iterator[_Candidate]:
     try:
-        for batch in second_pass(loader):
-            fields = list(batch) if isinstance(batch, PaddedBatch) else batch
-            size = max((math.prod(tensor.shape[1:]) for tensor in tensors_in(fields)), default=0)
+        with patch.dict(getattr(innermost(loader), "__dict__", {}), persistent_workers=False):
+            batches = iter(loader)
+        for batch in batches:
             ids = batch.get("id", ()) if isinstance(batch, dict) else getattr(batch, "id", ())
-            yield _Candidate((size,), tuple(map(str, ids)), partial(lambda value: value, batch))
+            names = tuple(map(str, ids)) if isinstance(ids, list | tuple) else ()
+            yield _Candidate(_measured(batch), names, partial(lambda value: value, batch))
     except Exception as error:
         # Ranked below every real batch, so that the caller meets the error when it loads it.
-        yield _Candidate((-1,), (), partial(_raise, error))
+        yield _Candidate([-1], (), partial(_raise, error))
+
+
+def _measured(batch: Any) -> list[float]:
+    """The number of values in each row of the batch's largest field."""
+    fields = list(batch) if isinstance(batch, PaddedBatch) else batch
+    size = max((math.prod(tensor.shape[1:]) for tensor in tensors_in(fields)), default=0)
+    for field in fields if isinstance(fields, list) else ():
+        if isinstance(field, PaddedData) and math.prod(field.data.shape[1:]) == size:
+            return [size * share for share in field.lengths.tolist()]
+    return [size]
 
 
 def _raise(error: Exception) -> None:

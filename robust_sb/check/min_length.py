@@ -7,7 +7,6 @@ import torch
 from speechbrain.processing.features import InputNormalization
 from torch import Tensor
 
-from robust_sb.check.snapshot import preserved
 from robust_sb.core.diagnosis import (
     NotFiniteError,
     first_true,
@@ -16,6 +15,7 @@ from robust_sb.core.diagnosis import (
     is_too_short,
     tensors_in,
 )
+from robust_sb.core.snapshot import preserved
 from robust_sb.swap.signatures import start_tokens, with_lengths
 
 _MAX_ELEMENTS = 2**19

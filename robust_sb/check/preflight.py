@@ -3,34 +3,41 @@
 import logging
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from speechbrain import Brain, Stage
 from speechbrain.decoders.seq2seq import S2SBaseSearcher
-from speechbrain.utils import distributed
 from speechbrain.utils.epoch_loop import EpochCounter
-from torch.utils.data import DataLoader
 
-from robust_sb.check.extremes import extreme_batches
+from robust_sb.check.extremes import Extreme, extreme_batches
+from robust_sb.check.journal import Journal
 from robust_sb.check.min_length import fill_in_statistics
-from robust_sb.check.rehearsal import search_in_every_epoch, started
-from robust_sb.check.snapshot import preserved
+from robust_sb.check.rehearsal import sandboxed, search_in_every_epoch
 from robust_sb.compat.torch_internals import children
 from robust_sb.core import diagnosis
 from robust_sb.core.errors import InputTooShortError
-from robust_sb.core.ranks import gather
-from robust_sb.corpus.loaders import innermost, is_loader
+from robust_sb.core.ranks import alone, gather
+from robust_sb.core.snapshot import preserved
+from robust_sb.corpus.loaders import is_loader
 from robust_sb.nnet import losses
 
 logger = logging.getLogger(__name__)
 
 SEARCH_STEPS = 4
-_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _SHOWN_IDS = 12
+_UNLOADABLE = "The batch could not be loaded. `robust-sb check` lists bad files and rows."
+_UNKNOWN = (
+    "This is not a known length fault. The run would meet it too, unless it comes from the model "
+    "being untrained. If only a short batch fails, try robust_sb.convert and robust_sb.decoders; "
+    "otherwise correct the recipe."
+)
+
+Split = tuple[Stage, Any, Mapping[str, Any] | None]  # With the data and its loader's options.
 
 
 @dataclass(frozen=True)
@@ -44,12 +51,14 @@ class Failure:
     cause: str
     remedy: str
     is_crash: bool = True  # Else the batch ran, to a loss or gradient that is not finite.
+    shortest: str | None = None  # The split's shortest utterance, if it is in this batch.
 
     def __str__(self) -> str:
         ids = ", ".join(map(repr, self.ids[:_SHOWN_IDS])) or "(the batch has no IDs)"
         if len(self.ids) > _SHOWN_IDS:
             ids += f" and {len(self.ids) - _SHOWN_IDS} more"
         lines = [f"{self.stage}, {self.batch} batch", f"utterances: {ids}"]
+        lines += [f"the split's shortest: {self.shortest!r}"] if self.shortest else []
         lines += [f"module: {self.module}"] if self.module else []
         lines += [f"cause: {self.cause}", f"remedy: {self.remedy}"]
         return "\n  ".join(map(diagnosis.printable, lines))
@@ -76,17 +85,22 @@ def preflight(
     valid_loader_kwargs: Mapping[str, Any] | None = None,
     test_loader_kwargs: Mapping[str, Any] | None = None,
 ) -> None:
-    """Run the shortest and the longest batch of each split, and leave no trace.
+    """Run the shortest and the longest batch of each split, and that with the shortest utterance.
 
-    Each goes through the recipe's ``on_stage_start``, ``compute_forward`` and
-    ``compute_objectives``, at its precision, with a backward pass for training. If that fails for
-    no known reason, ``on_fit_start`` and ``fit_batch`` or ``evaluate_batch`` have the last word.
-    Weights, buffers, plain attributes, samplers and random generators are put back, which takes one
-    copy of the weights in host memory. Files that hooks write, and state inside other libraries'
-    objects, are not. No checkpoint is read or written.
+    The recipe's own ``on_fit_start``, ``on_stage_start``, ``fit_batch`` and ``evaluate_batch`` run,
+    with the loader's workers. ``on_stage_end`` runs only for training, and only if a later batch
+    fails without it. No checkpoint is read or written.
 
-    It acts as epoch 1, so reshuffling can make a shorter batch later. Batches are ranked by the
-    ``duration`` or ``length`` column. Without one, the first 500 are loaded and compared.
+    Afterwards these are as they were, which takes one copy of the weights in host memory: weights,
+    buffers, optimisers, schedulers, the loss scale, samplers, random generators, the attributes of
+    your own and SpeechBrain's objects, the variables that your methods name, and the files that
+    they open. These are not: a file that was open before or that C code writes, a NumPy array that
+    is changed in place, state inside a dataset or another library's object, and an iterator that is
+    advanced. A split that is or holds an iterator is therefore skipped.
+
+    It acts as epoch 1 with untrained weights, so reshuffling can make a shorter batch later, and a
+    recipe that needs a trained model fails here. Batches are ranked by the ``duration`` or
+    ``length`` column. Without one, the first 500 are loaded and compared.
 
     Validation searches whatever the recipe's ``valid_search_interval``, but stops after
     ``SEARCH_STEPS`` steps on the longest batches. Under DDP, call it on every rank.
@@ -106,7 +120,7 @@ def preflight(
         Lists every failure with its utterances, its module and the remedy. NaN counts as a failure.
     """
     tests = test_set.values() if isinstance(test_set, Mapping) else [test_set]
-    splits = [
+    splits: list[Split] = [
         (Stage.TRAIN, train_set, train_loader_kwargs),
         (Stage.VALID, valid_set, valid_loader_kwargs),
         *((Stage.TEST, data, test_loader_kwargs) for data in tests),
@@ -114,103 +128,139 @@ def preflight(
     splits = [split for split in splits if split[1] is not None]
     if not splits:
         raise ValueError("preflight needs at least one of train_set, valid_set and test_set.")
-    if brain.test_only:
+    counter = _epoch_counter(brain)
+    if brain.test_only or (counter and counter.current >= counter.limit):
         splits = [split for split in splits if split[0] == Stage.TEST]
+    if not splits:
+        return
 
-    errors: list[tuple[Failure, Exception]] = []
-    notes: list[str] = []
-    with preserved(brain, splits, losses.report), _alone(), brain.no_sync():
-        root, epoch = _recipe_modules(brain), _enter_first_epoch(brain)
-        search_in_every_epoch(brain)
-        for stage, data, options in splits:
-            if stage == Stage.TRAIN:
-                brain.on_stage_start(stage, epoch)
-                brain.modules.train()
-            else:
-                brain.on_stage_start(stage, epoch if stage == Stage.VALID else None)
-                brain.modules.eval()
-                fill_in_statistics(root.modules(), brain.device)
-            loader = _loader(brain, stage, data, options)
-            if stage == Stage.TRAIN and hasattr(brain.train_sampler, "set_epoch"):
-                brain.train_sampler.set_epoch(epoch)
-            errors += _try_split(brain, root, stage, loader, notes)
-    for note in notes:
-        logger.warning("preflight: %s", note)
-    failures = _from_all_ranks([failure for failure, _ in errors])
-    if failures:
-        raise PreflightError(failures) from (errors[0][1] if errors else None)
     names = ", ".join(dict.fromkeys(stage.name for stage, _, _ in splits))
+    rehearse(brain, splits, getattr(brain, "without_bad_audio", None))
     logger.info("preflight: the shortest and longest batches ran (%s).", names)
 
 
-def _try_split(
-    brain: Brain, root: torch.nn.Module, stage: Stage, loader: DataLoader, notes: list[str]
-) -> Iterator[tuple[Failure, Exception]]:
-    batches, note = extreme_batches(loader)
-    if note:
-        notes.append(f"{stage.name}: {note}")
-    for name, ids, load in batches:
-        try:
-            batch = _screened(brain, load(), stage)
-        except Exception as error:
-            remedy = "The batch could not be loaded. `robust-sb check` lists bad files and rows."
-            yield Failure(stage.name, name, ids, None, diagnosis.describe(error), remedy), error
-            continue
-        if batch is None:
-            notes.append(f"{stage.name}: the {name} batch has no usable audio, and was not tried.")
-            continue
-        try:
-            with _brief_searches(root) if name == "longest" else nullcontext():
-                _either_step(brain, root, stage, batch)
-        except Exception as error:
-            module = getattr(error, "module", None) or diagnosis.module_that_raised(error, root)
-            cause = diagnosis.describe(error)
-            # The traceback's frames hold this batch's activations, which the next one needs freed.
-            traceback.clear_frames(error.__traceback__)
-            crash = not isinstance(error, diagnosis.NotFiniteError)
-            yield Failure(stage.name, name, ids, module, cause, _remedy(error, stage), crash), error
+def rehearse(
+    brain: Brain, splits: list[Split], screen: Callable[..., Any] | None, is_last: bool = False
+) -> None:
+    """``preflight``, with ``screen`` to take out bad audio.
+
+    With ``is_last`` no run follows, so nothing is put back and streams are read too.
+    """
+    for ends_training in (True,) if is_last else (False, True):
+        trial = _Trial(brain, screen, is_last)
+        with (
+            nullcontext() if is_last else trial.journal.recording(),
+            preserved(*() if is_last else (brain, splits, losses.report)),
+        ):
+            trial.run(splits, ends_training)
+            gather(None)  # No process puts a file back that another is still writing.
+        distinct: dict[Any, Failure] = {}
+        for failure in chain.from_iterable(gather(trial.failures)):
+            distinct.setdefault((failure.stage, failure.ids, failure.cause), failure)
+        failures = list(distinct.values())
+        may_need_it = (f.stage != "TRAIN" and f.remedy == _UNKNOWN for f in failures)
+        if not (splits[0][0] == Stage.TRAIN and any(may_need_it)):
+            break
+    for note in trial.notes:
+        logger.warning("preflight: %s", note)
+    if failures:
+        raise PreflightError(failures) from trial.first_error
 
 
-def _screened(brain: Any, batch: Any, stage: Stage) -> Any:
-    """The batch as the Brain will get it, if it is one that leaves out bad audio."""
-    screen = getattr(brain, "without_bad_audio", None)
-    return screen(batch, stage, fill=True) if screen else batch
+class _Trial:
+    """One short pass through a Brain's life cycle."""
 
+    def __init__(self, brain: Brain, screen: Callable[..., Any] | None, is_last: bool) -> None:
+        self.brain, self.screen, self.is_last = brain, screen, is_last
+        self.journal = Journal(keeps_new_files=False)
+        self.failures: list[Failure] = []
+        self.notes: list[str] = []
+        self.first_error: Exception | None = None
 
-def _either_step(brain: Brain, root: torch.nn.Module, stage: Stage, batch: Any) -> None:
-    """A recipe may need its optimiser, or give ``compute_forward`` arguments of its own."""
-    training = stage == Stage.TRAIN
-    try:
-        return _step(brain, root, stage, batch)
-    except diagnosis.NotFiniteError:
-        raise
-    except Exception as error:
-        if diagnosis.is_too_short(error) or diagnosis.is_out_of_memory(error):
-            raise
-    with started(brain), torch.set_grad_enabled(training):
-        loss = brain.fit_batch(batch) if training else brain.evaluate_batch(batch, stage=stage)
-    if not diagnosis.is_finite(loss):
-        raise diagnosis.NotFiniteError("The loss is NaN or infinite.")
+    def run(self, splits: list[Split], ends_training: bool) -> None:
+        brain = self.brain
+        with alone(), brain.no_sync(), sandboxed(brain):
+            loaders = [(stage, _loader(brain, stage, *split)) for stage, *split in splits]
+            epoch = None
+            if splits[0][0] != Stage.TEST:
+                brain.on_fit_start()
+                epoch = _enter_first_epoch(brain)
+            search_in_every_epoch(brain)
+            for stage, loader in loaders:
+                self._start(stage, epoch)
+                self._try_split(stage, loader)
+                if stage == Stage.TRAIN and ends_training:
+                    # A summary of so few batches may fail where an epoch's would not.
+                    with suppress(Exception):
+                        brain.on_stage_end(stage, brain.avg_train_loss, epoch)
+
+    def _start(self, stage: Stage, epoch: int | None) -> None:
+        brain = self.brain
+        if stage == Stage.TEST:
+            with suppress(Exception):  # It may load checkpoints, and there are none.
+                brain.on_evaluate_start(max_key=None, min_key=None)
+        brain.on_stage_start(stage, None if stage == Stage.TEST else epoch)
+        brain.modules.train(stage == Stage.TRAIN)
+        brain.step = 0
+        if stage != Stage.TRAIN:
+            fill_in_statistics(_recipe_modules(brain).modules(), brain.device)
+        elif hasattr(brain.train_sampler, "set_epoch"):
+            brain.train_sampler.set_epoch(epoch)
+
+    def _try_split(self, stage: Stage, loader: Any) -> None:
+        brain, root = self.brain, _recipe_modules(self.brain)
+        with self.journal.paused():  # A dataset may keep a cache, and remember what is in it.
+            batches, note = extreme_batches(loader, may_use_up=self.is_last)
+        if note:
+            self.notes.append(f"{stage.name}: {note}")
+        for extreme in batches:
+            try:
+                with self.journal.paused():
+                    batch = extreme.load()
+                kept = self.screen(batch, stage, fill=True) if self.screen else batch
+            except Exception as error:
+                self._fail(stage, extreme, error, None, _UNLOADABLE)
+                continue
+            if kept is None:
+                note = f"the {extreme.name} batch has no usable audio, and was not tried."
+                self.notes.append(f"{stage.name}: {note}")
+                continue
+            brain.step += 1
+            if stage == Stage.TRAIN and extreme is batches[-1]:  # So that the optimiser steps.
+                brain.step += -brain.step % brain.grad_accumulation_factor
+            try:
+                with _brief_searches(root) if extreme.name == "longest" else nullcontext():
+                    _step(brain, root, stage, kept)
+            except Exception as error:
+                module = getattr(error, "module", None) or diagnosis.module_that_raised(error, root)
+                self._fail(stage, extreme, error, module, _remedy(error, stage))
+
+    def _fail(
+        self, stage: Stage, extreme: Extreme, error: Exception, module: str | None, remedy: str
+    ) -> None:
+        cause, is_crash = diagnosis.describe(error), not isinstance(error, diagnosis.NotFiniteError)
+        place = stage.name, extreme.name, extreme.ids, module
+        self.failures.append(Failure(*place, cause, remedy, is_crash, extreme.shortest))
+        self.first_error = self.first_error or error
+        # The traceback's frames hold this batch's activations, which the next one needs freed.
+        traceback.clear_frames(error.__traceback__)
 
 
 def _step(brain: Brain, root: torch.nn.Module, stage: Stage, batch: Any) -> None:
-    training = stage == Stage.TRAIN
-    dtype = _DTYPES.get(brain.precision if training else brain.eval_precision)
-    autocast = torch.autocast(torch.device(brain.device).type, dtype) if dtype else nullcontext()
-    brain.step = 1
-    root.zero_grad(set_to_none=True)
-    with torch.set_grad_enabled(training), autocast, diagnosis.watch_for_nan(root) as culprits:
-        loss = brain.compute_objectives(brain.compute_forward(batch, stage), batch, stage)
+    training, brain.nonfinite_count = stage == Stage.TRAIN, 0
+    # Under loss scaling, the first gradients overflow by design.
+    watched = root if training and not brain.scaler.is_enabled() else torch.nn.Module()
+    with (
+        torch.set_grad_enabled(training),
+        diagnosis.watch_for_nan(root) as culprits,
+        diagnosis.watch_gradients(watched) as spoilt,
+    ):
+        loss = brain.fit_batch(batch) if training else brain.evaluate_batch(batch, stage=stage)
     if not diagnosis.is_finite(loss):
         raise diagnosis.NotFiniteError("The loss is NaN or infinite.", next(iter(culprits), None))
-    terms = [term.sum() for term in diagnosis.tensors_in(loss) if term.requires_grad]
-    if terms:
-        torch.autograd.backward(terms)
-        # Backward runs from the last layer to the first, so the last bad gradient is the source.
-        for path, parameter in reversed(list(root.named_parameters())):
-            if not diagnosis.is_finite(parameter.grad):
-                module = path.rpartition(".")[0]
-                raise diagnosis.NotFiniteError(f"The gradient of {path} is not finite.", module)
+    for path in spoilt[:1]:
+        module = path.rpartition(".")[0]
+        raise diagnosis.NotFiniteError(f"The gradient of {path} is not finite.", module)
 
 
 def _remedy(error: Exception, stage: Stage) -> str:
@@ -229,24 +279,24 @@ def _remedy(error: Exception, stage: Stage) -> str:
             "Look for empty audio or text with `robust-sb check`. robust_sb.convert and "
             "robust_sb.nnet.losses keep short and empty rows finite."
         )
-    return (
-        "This is not a known length fault, and the run would meet it too. If only the shortest "
-        "batch fails, try robust_sb.convert and robust_sb.decoders; otherwise correct the recipe."
-    )
+    return _UNKNOWN
 
 
-def _loader(brain: Brain, stage: Stage, data: Any, options: Mapping[str, Any] | None) -> DataLoader:
-    """The loader that the run will use, but with every rank's batches in it."""
-    if not is_loader(data):
-        launch, brain.distributed_launch = brain.distributed_launch, False
-        data = brain.make_dataloader(data, stage, **{**(options or {}), "ckpt_prefix": None})
-        brain.distributed_launch = launch
-    return innermost(data)
+def _loader(brain: Brain, stage: Stage, data: Any, options: Mapping[str, Any] | None) -> Any:
+    """The loader that the run will use. In the sandbox it has every rank's batches."""
+    if is_loader(data):
+        return data
+    options = dict(options or {}) | ({} if stage == Stage.TRAIN else {"ckpt_prefix": None})
+    return brain.make_dataloader(data, stage=stage, **options)
+
+
+def _epoch_counter(brain: Brain) -> EpochCounter | None:
+    counter = getattr(getattr(brain, "hparams", None), "epoch_counter", None)
+    return counter if isinstance(counter, EpochCounter) else None
 
 
 def _enter_first_epoch(brain: Brain) -> int:
-    counter = getattr(getattr(brain, "hparams", None), "epoch_counter", None)
-    if not isinstance(counter, EpochCounter):
+    if (counter := _epoch_counter(brain)) is None:
         return 1
     counter.current += 1
     return counter.current
@@ -277,12 +327,3 @@ def _recipe_modules(brain: Brain) -> torch.nn.Module:
         if isinstance(value, torch.nn.Module):
             children(root).setdefault(key, value)
     return root
-
-
-def _alone() -> AbstractContextManager[Any]:
-    """Turn off SpeechBrain's collective calls, so that a rank that fails cannot hang the others."""
-    return getattr(distributed, "MainProcessContext", nullcontext)()
-
-
-def _from_all_ranks(failures: list[Failure]) -> list[Failure]:
-    return list(dict.fromkeys(failure for of_rank in gather(failures) for failure in of_rank))

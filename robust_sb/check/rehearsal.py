@@ -3,8 +3,10 @@
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from speechbrain import Brain
 from speechbrain.utils.checkpoints import Checkpointer
@@ -24,16 +26,13 @@ def search_in_every_epoch(brain: Brain) -> None:
 
 
 @contextmanager
-def started(brain: Any) -> Iterator[None]:
-    """Within this, the Brain has run ``on_fit_start``, and checkpoints go to a temporary folder."""
-    names = (*_WRAPPING, "checkpointer")
-    before = {name: getattr(brain, name, None) for name in names}
-    with tempfile.TemporaryDirectory() as scratch:
-        vars(brain).update(dict.fromkeys(_WRAPPING, False), nonfinite_count=0)
-        if brain.checkpointer is not None:
-            brain.checkpointer = Checkpointer(scratch, dict(brain.checkpointer.recoverables))
-        try:
-            brain.on_fit_start()
-            yield
-        finally:
-            vars(brain).update(before)
+def sandboxed(brain: Any) -> Iterator[None]:
+    """Within this, the Brain wraps no module, and its checkpointers have an empty folder."""
+    held = [brain.checkpointer, *hparams_of(brain).values()]
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as patches:
+        for name in _WRAPPING:
+            patches.enter_context(patch.object(brain, name, False, create=True))
+        for checkpointer in (part for part in held if isinstance(part, Checkpointer)):
+            folder = Path(tempfile.mkdtemp(dir=scratch))
+            patches.enter_context(patch.object(checkpointer, "checkpoints_dir", folder))
+        yield

@@ -11,7 +11,7 @@ from robust_sb.check.data import DataCheck
 from robust_sb.check.hparams import Hparams
 from robust_sb.check.pipeline import USUAL_RATE, FrameRate, Pipeline, find_keys, stated_rate
 from robust_sb.check.result import CheckError, Finding, ModelError, Result
-from robust_sb.check.snapshot import preserved
+from robust_sb.core.snapshot import preserved
 from robust_sb.corpus.errors import shorten
 
 

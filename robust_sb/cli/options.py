@@ -5,6 +5,7 @@ import importlib.util
 import math
 import sys
 from collections.abc import Collection
+from itertools import pairwise
 from pathlib import Path
 
 from robust_sb.core.diagnosis import printable
@@ -34,14 +35,18 @@ def check_recipe(args: argparse.Namespace, unclaimed: list[str], ours: Collectio
     first = next(iter(args.arguments), "")
     if first.endswith((".yaml", ".yml")) and first[0] != "-" and not Path(first).is_file():
         raise RecipeError(f"There is no YAML file at {first}.")
-    for word in args.arguments:
-        # A word like --silence may also be a key of the YAML.
-        if (flag := word.partition("=")[0]) in ours and not _is_key(flag[2:], first):
+    for word, following in pairwise([*args.arguments, "-"]):
+        flag, equals, _ = word.partition("=")
+        # Our recipe has a key called preflight, which takes a value.
+        has_value = flag == "--preflight" and (equals or not following.startswith("-"))
+        if flag in ours and not (has_value or _is_the_recipes(flag, args.script, Path(first))):
             raise RecipeError(f"{flag} is our option, so it belongs before the script: {usage}")
 
 
-def _is_key(name: str, yaml: str) -> bool:
-    return Path(yaml).is_file() and f"\n{name}:".encode() in b"\n" + Path(yaml).read_bytes()
+def _is_the_recipes(flag: str, script: Path, yaml: Path) -> bool:
+    """A word like --silence may also be an option of the script or a key of the YAML."""
+    is_key = yaml.is_file() and f"\n{flag[2:]}:".encode() in b"\n" + yaml.read_bytes()
+    return is_key or flag.encode() in script.read_bytes()
 
 
 def plot_file(path: Path, error: type[Exception]) -> None:

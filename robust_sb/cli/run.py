@@ -1,16 +1,19 @@
 """``robust-sb run``: its options and its exit status."""
 
 import argparse
-from pathlib import Path
 
 from robust_sb.check.preflight import PreflightError
 from robust_sb.cli import options
+from robust_sb.running.dry_run import dry_run
 from robust_sb.running.launch import launch
 from robust_sb.running.policy import Policy
 from robust_sb.running.script import RecipeError
 from robust_sb.swap.conversion import FALLBACKS
 
-OURS = ("--length-aware", "--fallback", "--silence", "--dry-run", "--no-preflight")
+OURS = (
+    *("--length-aware", "--no-length-aware", "--fallback", "--silence"),
+    *("--dry-run", "--preflight", "--no-preflight"),
+)
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -20,12 +23,17 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         allow_abbrev=False,
         help="run a SpeechBrain recipe with robust modules, and no file edited",
         description="Run a recipe's script as Python would. Each Brain that it builds is "
-        "converted, tries its worst batches before epoch 1, and saves before each validation.",
+        "converted, leaves out bad audio, and loses no epoch to a stop in validation.",
         epilog="For several processes: torchrun --nproc_per_node 2 -m robust_sb run ... "
-        "Exit status: the recipe's; 1 if preflight fails; 2 for bad arguments or no Brain.",
+        "Exit status: the recipe's; 1 if a tried batch fails; 2 for bad arguments or no Brain.",
     )
     add = run.add_argument
-    add("--length-aware", action="store_true", help="give each utterance the result it gets alone")
+    add(
+        "--length-aware",
+        action=argparse.BooleanOptionalAction,
+        help="give each utterance the result it gets alone, or keep SpeechBrain's arithmetic "
+        "(default: as the YAML's classes have it)",
+    )
     add("--fallback", choices=FALLBACKS, help="padding for input too short to reflect (zeros)")
     add(
         "--silence",
@@ -34,21 +42,25 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         help="extend shorter waveforms to this duration",
     )
     either = run.add_mutually_exclusive_group().add_argument
-    either("--dry-run", action="store_true", help="stop after preflight")
-    either("--no-preflight", action="store_true", help="start training without it")
+    either("--dry-run", action="store_true", help="try each split's worst batches, and stop")
+    either("--preflight", action="store_true", help="try the worst batches, then train")
+    either("--no-preflight", action="store_true", help="try none (the default)")
     options.add_recipe(run)
     run.set_defaults(handler=handle)
 
 
 def handle(args: argparse.Namespace, unclaimed: list[str]) -> int:
     """Returns 0 if the script comes to its end. Its own errors and exits pass through."""
-    policy = Policy(args.fallback, args.length_aware or None, args.silence)
+    policy = Policy(args.fallback, args.length_aware, args.silence)
     try:
         options.check_recipe(args, unclaimed, OURS)
-        launch(Path(args.script), args.arguments, policy, args.dry_run, not args.no_preflight)
+        if args.dry_run:
+            dry_run(args.script, args.arguments, policy)
+        else:
+            launch(args.script, args.arguments, policy, args.preflight)
     except RecipeError as error:
         return options.fail(error)
     except PreflightError as error:
-        advice = "" if args.dry_run else "\n\nTo train all the same, add --no-preflight."
+        advice = "" if args.dry_run else "\n\nTo train all the same, leave out --preflight."
         return options.fail(RuntimeError(f"{error}{advice}"), 1)
     return 0

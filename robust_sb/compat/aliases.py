@@ -23,7 +23,7 @@ MOVED = {
     "padding": "core.padding",
     "proxy": "swap.proxy",
     "silence": "swap.silence",
-    "snapshot": "check.snapshot",
+    "snapshot": "core.snapshot",
     "training": "running.resuming",
     "upstream": "compat.upstream",
 }

@@ -63,9 +63,9 @@ RELIED_ON = {
     "CTCPrefixScore": "forward_step prefix_length max_enc_len x",
     "Brain": "_fit_train _fit_valid _should_save_intra_epoch_ckpt _optimizer_step_limit_exceeded",
     "PaddedBatch": "_PaddedBatch__keys _PaddedBatch__length",
-    "SaveableDataLoader": "_speechbrain_recovery_skip_to",
+    "SaveableDataLoader": "_speechbrain_recovery_skip_to _speechbrain_iterator",
     "LoopedLoader": "step total_steps iterator",
-    "Checkpointer": "_list_checkpoint_dirs _construct_checkpoint_objects",
+    "Checkpointer": "_list_checkpoint_dirs _construct_checkpoint_objects _save_checkpoint_metafile",
     "DynamicBatchSampler": """_generate_batches _permute_batches _batches _batch_ordering _epoch
         _bucket_boundaries _bucket_lens _drop_last _max_batch_ex _max_batch_length _seed
         _shuffle_ex""",

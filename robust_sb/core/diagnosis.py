@@ -4,11 +4,13 @@ import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from robust_sb.core.errors import InputTooShortError
 
@@ -97,6 +99,32 @@ def watch_for_nan(root: Module) -> Iterator[list[str]]:
         module.register_forward_hook(watch(path))
         for path, module in root.named_modules()
         if path and not isinstance(module, torch.jit.ScriptModule)
+    ]
+    try:
+        yield found
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+@contextmanager
+def watch_gradients(root: Module) -> Iterator[list[str]]:
+    """Yield a list that gets the path of each weight with a non-finite gradient, the source first.
+
+    Such a gradient is replaced by zeros, so that an optimiser's step leaves the weights usable.
+    """
+    found: list[str] = []
+
+    def watch(path: str, gradient: Tensor) -> Tensor | None:
+        if is_finite(gradient):
+            return None
+        found.append(path)
+        return torch.zeros_like(gradient)
+
+    hooks = [
+        weight.register_hook(partial(watch, path))
+        for path, weight in root.named_parameters()
+        if weight.requires_grad and not is_lazy(weight)
     ]
     try:
         yield found

@@ -1,9 +1,10 @@
 """The processes that train together, of which there may be only one."""
 
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch.distributed as dist
+from speechbrain.utils import distributed
 
 _held: list[Any] = []
 
@@ -29,6 +30,11 @@ def gather(mine: Any) -> list[Any]:
     if is_distributed():
         dist.all_gather_object(parts, mine)
     return parts
+
+
+def alone() -> AbstractContextManager[Any]:
+    """Turn off SpeechBrain's collective calls, so that a rank that fails cannot hang the others."""
+    return getattr(distributed, "MainProcessContext", nullcontext)()
 
 
 def prepare_to_exit() -> None:

@@ -30,9 +30,12 @@ def is_loader(data: Any) -> bool:
 
 
 def innermost(loader: Any) -> Any:
-    """The loader that reads the dataset."""
+    """The loader that reads the dataset, also from within a wrapper of the recipe's own."""
     while isinstance(loader, LoopedLoader):
         loader = loader.loader
+    if not is_loader(loader):
+        held = list(filter(is_loader, getattr(loader, "__dict__", {}).values()))
+        return innermost(held[0]) if len(held) == 1 else loader
     return loader
 
 

@@ -1,48 +1,29 @@
-"""A ``Brain`` mixin that names the utterances with bad samples and leaves them out."""
+"""A layer beneath a ``Brain`` that names the utterances with bad samples and leaves them out."""
 
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from typing import Any
 
 import speechbrain as sb
 from speechbrain.dataio.batch import PaddedBatch
+from torch.utils.data import DataLoader, IterableDataset
 
 from robust_sb.compat.upstream import check_names
 from robust_sb.core.ranks import world_size
-from robust_sb.corpus.loaders import Relay, is_loader, samplers, second_pass
-from robust_sb.running.rows import bad_rows, select_rows
+from robust_sb.core.snapshot import preserved
+from robust_sb.corpus.loaders import Relay, innermost, is_loader, samplers, second_pass
+from robust_sb.running.beneath import Layer, notes_on
+from robust_sb.running.rows import bad_rows, select_rows, with_finite_audio
 
 logger = logging.getLogger(__name__)
 
 
-class SkipBadAudioMixin(sb.Brain):
-    """Takes utterances with NaN, infinite or absurd samples out of every ``PaddedBatch``.
-
-    This happens between the loader and ``fit_batch`` or ``evaluate_batch``, so they reach no
-    statistic, gradient, average or score. A batch with no other rows is skipped and is not a step.
-    Two exceptions keep training in shape: a loader with ``drop_last`` gets its batch filled up with
-    the batch's good rows, and under DDP another of the process's batches replaces a skipped one.
-    A split with no good utterance raises ``ValueError``; under DDP, only that for training does.
-
-    List the mixin before ``Brain``, or before your own subclass of it. It has no ``__init__``, so
-    it can also be put into the class of a Brain that is already built.
-
-    Attributes
-    ----------
-    audio_keys : collection of str, or None
-        The batch's fields to look at. By default, all that hold sequences of floats.
-    left_out : dict
-        For each stage, the IDs that this process left out of its latest pass, with the reasons.
-
-    Example
-    -------
-    >>> class ASR(SkipBadAudioMixin, sb.Brain):
-    ...     pass  # compute_forward and compute_objectives as usual
-    """
+class Screen:
+    """Takes bad rows out of batches, and keeps the count."""
 
     audio_keys: Collection[str] | None = None
 
@@ -51,7 +32,7 @@ class SkipBadAudioMixin(sb.Brain):
         return defaultdict(dict)
 
     @cached_property
-    def _named(self) -> set[tuple[sb.Stage, str]]:
+    def _robust_sb_named(self) -> set[tuple[sb.Stage, str]]:
         return set()
 
     def without_bad_audio(self, batch: Any, stage: sb.Stage, fill: bool = False) -> Any:
@@ -74,79 +55,139 @@ class SkipBadAudioMixin(sb.Brain):
     def leave_out(self, name: str, reason: str, stage: sb.Stage) -> None:
         """Count an utterance as left out of this pass, and log it if that is the first time."""
         self.left_out[stage][name] = reason
-        if (stage, name) not in self._named:
-            self._named.add((stage, name))
+        if (stage, name) not in self._robust_sb_named:
+            self._robust_sb_named.add((stage, name))
             # An error, since recipes silence the warnings of all processes but the main one.
             message = "%s: leaving out %r: %s. Repair its audio, or take it off the manifest."
             logger.error(message, stage.name.lower(), name, reason)
 
-    def fit(self, *args: Any, **kwargs: Any) -> None:
-        """As stock, without the bad utterances."""
-        check_names(sb.Brain, PaddedBatch)
-        super().fit(*args, **kwargs)
 
-    def evaluate(
-        self,
-        test_set: Any,
-        max_key: str | None = None,
-        min_key: str | None = None,
-        progressbar: bool | None = None,
-        test_loader_kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        """As stock, without the bad utterances."""
-        check_names(PaddedBatch)
-        if not is_loader(test_set):
-            options = {**(test_loader_kwargs or {}), "ckpt_prefix": None}
-            test_set = self.make_dataloader(test_set, sb.Stage.TEST, **options)
-        with self._screened(test_set, sb.Stage.TEST) as batches:
-            return super().evaluate(batches, max_key, min_key, progressbar)
+def screen_of(brain: sb.Brain) -> Screen:
+    """The Brain itself if it has the mixin. Otherwise the count is kept apart from it."""
+    if isinstance(brain, Screen):
+        return brain
+    screen = notes_on(brain).setdefault("screen", Screen())
+    screen.audio_keys = getattr(brain, "audio_keys", None)
+    return screen
 
-    def _fit_train(self, train_set: Any, epoch: int, enable: bool) -> None:
-        with self._screened(train_set, sb.Stage.TRAIN) as batches:
-            super()._fit_train(batches, epoch, enable)
 
-    def _fit_valid(self, valid_set: Any, epoch: int, enable: bool) -> None:
-        with self._screened(valid_set, sb.Stage.VALID) as batches:
-            super()._fit_valid(batches, epoch, enable)
+def _evaluate(
+    stock: Callable[..., Any],
+    brain: sb.Brain,
+    test_set: Any,
+    max_key: str | None = None,
+    min_key: str | None = None,
+    progressbar: bool | None = None,
+    test_loader_kwargs: dict[str, Any] | None = None,
+) -> Any:
+    if not is_loader(test_set):
+        options = {} if test_loader_kwargs is None else test_loader_kwargs
+        options["ckpt_prefix"] = None  # In the caller's dict, as stock sets it.
+        test_set = brain.make_dataloader(test_set, sb.Stage.TEST, **options)
+    with _screened(brain, test_set, sb.Stage.TEST) as batches:
+        return stock(batches, max_key, min_key, progressbar)
 
-    @contextmanager
-    def _screened(self, loader: Any, stage: sb.Stage) -> Iterator[Relay | None]:
-        self.left_out[stage] = {}
-        yield None if loader is None else Relay(loader, partial(self._batches, loader, stage))
-        if count := len(self.left_out[stage]):
-            logger.warning(
-                "%s: left out %d utterance(s) with bad audio.", stage.name.lower(), count
-            )
 
-    def _batches(self, loader: Any, stage: sb.Stage) -> Iterator[Any]:
-        training, is_alone = stage == sb.Stage.TRAIN, world_size() == 1
-        fill = training and any(getattr(s, "drop_last", False) for s in samplers(loader))
-        spares = self._spares(loader, fill)
-        for batch in loader:
-            kept = self.without_bad_audio(batch, stage, fill)
-            if kept is not None or batch is None:
+def _train(
+    stock: Callable[..., Any], brain: sb.Brain, train_set: Any, *args: Any, **kwargs: Any
+) -> Any:
+    with _screened(brain, train_set, sb.Stage.TRAIN) as batches:
+        return stock(batches, *args, **kwargs)
+
+
+def _validate(
+    stock: Callable[..., Any], brain: sb.Brain, valid_set: Any, *args: Any, **kwargs: Any
+) -> Any:
+    with _screened(brain, valid_set, sb.Stage.VALID) as batches:
+        return stock(batches, *args, **kwargs)
+
+
+@contextmanager
+def _screened(brain: sb.Brain, loader: Any, stage: sb.Stage) -> Iterator[Relay | None]:
+    check_names(PaddedBatch)
+    screen = screen_of(brain)
+    screen.left_out[stage] = {}
+    yield None if loader is None else Relay(loader, partial(_batches, brain, loader, stage))
+    if count := len(screen.left_out[stage]):
+        logger.warning("%s: left out %d utterance(s) with bad audio.", stage.name.lower(), count)
+
+
+def _batches(brain: sb.Brain, loader: Any, stage: sb.Stage) -> Iterator[Any]:
+    screen, training, is_alone = screen_of(brain), stage == sb.Stage.TRAIN, world_size() == 1
+    fill = training and any(getattr(s, "drop_last", False) for s in samplers(loader))
+    spares = _spares(screen, loader, fill)
+    for batch in loader:
+        kept = screen.without_bad_audio(batch, stage, fill)
+        if kept is not None or batch is None:
+            yield kept
+        elif training and not is_alone:
+            yield next(spares)  # The other processes wait for this one's gradients.
+        elif not is_alone:  # They may wait for an exchange in this step, whose result is dropped.
+            with preserved(brain), suppress(Exception):
+                brain.step += 1
+                brain.evaluate_batch(with_finite_audio(batch, screen.audio_keys), stage=stage)
+    # One of several processes may have been dealt nothing else, while the others have.
+    if is_alone and brain.step == 0 and screen.left_out[stage]:
+        raise _nothing_left(screen, stage)
+
+
+def _spares(screen: Screen, loader: Any, fill: bool) -> Iterator[Any]:
+    """The loader's usable batches from its start, or else the other processes', over and over."""
+    inner = innermost(loader)
+    others: Any = ()
+    if world_size() > 1 and inner.batch_size and not isinstance(inner.dataset, IterableDataset):
+        others = DataLoader(inner.dataset, inner.batch_size, collate_fn=inner.collate_fn)
+    while True:
+        found = False
+        for batch in chain(second_pass(loader), others):
+            if (kept := screen.without_bad_audio(batch, sb.Stage.TRAIN, fill)) is not None:
+                found = True
                 yield kept
-            elif training and not is_alone:
-                yield next(spares)  # The other processes wait for this one's gradients.
-        # One of several processes may have been dealt nothing else, while the others have.
-        if is_alone and self.step == 0 and self.left_out[stage]:
-            raise self._nothing_left(stage)
+        if not found:
+            raise _nothing_left(screen, sb.Stage.TRAIN)
 
-    def _spares(self, loader: Any, fill: bool) -> Iterator[Any]:
-        """The loader's usable batches from its start, over and over."""
-        while True:
-            found = False
-            for batch in second_pass(loader):
-                if (kept := self.without_bad_audio(batch, sb.Stage.TRAIN, fill)) is not None:
-                    found = True
-                    yield kept
-            if not found:
-                raise self._nothing_left(sb.Stage.TRAIN)
 
-    def _nothing_left(self, stage: sb.Stage) -> ValueError:
-        name, reason = next(iter(self.left_out[stage].items()))
-        return ValueError(
-            f"{stage.name.lower()}: all {len(self.left_out[stage])} utterances have bad audio, "
-            f"such as {name!r}: {reason}. Repair the files. If that field is not audio, list those "
-            "that are in the Brain's audio_keys."
-        )
+def _nothing_left(screen: Screen, stage: sb.Stage) -> ValueError:
+    name, reason = next(iter(screen.left_out[stage].items()))
+    return ValueError(
+        f"{stage.name.lower()}: all {len(screen.left_out[stage])} utterances have bad audio, "
+        f"such as {name!r}: {reason}. Repair the files. If that field is not audio, list those "
+        "that are in the Brain's audio_keys."
+    )
+
+
+SCREENING = Layer(evaluate=_evaluate, _fit_train=_train, _fit_valid=_validate)
+
+
+class SkipBadAudioMixin(Screen, sb.Brain):
+    """Takes utterances with NaN, infinite or absurd samples out of every ``PaddedBatch``.
+
+    This happens between the loader and ``fit_batch`` or ``evaluate_batch``, so they reach no
+    statistic, gradient, average or score. A batch with no other rows is skipped and is not a step.
+    A loader with ``drop_last`` gets its training batch filled up with the batch's good rows.
+
+    Under DDP every process makes the same calls. In training another batch replaces a skipped one.
+    In validation and test it runs with its bad samples zeroed, and the Brain is then put back as
+    it was. A split with no good utterance raises ``ValueError``; under DDP, only training's does.
+
+    List the mixin before ``Brain``, or before your own subclass of it. It has no ``__init__``, so
+    it can also be put into the class of a Brain that is already built.
+
+    Attributes
+    ----------
+    audio_keys : collection of str, or None
+        The batch's fields to look at. By default the waveforms: floats with a name like ``sig``,
+        ``wav``, ``audio`` or ``speech``, a time axis and at most 16 channels. ``robust-sb run``
+        reads this attribute from any Brain.
+    left_out : dict
+        For each stage, the IDs that this process left out of its latest pass, with the reasons.
+
+    Example
+    -------
+    >>> class ASR(SkipBadAudioMixin, sb.Brain):
+    ...     pass  # compute_forward and compute_objectives as usual
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        SCREENING.go_beneath(cls)

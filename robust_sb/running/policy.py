@@ -25,7 +25,12 @@ class Policy:
         apply_options(brain, {name: value for name, value in options.items() if value is not None})
         if self.silence:
             mix_in(brain, PreparesBatches)
-        brain._min_samples = round((self.silence or 0) * sample_rate(brain))
+        if isinstance(brain, PreparesBatches):
+            brain._robust_sb_min_samples = self.min_samples(brain)
+
+    def min_samples(self, brain: Brain) -> int:
+        """``silence`` at the Brain's sample rate."""
+        return round((self.silence or 0) * sample_rate(brain))
 
     def flags(self) -> list[str]:
         """The options of ``robust-sb run`` that ask for it."""

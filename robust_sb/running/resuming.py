@@ -1,41 +1,241 @@
-"""A ``Brain`` mixin with which neither a failed validation nor a kill costs an epoch."""
+"""A layer beneath ``Brain.fit`` with which a stop in validation costs no epoch."""
 
-import logging
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import speechbrain as sb
-from speechbrain.core import INTRA_EPOCH_CKPT_FLAG
 from speechbrain.dataio.dataloader import LoopedLoader, SaveableDataLoader
 from speechbrain.utils import checkpoints
+from speechbrain.utils.distributed import if_main_process
 
 from robust_sb.compat.upstream import check_names
-from robust_sb.corpus.loaders import is_loader, samplers, set_epoch
+from robust_sb.core.ranks import gather, world_size
+from robust_sb.corpus.loaders import Relay, set_epoch
+from robust_sb.running import place
 from robust_sb.running.bad_audio import SkipBadAudioMixin
-from robust_sb.running.settings import changes, epoch_settings
-from robust_sb.utils.checkpoints import SETTINGS, Checkpointer
-
-logger = logging.getLogger(__name__)
+from robust_sb.running.beneath import Layer
+from robust_sb.running.epochs import Epochs, newest_checkpoint
+from robust_sb.running.settings import batch_settings, data_settings
+from robust_sb.utils.checkpoints import RUN, SETTINGS, Checkpointer
+from robust_sb.utils.private import PrivateCheckpoint
+from robust_sb.utils.verifying import VerifyingCheckpointer
 
 TRAINED_EPOCH = "trained-epoch"
+
+# How many fits have ended in each folder. Scripts train several folds or models in one.
+_ended: Counter[Path] = Counter()
+# Under `robust-sb run`, those that have begun: there, no second fit is a restart of the first.
+_begun: ContextVar[Counter[Path] | None] = ContextVar("fits begun", default=None)
+_running: "ContextVar[tuple[_Fit | None, ...]]" = ContextVar("fits", default=())
+
+
+class _Fit:
+    """One call of ``Brain.fit``."""
+
+    def __init__(self, brain: sb.Brain, counter: Any, train_set: Any, options: Any) -> None:
+        self.brain, self.checkpointer = brain, brain.checkpointer
+        self.has_mixin = isinstance(brain, ResumableMixin)
+        self.has_begun = False
+        self.folder = Path(self.checkpointer.checkpoints_dir).absolute()
+        self.settings = data_settings(train_set, getattr(brain, "hparams", None))
+        begun = _begun.get()
+        number = (_ended if begun is None else begun)[self.folder]
+        if begun is not None:
+            begun[self.folder] += 1
+        self.private = PrivateCheckpoint(self.checkpointer, number)
+        watched = {"brain": brain, "counter": counter, "data": train_set, "options": options}
+        self.epochs = Epochs(brain, counter, self.private, self.settings, watched)
+        if isinstance(self.checkpointer, VerifyingCheckpointer):
+            self.checkpointer.settings = self.settings
+
+    def train(self, stock: Callable[..., None], train_set: Any, epoch: int, enable: bool) -> None:
+        loader = train_set
+        while isinstance(loader, Relay):
+            loader = loader.loader
+        if not self.has_begun:
+            self._take_up(loader)
+        if self.has_mixin:  # Without DDP, stock tells it only to a sampler that it made itself.
+            set_epoch(loader, epoch)
+
+        def load_in_place_of_batches() -> Iterator[Any]:
+            self.epochs.load(epoch)
+            place.forget_place(loader)
+            place.return_to_place(loader, self._is_told_the_epoch)
+            return iter(())
+
+        with self.epochs.stage():
+            if self.epochs.is_resuming:
+                stock(Relay(train_set, load_in_place_of_batches), epoch, False)
+            else:
+                stock(
+                    Relay(train_set, lambda: self.epochs.batches(train_set, epoch)), epoch, enable
+                )
+
+    def validate(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if not self.epochs.is_abandoned:
+            with self.epochs.stage():
+                stock(*args, **kwargs)
+        if self.epochs.is_abandoned:
+            self.has_begun = False
+
+    def end(self) -> None:
+        self.epochs.end_epoch()
+        _ended[self.folder] += 1
+        if isinstance(self.checkpointer, VerifyingCheckpointer):
+            self.checkpointer.end_fit()
+
+    @property
+    def _is_told_the_epoch(self) -> bool:
+        return self.has_mixin or self.brain.train_sampler is not None
+
+    def _take_up(self, loader: Any) -> None:
+        """Go on in the data from where the recipe's checkpoint left it."""
+        self.has_begun = True
+        checkpointer, checkpoint = self.checkpointer, newest_checkpoint(self.checkpointer)
+        now, saved = batch_settings(loader, self.settings), None
+        if isinstance(checkpointer, VerifyingCheckpointer):
+            checkpointer.settings = self.settings | now
+            saved = checkpoint and checkpointer.settings_of(checkpoint)
+        is_under_way = (
+            checkpoint is not None
+            and not checkpoint.meta["end-of-epoch"]
+            and self.brain.step > 0
+            and not self.epochs.is_resuming
+        )
+        keeps_place = is_under_way and place.is_same_epoch(checkpoint, saved, now)
+        # A run that was begun with these extras goes on with them.
+        if self.has_mixin or (checkpoint is not None and RUN in checkpoint.meta):
+            parts = place.unsaved_parts(loader, checkpointer.recoverables)
+            place.save_from_now_on(checkpointer, parts, checkpoint, not keeps_place)
+            if checkpoint and keeps_place == is_under_way and not self.epochs.is_resuming:
+                place.return_to_place(loader, self._is_told_the_epoch)
+        if keeps_place:
+            place.warn_if_placeless(checkpoint, loader, checkpointer.recoverables)
+        elif is_under_way:
+            place.start_over(self.brain, loader)
+
+
+def verify_checkpoints(brain: sb.Brain) -> None:
+    """Give a stock checkpointer a class of ours. Only the mixin's adds to what is saved."""
+    kind = Checkpointer if isinstance(brain, ResumableMixin) else VerifyingCheckpointer
+    if type(brain.checkpointer) in (checkpoints.Checkpointer, VerifyingCheckpointer):
+        check_names(checkpoints.Checkpointer)
+        brain.checkpointer.__class__ = kind
+
+
+@contextmanager
+def _within(fit: _Fit | None) -> Iterator[None]:
+    token = _running.set((*_running.get(), fit))
+    try:
+        yield
+    finally:
+        _running.reset(token)
+
+
+@contextmanager
+def counting_fits() -> Iterator[Counter[Path]]:
+    """Number a script's fits from 0. Yields how many have begun in each folder."""
+    begun: Counter[Path] = Counter()
+    token = _begun.set(begun)
+    try:
+        yield begun
+    finally:
+        _begun.reset(token)
+
+
+def is_within_an_epoch() -> bool:
+    """Whether a fit that is called now would be an inner one."""
+    return any(fit is None or fit.has_begun for fit in _running.get())
+
+
+def suspended() -> AbstractContextManager[None]:
+    """Within this, no Brain saves, loads or deletes a private checkpoint."""
+    return _within(None)
+
+
+def _make_private(checkpointer: Any, even_if_alone: bool) -> None:
+    """Move a checkpoint before validation out from among the recipe's, where dd15f82 saved it."""
+    found = checkpointer.list_checkpoints()
+    gather(None)  # Every process has seen the folder as it was.
+    if if_main_process() and (even_if_alone or len(found) > 1):
+        for checkpoint in sorted(found, key=checkpoints.ckpt_recency):
+            if TRAINED_EPOCH in (meta := checkpoint.meta):
+                private = PrivateCheckpoint(checkpointer, 0)
+                private.take(checkpoint)
+                private.finish(meta[TRAINED_EPOCH], meta.get(SETTINGS, {}), None, meta["unixtime"])
+    gather(None)
+
+
+def _fit(
+    stock: Callable[..., Any],
+    brain: sb.Brain,
+    epoch_counter: Any,
+    train_set: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    verify_checkpoints(brain)
+    fit = None
+    # Some GAN recipes call fit from within an epoch. The inner epochs are not the run's.
+    if _has_folder(brain) and not (brain.test_only or _running.get()):
+        check_names(SaveableDataLoader, LoopedLoader)
+        _make_private(brain.checkpointer, even_if_alone=True)
+        fit = _Fit(brain, epoch_counter, train_set, (args, kwargs))
+    with _within(fit):
+        result = stock(fit.epochs if fit else epoch_counter, train_set, *args, **kwargs)
+    if fit:
+        fit.end()
+    return result
+
+
+def _train(stock: Callable[..., Any], brain: sb.Brain, *args: Any, **kwargs: Any) -> Any:
+    fit = _fit_of(brain)
+    return fit.train(stock, *args, **kwargs) if fit else stock(*args, **kwargs)
+
+
+def _validate(stock: Callable[..., Any], brain: sb.Brain, *args: Any, **kwargs: Any) -> Any:
+    fit = _fit_of(brain)
+    return fit.validate(stock, *args, **kwargs) if fit else stock(*args, **kwargs)
+
+
+def _evaluate(stock: Callable[..., Any], brain: sb.Brain, *args: Any, **kwargs: Any) -> Any:
+    verify_checkpoints(brain)
+    # Not every process need evaluate, so several cannot wait for each other here.
+    if _has_folder(brain) and world_size() == 1 and not _running.get():
+        _make_private(brain.checkpointer, even_if_alone=False)
+    return stock(*args, **kwargs)
+
+
+def _fit_of(brain: sb.Brain) -> _Fit | None:
+    fit = _running.get()[-1] if _running.get() else None
+    return fit if fit and fit.brain is brain else None
+
+
+def _has_folder(brain: sb.Brain) -> bool:
+    return isinstance(brain.checkpointer, checkpoints.Checkpointer)
+
+
+RESUMING = Layer(fit=_fit, _fit_train=_train, _fit_valid=_validate, evaluate=_evaluate)
 
 
 class ResumableMixin(SkipBadAudioMixin):
     """Saves before each validation, and resumes from the last whole checkpoint.
 
-    List it before ``Brain``, or before your own subclass of it. A restart after a failed validation
-    calls ``on_stage_start`` and ``on_stage_end`` for training with the saved loss and no batches,
-    then validates. The mixin also
+    List it before ``Brain``, or before your own subclass of it. Either way it works beneath your
+    methods. As under ``robust-sb run``, the checkpoint before validation is private, a changed
+    batch size starts the epoch's data again, and bad audio is left out. The mixin also
 
     * makes a stock checkpointer a ``robust_sb.utils.checkpoints.Checkpointer``;
+    * saves the place of a loader that you built yourself, and of a ``looped_nominal_epoch``;
     * saves the training sampler's state, and tells it the epoch with or without DDP;
-    * holds a mid-epoch checkpoint back until accumulated gradients have been applied;
-    * raises ``ValueError`` rather than resume in mid-epoch with other batches or other data;
-    * returns to its place in the data with ``looped_nominal_epoch``;
-    * leaves out bad audio, as ``SkipBadAudioMixin`` does.
+    * holds a mid-epoch checkpoint back until accumulated gradients have been applied.
 
     It can also be put into the class of a Brain that is already built. If that Brain has no
-    checkpointer, only the last point applies.
+    checkpointer, it only leaves out bad audio.
 
     Example
     -------
@@ -43,161 +243,23 @@ class ResumableMixin(SkipBadAudioMixin):
     ...     pass  # compute_forward and compute_objectives as usual
     """
 
-    _tells_epoch = True  # Without DDP, stock tells it only to a sampler that it made itself.
-    _fits_running = 0
-    _resumed_from: Any = None  # The checkpoint, until the first epoch has taken it up.
-    _unsaved_epoch: int | None = None
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        RESUMING.go_beneath(cls)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         check_names(sb.Brain)
         super().__init__(*args, **kwargs)
         if self.checkpointer is None:
             raise ValueError("ResumableMixin has nowhere to save. Pass checkpointer= to the Brain.")
-        self._seal_checkpoints()
+        verify_checkpoints(self)
 
-    def fit(
-        self,
-        epoch_counter: Any,
-        train_set: Any,
-        valid_set: Any = None,
-        progressbar: bool | None = None,
-        train_loader_kwargs: dict[str, Any] | None = None,
-        valid_loader_kwargs: dict[str, Any] | None = None,
-    ) -> None:
-        """As stock. A loader that you built yourself has its position saved too."""
-        check_names(sb.Brain, SaveableDataLoader, LoopedLoader)
-        self._seal_checkpoints()
-        options = train_loader_kwargs or {}
-        self._fits_running += 1
-        try:
-            if self._is_resumable and not self.test_only:
-                if not is_loader(train_set):
-                    train_set = self.make_dataloader(train_set, stage=sb.Stage.TRAIN, **options)
-                self._register(train_set)
-            super().fit(
-                epoch_counter, train_set, valid_set, progressbar, options, valid_loader_kwargs or {}
-            )
-        finally:
-            self._fits_running -= 1
-
-    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        """As stock, from a checkpoint that is whole."""
-        self._seal_checkpoints()
-        return super().evaluate(*args, **kwargs)
-
-    def on_evaluate_start(self, *args: Any, **kwargs: Any) -> None:
+    def on_evaluate_start(self, *args: Any, **kwargs: Any) -> Any:
         """As stock, but a checkpoint's training step does not count towards the test loss."""
-        super().on_evaluate_start(*args, **kwargs)
+        result = super().on_evaluate_start(*args, **kwargs)
         self.step = 0
-
-    @property
-    def _is_resumable(self) -> bool:
-        # Some GAN recipes call fit from within an epoch. The inner epochs are not the run's.
-        return self.checkpointer is not None and self._fits_running <= 1
-
-    def _seal_checkpoints(self) -> None:
-        if type(self.checkpointer) is checkpoints.Checkpointer:
-            check_names(checkpoints.Checkpointer)
-            self.checkpointer.__class__ = Checkpointer
-
-    def _register(self, loader: Any) -> None:
-        """Have the loader's position saved, with all that gives it its meaning."""
-        checkpointer = self.checkpointer
-        self._resumed_from = checkpointer.find_checkpoint()
-        checkpointer.settings = epoch_settings(loader, getattr(self, "hparams", None))
-        is_saved = any(loader is part for part in checkpointer.recoverables.values())
-        if isinstance(loader, SaveableDataLoader | LoopedLoader) and not is_saved:
-            checkpointer.add_recoverable("dataloader-TRAIN", loader)
-        for sampler in samplers(loader):
-            if checkpoints.get_default_hook(sampler, checkpoints.DEFAULT_SAVE_HOOKS):
-                checkpointer.add_recoverable(
-                    "sampler-TRAIN", sampler, self._load_sampler, optional_load=True
-                )
-                break
-
-    def _load_sampler(self, sampler: Any, path: Any, end_of_epoch: bool) -> None:
-        is_trained = self._resumed_from is not None and TRAINED_EPOCH in self._resumed_from.meta
-        load = checkpoints.get_default_hook(sampler, checkpoints.DEFAULT_LOAD_HOOKS)
-        load(sampler, path, end_of_epoch or is_trained)
-
-    def _fit_train(self, train_set: Any, epoch: int, enable: bool) -> None:
-        if not self._is_resumable:
-            return super()._fit_train(train_set, epoch, enable)
-        checkpoint, self._resumed_from = self._resumed_from, None
-        is_under_way = (
-            checkpoint is not None and self.step > 0 and not checkpoint.meta["end-of-epoch"]
-        )
-        is_trained = is_under_way and checkpoint.meta.get(TRAINED_EPOCH) == epoch
-        if is_under_way and not is_trained:
-            self._check_place(checkpoint, train_set)
-        if checkpoint is not None and isinstance(train_set, LoopedLoader):
-            _return_to_place(train_set, self._tells_epoch or self.train_sampler is not None)
-        if self._tells_epoch:
-            set_epoch(train_set, epoch)
-        if is_trained:
-            logger.info("Epoch %d is trained already. Going on with its validation.", epoch)
-            _end_epoch(train_set)
-            train_set, enable = [], False
-        self._unsaved_epoch = None if is_trained else epoch
-        super()._fit_train(train_set, epoch, enable)
-
-    def _check_place(self, checkpoint: Any, loader: Any) -> None:
-        saved = checkpoint.meta.get(SETTINGS)
-        if not isinstance(loader, SaveableDataLoader | LoopedLoader):
-            logger.warning(
-                "%s was saved in mid-epoch, but a %s keeps no position, so the epoch's batches "
-                "start again. SpeechBrain's SaveableDataLoader keeps one.",
-                checkpoint.path,
-                type(loader).__name__,
-            )
-        elif saved is None:
-            logger.warning(
-                "%s was saved in mid-epoch without its settings. If the batch size, the data or "
-                "the number of processes has changed since, this epoch repeats or skips data.",
-                checkpoint.path,
-            )
-        elif reasons := changes(saved, self.checkpointer.settings):
-            raise ValueError(
-                f"Cannot resume in mid-epoch from {checkpoint.path}: {'; '.join(reasons)}. The "
-                "rest of the epoch would not be the one that was begun. Finish it with the earlier "
-                "settings, or move that checkpoint away to go back to the one before it."
-            )
-
-    def _batches(self, loader: Any, stage: sb.Stage) -> Iterator[Any]:
-        yield from super()._batches(loader, stage)
-        if stage == sb.Stage.TRAIN and self._is_resumable and self._unsaved_epoch is not None:
-            # This precedes on_stage_end, so that what it changes is changed once across a restart.
-            self.checkpointer.save_and_keep_only(
-                meta={INTRA_EPOCH_CKPT_FLAG: True, TRAINED_EPOCH: self._unsaved_epoch},
-                end_of_epoch=False,
-                ckpt_predicate=lambda checkpoint: INTRA_EPOCH_CKPT_FLAG in checkpoint.meta,
-                verbosity=logging.DEBUG,
-            )
+        return result
 
     def _should_save_intra_epoch_ckpt(self, *args: Any, **kwargs: Any) -> bool:
-        if self.checkpointer is None or self.step % self.grad_accumulation_factor != 0:
-            return False
-        # The step limit leaves the epoch before the loader runs out.
-        return self._optimizer_step_limit_exceeded or super()._should_save_intra_epoch_ckpt(
-            *args, **kwargs
-        )
-
-
-def _end_epoch(loader: Any) -> None:
-    """Drop a recovered position at the end of an epoch, which would skip the next one."""
-    if isinstance(loader, LoopedLoader):
-        loader.step = 0
-    else:
-        loader._speechbrain_recovery_skip_to = None
-
-
-def _return_to_place(looped: LoopedLoader, tell_epoch: bool) -> None:
-    """Take up the pass that was under way. Stock restores the counts, and starts the data over."""
-    inner = looped.loader
-    if looped.iterator is not None or not isinstance(inner, SaveableDataLoader):
-        return
-    if done := looped.total_steps % len(inner):
-        if tell_epoch:
-            set_epoch(inner, (looped.total_steps - done) // looped.epoch_length + 1)
-        inner._speechbrain_recovery_skip_to = done
-        looped.iterator = iter(inner)
+        is_applied = self.step % self.grad_accumulation_factor == 0
+        return is_applied and super()._should_save_intra_epoch_ckpt(*args, **kwargs)

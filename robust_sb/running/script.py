@@ -1,7 +1,8 @@
-"""Run a recipe's script as Python would, with a mixin in each Brain that it builds."""
+"""Run a recipe's script as Python would, and see each Brain that it builds."""
 
+import atexit
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import wraps
 from pathlib import Path
 from types import ModuleType
@@ -11,7 +12,6 @@ from unittest.mock import patch
 from speechbrain import Brain
 
 from robust_sb.core.ranks import prepare_to_exit
-from robust_sb.swap.brain import mix_in
 
 
 class RecipeError(Exception):
@@ -22,7 +22,7 @@ class Stop(BaseException):
     """Ends the script early. As with ``SystemExit``, its ``except Exception`` lets this through."""
 
 
-def run_script(script: Path, arguments: Sequence[str], mixin: type) -> bool:
+def run_script(script: Path, arguments: Sequence[str], on_built: Callable[[Brain], None]) -> bool:
     """Run ``script`` as ``__main__``, and return whether it was stopped.
 
     Its own exceptions and ``sys.exit`` pass through. Raises ``RecipeError`` if it builds no Brain.
@@ -30,9 +30,9 @@ def run_script(script: Path, arguments: Sequence[str], mixin: type) -> bool:
     build, built = Brain.__init__, []
 
     @wraps(build)
-    def build_with_mixin(brain: Brain, *args: Any, **kwargs: Any) -> None:
+    def build_and_tell(brain: Brain, *args: Any, **kwargs: Any) -> None:
         build(brain, *args, **kwargs)
-        mix_in(brain, mixin)
+        on_built(brain)
         built.append(type(brain))
 
     # runpy would put the full path in sys.argv[0], or a relative one in __file__.
@@ -42,7 +42,7 @@ def run_script(script: Path, arguments: Sequence[str], mixin: type) -> bool:
     caller, sys.modules["__main__"] = sys.modules["__main__"], main
     try:
         with (
-            patch.object(Brain, "__init__", build_with_mixin),
+            patch.object(Brain, "__init__", build_and_tell),
             patch.object(sys, "argv", [str(script), *arguments]),
             patch.object(sys, "path", [str(script.resolve().parent), *sys.path]),
         ):
@@ -55,6 +55,8 @@ def run_script(script: Path, arguments: Sequence[str], mixin: type) -> bool:
             raise
     finally:
         sys.modules["__main__"] = caller
+        # This runs before the script's own exit handlers, which may pickle its classes.
+        atexit.register(sys.modules.__setitem__, "__main__", main)
     if not built:
         raise RecipeError(
             f"{script} ended without building a speechbrain.Brain, so robust_sb changed nothing. "

@@ -1,4 +1,4 @@
-"""What a place within an epoch depends on, so that a resume can tell if it is still that place."""
+"""What an epoch depends on, so that a resume can tell whether it goes on with the same one."""
 
 import hashlib
 import json
@@ -8,35 +8,52 @@ from contextlib import suppress
 from typing import Any
 
 from speechbrain.dataio.dataloader import LoopedLoader
+from torch.optim import Optimizer
 from torch.utils.data import Subset
 
 from robust_sb.core.ranks import world_size
 from robust_sb.corpus.declared import manifest_entries
-from robust_sb.corpus.loaders import innermost, samplers
+from robust_sb.corpus.entries import LENGTH_COLUMNS
+from robust_sb.corpus.loaders import innermost, is_loader, samplers
 
-_HPARAMS = ("sample_rate", "text_key")
+_HPARAMS = ("seed", "sample_rate", "text_key", "token_type", "output_neurons")
 _OF_SAMPLERS = ("batch_size", "drop_last", "shuffle", "seed")
 _MANIFEST = "the training manifest's "
+_IDS = _MANIFEST + "IDs or their order"
 _PATH = re.compile(r"(/|[A-Za-z]:\\|\.\.?/).*|.*[/\\].*\.\w{1,5}")
 
 
-def epoch_settings(loader: Any, hparams: Any) -> dict[str, Any]:
-    """The settings and data that decide what each of an epoch's batches holds, by name."""
+def data_settings(data: Any, hparams: Any) -> dict[str, Any]:
+    """What an epoch on a dataset or loader teaches the model, by name."""
     settings = {key: getattr(hparams, key, None) for key in _HPARAMS}
+    dataset = getattr(innermost(data), "dataset", None) if is_loader(data) else data
+    return _plain(settings | _manifest_digests(dataset))
+
+
+def optimizer_settings(recoverables: Mapping[str, Any]) -> dict[str, Any]:
+    """The classes and arguments with which the optimisers were built."""
+    settings: dict[str, Any] = {}
+    for name, part in recoverables.items():
+        if isinstance(part, Optimizer):
+            built = {"class": type(part).__name__, **part.defaults}
+            settings |= {f"the {name}'s {key}": value for key, value in built.items()}
+    return _plain(settings)
+
+
+def batch_settings(loader: Any, data: Mapping[str, Any]) -> dict[str, Any]:
+    """What decides which utterances each batch holds, given the ``data_settings``."""
+    deciding = {_IDS, *(_column(name) for name in LENGTH_COLUMNS)}
+    settings = {name: value for name, value in data.items() if name in deciding}
     settings["the number of processes"] = world_size()
     chain = {type(sampler).__name__: sampler for sampler in samplers(loader)}
     settings["the sampler"] = " of ".join(chain)
     for name, sampler in chain.items():
         settings |= {f"{name}'s {key}": getattr(sampler, key, None) for key in _OF_SAMPLERS}
     if isinstance(loader, LoopedLoader):
-        settings["looped_nominal_epoch"] = loader.epoch_length
-    loader = innermost(loader)
-    with suppress(TypeError):  # A stream has no length.
-        settings["the number of batches"] = len(loader)
-    settings |= _manifest_digests(getattr(loader, "dataset", None))
-    return {
-        name: value for name, value in settings.items() if type(value) in (bool, int, float, str)
-    }
+        settings["looped_nominal_epoch"] = getattr(loader, "epoch_length", None)
+    with suppress(TypeError, NotImplementedError):  # A stream has no length.
+        settings["the number of batches"] = len(innermost(loader))
+    return _plain(settings)
 
 
 def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
@@ -50,18 +67,26 @@ def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     ]
 
 
+def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: v for name, v in settings.items() if type(v) in (bool, int, float, str)}
+
+
+def _column(name: str) -> str:
+    return f"{_MANIFEST}column {name!r}"
+
+
 def _manifest_digests(dataset: Any) -> dict[str, str]:
     source = dataset
     while isinstance(source, Subset):
         source = source.dataset
     # Entries that are not in a dict may decode their audio when they are read.
-    if not (hasattr(source, "data_ids") and isinstance(source.data, dict)):
+    if not (hasattr(source, "data_ids") and isinstance(getattr(source, "data", None), dict)):
         return {}
     ids, records = manifest_entries(dataset)
-    digests = {_MANIFEST + "IDs or their order": _digest([str(name) for name in ids])}
+    digests = {_IDS: _digest([str(name) for name in ids])}
     for column in dict.fromkeys(column for record in records for column in record):
         values = [record.get(column) for record in records]
-        digests[f"{_MANIFEST}column {column!r}"] = _digest(values)
+        digests[_column(column)] = _digest(values)
     return digests
 
 

@@ -12,13 +12,22 @@ from robust_sb.core.padding import extend
 from robust_sb.swap.cargo import carry_both
 from robust_sb.swap.carrier import Carrier, plain, rebuilt
 
-# What SpeechBrain's recipes call their waveforms: sig, mix_sig, signal, noisy_wav.
-_WAVEFORM = re.compile(r"(^|_)(sig|signal|wav|waveform|audio)s?\d*($|_)", re.IGNORECASE)
+# What recipes call their waveforms: sig, mix_sig, signal, noisy_wav, mixture.
+_WAVEFORM = re.compile(
+    r"(^|_)(sig|signal|wav|wave|waveform|audio)s?\d*($|_)"
+    r"|(^|_)speech$|^(mix|mixture|noisy|clean)$",
+    re.IGNORECASE,
+)
 
 
 def is_waveform(name: str, value: Any) -> bool:
     """Whether a field of a batch or of an example holds audio, going by its name and type."""
     return isinstance(value, Tensor) and value.is_floating_point() and bool(_WAVEFORM.search(name))
+
+
+def names_waveform_last(name: str) -> bool:
+    """Whether the last word of ``name`` says so, as in ``noisy_wav`` and unlike ``wav_energy``."""
+    return bool(_WAVEFORM.search(name.rstrip("_0123456789").rpartition("_")[2]))
 
 
 def change_fields(

@@ -1,7 +1,7 @@
 """What ``convert`` adds to a ``Brain``: its batches carry their lengths, whatever made them."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from speechbrain import Brain
@@ -22,12 +22,12 @@ def _mixed(bases: tuple[type, type]) -> Any:
         return _blank, (_lineage(type(self)),), vars(self)
 
     base = bases[1]
-    members = {"__module__": base.__module__, "__reduce_ex__": reduce, "_mixed_from": bases}
+    members = {"__module__": base.__module__, "__reduce_ex__": reduce, "_robust_sb_bases": bases}
     return type(base.__name__, bases, members)
 
 
 def _lineage(kind: type) -> tuple[type, ...]:
-    bases = vars(kind).get("_mixed_from")
+    bases = vars(kind).get("_robust_sb_bases")
     return (bases[0], *_lineage(bases[1])) if bases else (kind,)
 
 
@@ -44,36 +44,48 @@ class PreparesBatches(Brain):
     Recipes give these methods other arguments than ``Brain`` does, so all are passed on.
     """
 
-    _carries_lengths = False
-    _min_samples = 0
-    _convert_again: Callable[[], None]
+    # The prefix keeps these apart from the recipe's own names.
+    _robust_sb_carries_lengths = False
+    _robust_sb_min_samples = 0
+    _robust_sb_convert_again: Callable[[], None]
 
-    def on_fit_start(self) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if isinstance(state.get("_convert_again"), partial):  # A pickle from dd15f82.
+            names = {"_carries_lengths", "_convert_again"}
+            state = {f"_robust_sb{k}" if k in names else k: v for k, v in state.items()}
+        restore: Any = getattr(super(), "__setstate__", self.__dict__.update)
+        restore(state)
+
+    def on_fit_start(self, *args: Any, **kwargs: Any) -> Any:
         """As the recipe's. DDP, compile and script put new modules in place, which need lengths."""
         before = list(self.modules.values())
-        super().on_fit_start()
-        if self._carries_lengths and before != list(self.modules.values()):
-            self._convert_again()
+        result = super().on_fit_start(*args, **kwargs)
+        if self._robust_sb_carries_lengths and before != list(self.modules.values()):
+            self._robust_sb_convert_again()
+        return result
 
     def fit_batch(self, *args: Any, **kwargs: Any) -> Any:
         """As the recipe's."""
-        return plain(self._prepared(super().fit_batch, args, kwargs))
+        return plain(_call_prepared(self, super().fit_batch, args, kwargs))
 
     def evaluate_batch(self, *args: Any, **kwargs: Any) -> Any:
         """As the recipe's."""
-        return plain(self._prepared(super().evaluate_batch, args, kwargs))
+        return plain(_call_prepared(self, super().evaluate_batch, args, kwargs))
 
     def compute_forward(self, *args: Any, **kwargs: Any) -> Any:
         """As the recipe's."""
-        return self._prepared(super().compute_forward, args, kwargs)
+        return _call_prepared(self, super().compute_forward, args, kwargs)
 
     def compute_objectives(self, *args: Any, **kwargs: Any) -> Any:
         """As the recipe's."""
         return plain(super().compute_objectives(*args, **kwargs))
 
-    def _prepared(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self._min_samples:
-            args, kwargs = with_silence((args, kwargs), self._min_samples)
-        if self._carries_lengths:
-            args, kwargs = carrying_lengths((args, kwargs))
-        return method(*args, **kwargs)
+
+def _call_prepared(
+    brain: PreparesBatches, method: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    if brain._robust_sb_min_samples:
+        args, kwargs = with_silence((args, kwargs), brain._robust_sb_min_samples)
+    if brain._robust_sb_carries_lengths:
+        args, kwargs = carrying_lengths((args, kwargs))
+    return method(*args, **kwargs)

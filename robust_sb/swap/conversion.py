@@ -168,9 +168,9 @@ def _convert_brain(brain: Any, options: dict[str, Any]) -> None:
     hparams.update({key: robust_function(value) for key, value in hparams.items()})
     if options.get("length_aware"):
         mix_in(brain, PreparesBatches)
-        brain._convert_again = partial(apply_options, brain, options)
+        brain._robust_sb_convert_again = partial(apply_options, brain, options)
     if isinstance(brain, PreparesBatches) and "length_aware" in options:
-        brain._carries_lengths = options["length_aware"]
+        brain._robust_sb_carries_lengths = options["length_aware"]
 
 
 def _check_upstream(kind: type) -> None:

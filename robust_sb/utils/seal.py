@@ -1,70 +1,107 @@
-"""The record with which a checkpoint's folder shows that it still holds what was saved.
+"""Tell a damaged checkpoint from a whole one, and from one that its owner has rewritten.
 
-``SEAL.json`` gives each file's size and is written last. One of the files that it lists is
-``CHECKSUMS.json``, which the first release did not write.
+A seal is two files. ``SEAL.json`` gives each file's size and is written last. One of the files that
+it lists is ``CHECKSUMS.json``, which the first release did not write. They lie in the checkpoint's
+folder, or in a ``record`` folder elsewhere, where ``PLAN.json`` first lists the files to come.
 """
 
 import json
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-import yaml
-from speechbrain.utils.checkpoints import METAFNAME
+from speechbrain.utils.checkpoints import PARAMFILE_EXT
 
 SEAL = "SEAL.json"
 CHECKSUMS = "CHECKSUMS.json"
+PLAN = "PLAN.json"
 _BLOCK = 1 << 20
 
 
-def seal(folder: str | Path) -> None:
+class Verdict(NamedTuple):
+    """Why a checkpoint cannot be used, or else the files that only loading them can judge."""
+
+    fault: str | None = None
+    doubtful: tuple[Path, ...] = ()
+
+
+def plan(record: Path, names: Iterable[str]) -> None:
+    """Note that a checkpoint with these files is about to be written."""
+    record.mkdir(parents=True, exist_ok=True)
+    (record / PLAN).write_text(json.dumps(dict.fromkeys(names, -1)), encoding="utf-8")
+
+
+def seal(folder: str | Path, record: Path | None = None) -> None:
     """Accept the checkpoint in ``folder`` as it is now, and wait until it is on the disk.
 
     Without the wait, a power cut could take this checkpoint after the one before it was deleted.
     """
     folder = Path(folder)
-    checksums = {name: _checksum(folder / name) for name in _files(folder)}
-    (folder / CHECKSUMS).write_text(json.dumps(checksums), encoding="utf-8")
-    sizes = {name: (folder / name).stat().st_size for name in [*checksums, CHECKSUMS]}
-    (folder / SEAL).write_text(json.dumps(sizes), encoding="utf-8")
-    for name in [*sizes, SEAL]:
-        with open(folder / name, "rb+") as file:
+    record = record or folder
+    files = {name: folder / name for name in _files(folder)}
+    checksums = {name: checksum(file) for name, file in files.items()}
+    files[CHECKSUMS] = record / CHECKSUMS
+    files[CHECKSUMS].write_text(json.dumps(checksums), encoding="utf-8")
+    sizes = {name: file.stat().st_size for name, file in files.items()}
+    (record / SEAL).write_text(json.dumps(sizes), encoding="utf-8")
+    for path in [*files.values(), record / SEAL]:
+        with open(path, "rb+") as file:
             os.fsync(file.fileno())
 
 
-def damage(folder: Path) -> str | None:
-    """Say what is wrong with the files that are there. This reads all of them."""
+def examine(folder: Path, record: Path) -> Verdict:
+    """Judge the files that are there. This reads all of them.
+
+    A file that differs from its seal, or has none, is judged by itself: torch saves zip archives,
+    which have checksums inside.
+    """
+    is_sealed = (record / SEAL).exists()
     try:
-        meta = yaml.load((folder / METAFNAME).read_bytes(), yaml.BaseLoader)
-    except (FileNotFoundError, yaml.YAMLError):
-        meta = None
-    if not isinstance(meta, dict) or "unixtime" not in meta:
-        return f"{METAFNAME} is missing or cut short"
-    if not (folder / SEAL).exists():
-        # Keys are written in sorted order, so metadata that has "unixtime" has not lost "sealed".
-        return f"it was cut short, or has lost its {SEAL}" if "sealed" in meta else None
-    try:
-        sizes = _read(folder / SEAL)
-        checksums = _read(folder / CHECKSUMS) if (folder / CHECKSUMS).exists() else {}
+        sizes = _read(record / (SEAL if is_sealed else PLAN))
+        checksums = _read(record / CHECKSUMS) if is_sealed else {}
     except (ValueError, TypeError):
-        return f"{SEAL} or {CHECKSUMS} is unreadable"
-    for name, size in sizes.items():
-        file = folder / name
-        if not file.is_file():
+        if record == folder:
+            return Verdict(f"{SEAL} or {CHECKSUMS} is unreadable")
+        sizes, checksums = {}, {}
+    if not is_sealed and not all((folder / name).exists() for name in sizes):
+        return Verdict("it was cut short")
+    doubtful = []
+    for name in _files(folder):
+        file, size = folder / name, sizes.get(name)
+        is_same_size = size == file.stat().st_size
+        if size is None and file.suffix != PARAMFILE_EXT:
             continue
-        if file.stat().st_size != size:
-            return f"{name} has {file.stat().st_size} bytes and was saved with {size}"
-        if not (_checksum(file) == checksums[name] if name in checksums else _looks_whole(file)):
-            return f"{name} does not hold what was saved"
-    return None
+        if is_same_size and checksums.get(name) == checksum(file):
+            continue
+        with open(file, "rb") as stream:
+            head = stream.read(512)
+        is_archive, is_blank = head.startswith(b"PK\x03\x04"), not any(head)
+        if not _is_whole_archive(file) if is_archive else is_blank and (size or 0) > 0:
+            return Verdict(f"{name} does not hold what was saved")
+        if not is_archive and (is_blank or name in checksums or not (is_same_size or size is None)):
+            doubtful.append(file)
+    return Verdict(None, tuple(doubtful))
 
 
-def removed(folder: Path) -> list[str]:
+def removed(folder: Path, record: Path) -> list[str]:
     """The files that were sealed into an undamaged checkpoint and are gone."""
-    sealed = _read(folder / SEAL) if (folder / SEAL).exists() else {}
-    return [name for name in sealed if not (folder / name).exists()]
+    try:
+        sealed = _read(record / SEAL)
+    except (ValueError, TypeError):
+        return []
+    return [name for name in sealed if name != CHECKSUMS and not (folder / name).exists()]
+
+
+def checksum(path: Path) -> int:
+    """The CRC-32 of a file."""
+    value = 0
+    with open(path, "rb") as file:
+        while block := file.read(_BLOCK):
+            value = zlib.crc32(block, value)
+    return value
 
 
 def _files(folder: Path) -> Iterator[str]:
@@ -75,25 +112,13 @@ def _files(folder: Path) -> Iterator[str]:
 
 
 def _read(path: Path) -> dict[str, int]:
-    return dict(json.loads(path.read_bytes()))
+    return dict(json.loads(path.read_bytes())) if path.exists() else {}
 
 
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with open(path, "rb") as file:
-        while block := file.read(_BLOCK):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
-
-
-def _looks_whole(path: Path) -> bool:
-    """Judge a file with no checksum. torch saves zip archives, which have checksums inside."""
-    with open(path, "rb") as file:
-        head = file.read(512)
-    if not head.startswith(b"PK\x03\x04"):
-        return any(head) or not head
+def _is_whole_archive(path: Path) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None
+            # torch can be told to write no checksums.
+            return not any(item.CRC for item in archive.infolist()) or archive.testzip() is None
     except zipfile.BadZipFile:
         return False

@@ -160,8 +160,9 @@ def test_nan_names_the_module_where_it_starts():
 
 
 def test_a_gradient_that_is_not_finite_fails_training_only():
-    data = make_data(LONG)
-    error = failures(make_brain(lambda y, batch, stage: (0 * y).sum().sqrt()), data, data)
+    data, brain = make_data(LONG), make_brain(lambda y, batch, stage: (0 * y).sum().sqrt())
+    brain.modules["lazy"] = torch.nn.Linear(4, 4)
+    error = failures(brain, data, data)
     assert {f.stage for f in error.failures} == {"TRAIN"}
     assert "gradient" in error.failures[0].cause
 
@@ -220,6 +221,16 @@ def test_warnings_and_loss_counts_are_left_for_the_real_run(caplog):
         assert not caplog.records and losses.report.ctc_infeasible == 0
         brain.modules.csgu(torch.ones(1, 3, 4))
         assert len(caplog.records) == 1
+
+
+def test_the_loss_scale_is_restored():
+    brain = make_brain(lambda y, batch, stage: y.square().mean() * 1e35)
+    brain.scaler = torch.GradScaler("cpu")
+    before = brain.scaler.state_dict()
+    preflight(brain, make_data(LONG))
+    assert brain.scaler.state_dict() == before
+    brain.fit(EpochCounter(1), make_data(LONG[:1]), progressbar=False)
+    assert brain.scaler.get_scale() < before["scale"]
 
 
 def in_each_process(rank):

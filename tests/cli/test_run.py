@@ -75,11 +75,11 @@ def test_a_dry_run_stops_after_preflight(output, capsys):
 
 def test_preflight_finds_a_search_that_would_first_fail_in_epoch_ten(tmp_path, output, capsys):
     script = edited(tmp_path, "blank_id=0)", "blank_id=0)[len(batch)]")
-    assert command("run", output, script=script, valid_search_interval=10) == 1
+    assert command("run --preflight", output, script=script, valid_search_interval=10) == 1
     error = capsys.readouterr().err
-    assert "VALID, shortest batch" in error and "IndexError" in error and "--no-preflight" in error
+    assert "VALID, shortest batch" in error and "IndexError" in error and "--preflight" in error
     assert not (output / "rank0.pt").exists()
-    assert command("run --no-preflight", output, script=script, valid_search_interval=10) == 0
+    assert command("run", output, script=script, valid_search_interval=10) == 0
 
 
 def test_preflight_passes_a_recipe_with_steps_of_its_own(tmp_path, output):
@@ -99,7 +99,7 @@ def test_preflight_passes_a_recipe_with_steps_of_its_own(tmp_path, output):
     script = edited(
         tmp_path, "batch.to(self.device).sig", "batch", "\n    def on_stage_start(", steps
     )
-    assert command("run --length-aware", output, script=script) == 0
+    assert command("run --length-aware --preflight", output, script=script) == 0
     assert command("run --length-aware --no-preflight", tmp_path / "direct", script=script) == 0
     assert results(output) == results(tmp_path / "direct")
 

@@ -38,6 +38,10 @@ STANDARD = {"_asdict", "_replace", "_make", "_fields", "_SubParsersAction"}
 RELEASED = {"_forward_frames"}
 
 
+class Screened(SkipBadAudioMixin):
+    pass
+
+
 def stock_class(name):
     found = [stock for stock, robust in REGISTRY.items() if robust.__name__ == name]
     return (found or [stock for stock in UNCONVERTED if stock.__name__ == name])[0]
@@ -121,8 +125,8 @@ def test_a_checkpointer_is_refused_if_it_could_not_hide_damaged_folders(monkeypa
 @pytest.mark.parametrize(
     ("stock", "name", "use"),
     [
-        (sb.Brain, "_fit_valid", lambda: SkipBadAudioMixin({}, run_opts=CPU).fit([], [])),
-        (PaddedBatch, "__init__", lambda: SkipBadAudioMixin({}, run_opts=CPU).evaluate([])),
+        (sb.Brain, "_fit_valid", lambda: Screened({}, run_opts=CPU).evaluate([])),
+        (PaddedBatch, "__init__", lambda: Screened({}, run_opts=CPU).evaluate([])),
         (DynamicBatchSampler, "_permute_batches", lambda: sampler.DynamicBatchSampler([], 1)),
         (CTCPrefixScore, "forward_step", lambda: CTCScorer(None, 0, 1)),
     ],
@@ -158,7 +162,7 @@ def private_names(tree):
             found = [(str(getattr(node.args[1], "value", "")), False)]
         elif isinstance(node, ast.Call) and ast.unparse(node.func) == "object.__setattr__":
             found = [(str(getattr(node.args[1], "value", "")), True)]
-        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") == "Proxy":
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("Proxy", "Layer"):
             found = [(keyword.arg or "", False) for keyword in node.keywords]
         else:
             continue
@@ -220,7 +224,8 @@ def test_every_private_name_that_we_use_is_listed():
 
 def test_a_private_name_that_is_not_listed_is_found(monkeypatch):
     expected = {
-        "Brain": "Brain._fit_valid",  # Overridden.
+        "Checkpointer": "Checkpointer._list_checkpoint_dirs",  # Overridden.
+        "Brain": "robust_sb.running.resuming: _fit_valid",  # Surrounded by a layer.
         "StatisticsPooling": "StatisticsPooling._get_gauss_noise",  # Called.
         "S2SRNNBeamSearcher": "S2SRNNBeamSearcher._check_eos_threshold",  # In a base of ours.
         "PaddedBatch": "robust_sb.running.rows: _PaddedBatch__keys",  # From outside the class.

@@ -1,6 +1,8 @@
 import logging
 import os
 import sys
+import traceback
+from collections import UserList
 from types import SimpleNamespace
 from unittest import mock
 
@@ -25,21 +27,27 @@ def watch(monkeypatch):
     """Records the (epoch, step) of each training batch, and stops the run at `watch.stop_at`."""
     from brain import ASR
 
-    watch = SimpleNamespace(stop_at=None, trained=[])
+    watch = SimpleNamespace(stop_at=None, trained=UserList())  # A resume would refill a list.
+
+    def is_rehearsal():
+        return any(frame.f_code.co_name == "rehearse" for frame, _ in traceback.walk_stack(None))
 
     def visit(brain, stage):
         place = (brain.hparams.epoch_counter.current, brain.step)
         if (stage, *place) == watch.stop_at:
-            watch.stop_at, watch.trained = None, []
+            watch.stop_at = None
+            watch.trained.clear()
             raise Stop(brain.checkpointer.find_checkpoint())
         return place
 
     def fit_batch(self, batch):
-        watch.trained.append(visit(self, sb.Stage.TRAIN))
+        if not is_rehearsal():
+            watch.trained.append(visit(self, sb.Stage.TRAIN))
         return sb.Brain.fit_batch(self, batch)
 
     def evaluate_batch(self, batch, stage):
-        visit(self, stage)
+        if not is_rehearsal():
+            visit(self, stage)
         return sb.Brain.evaluate_batch(self, batch, stage)
 
     monkeypatch.setattr(ASR, "fit_batch", fit_batch)

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from robust_sb.running.bad_audio import SkipBadAudioMixin
 from robust_sb.running.resuming import ResumableMixin
 from robust_sb.running.rows import bad_rows, select_rows
+from tests.processes import in_two_processes
 
 BATCHES = [[0, 1], [2, 3, 4], [5], [6, 7], [8, 9]]
 BAD = {0: math.nan, 1: math.inf, 4: 1e29, 9: -math.inf}
@@ -164,6 +165,46 @@ def test_selected_rows_are_the_batch_that_stock_collates_from_them(rows):
 def test_padding_other_fields_and_other_devices_are_not_looked_at():
     batch = PaddedBatch(examples())
     batch.stereo.data[0, 7:] = math.nan
-    assert bad_rows(batch) == {1: "in pitch, 2 of 2 samples are NaN or infinite"}
-    assert bad_rows(batch, ["stereo"]) == {}
-    assert bad_rows(batch.to("meta")) == {}
+    assert bad_rows(batch, ["pitch"]) == {1: "in pitch, 2 of 2 samples are NaN or infinite"}
+    assert bad_rows(batch) == bad_rows(batch, ["stereo"]) == {}
+    assert bad_rows(batch.to("meta"), ["pitch"]) == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "is_screened"),
+    [
+        *((name, [800], True) for name in ("noisy_wav", "s1_sig", "sig_random", "speech", "mix")),
+        ("enrol_sig", [20], True),
+        ("audio", [800, 2], True),
+        ("audio", [2, 800], True),
+        *((name, [800], False) for name in ("pitch", "log_energy", "speech_prob", "design")),
+        ("sig_pitch", [5], False),
+        ("audio_feats", [800, 40], False),
+    ],
+)
+def test_only_waveforms_are_screened(name, shape, is_screened):
+    batch = PaddedBatch([{"sig": torch.ones(800), name: torch.full(shape, -math.inf)}])
+    assert bool(bad_rows(batch)) == is_screened
+
+
+class Exchanging(SkipBadAudioMixin, sb.Brain):
+    """Each step has an exchange, as in a recipe that averages its loss over the processes."""
+
+    def fit_batch(self, batch):
+        return self.evaluate_batch(batch, None)
+
+    def evaluate_batch(self, batch, stage):
+        self.hparams.seen.append(*batch.id)
+        torch.distributed.all_reduce(self.hparams.steps.fill_(1))
+        return batch.sig.data.mean()
+
+
+def with_only_a_bad_clip_on_one_rank(rank):
+    brain = Exchanging({}, None, {"seen": [], "steps": torch.ones(1)}, {"device": "cpu"})
+    loader = DataLoader(make_data(), sampler=[[2, 4][rank]], collate_fn=PaddedBatch)
+    brain.fit([1], loader, loader, False)
+    assert brain.hparams.seen == [["u2", "u2"], ["u2"]][rank]
+
+
+def test_a_rank_with_only_bad_audio_makes_every_exchange_and_scores_nothing(tmp_path):
+    in_two_processes(with_only_a_bad_clip_on_one_rank, tmp_path)

@@ -1,4 +1,8 @@
 import json
+import re
+import shutil
+from collections import UserList
+from functools import partial
 
 import pytest
 import speechbrain as sb
@@ -71,15 +75,15 @@ def by_stock(dataset, **options):
 
 def run(folder, batching=by_item, stop_at=None, cls=Resumable, dataset=None, build=None, **options):
     torch.manual_seed(0)
-    model, counter = torch.nn.Linear(1, 1), EpochCounter(3)
+    model, counter = torch.nn.Linear(1, 1), EpochCounter(options.pop("epochs", 3))
     brain = cls(
         {"model": model},
-        lambda parameters: torch.optim.Adam(parameters, 0.1),
+        partial(torch.optim.Adam, lr=options.pop("lr", 0.1)),
         {
             "counter": counter,
             "stop_at": stop_at,
-            "seen": [],
-            "log": [],
+            "seen": UserList(),  # Unlike a list, a resume does not fill it in.
+            "log": UserList(),
             "sample_rate": options.pop("sample_rate", 8000),
         },
         {"device": "cpu", "noprogressbar": True, **options},
@@ -152,7 +156,7 @@ def test_an_epoch_ended_by_the_step_limit_is_saved_before_validation(tmp_path):
 
 @pytest.mark.parametrize("batching", [by_item, by_bucket])
 def test_resuming_with_another_threshold_or_manifest_is_refused(tmp_path, batching):
-    run(tmp_path, batching, (sb.Stage.VALID, 1, 1))
+    run(tmp_path, batching, (sb.Stage.VALID, 2, 1))
     with pytest.raises(ValueError, match=r"min_length was 0\.25 and is 0\.5"):
         run(tmp_path, lambda dataset: batching(dataset, 0.5))
     with pytest.raises(ValueError, match="14 utterances then, 13 now"):
@@ -165,18 +169,19 @@ def test_a_run_begun_without_the_mixin_resumes_with_it(tmp_path):
     assert [epoch for epoch, *_ in run(tmp_path).hparams.log] == [3]
 
 
-def test_a_checkpoint_cut_short_is_passed_over_with_a_stock_checkpointer(tmp_path):
+def test_a_damaged_private_checkpoint_gives_way_to_the_recipes(tmp_path):
     whole = run(tmp_path / "whole")
     first = run(tmp_path / "run", stop_at=(sb.Stage.VALID, 2, 1))
-    newest = first.checkpointer.find_checkpoint()
-    assert json.loads(newest.paramfiles["sampler-TRAIN"].read_text())["epoch"] == 2
-    newest.paramfiles["model"].write_bytes(b"PK")
+    private = tmp_path / "run" / ".robust_sb" / "fit-0"
+    assert json.loads((private / "sampler-TRAIN.state").read_text())["epoch"] == 2
+    (private / "model.state").write_bytes(b"PK")
     del first.hparams.seen[6:]
     assert_same_run(whole, first, run(tmp_path / "run"))
 
 
-def test_the_test_loss_ignores_the_step_of_a_checkpoint_from_before_validation(tmp_path):
-    brain, dataset = run(tmp_path, stop_at=(sb.Stage.VALID, 1, 1)), make_dataset()
+def test_the_test_loss_ignores_the_step_of_a_checkpoint_from_mid_epoch(tmp_path):
+    brain = run(tmp_path, stop_at=(sb.Stage.VALID, 1, 1), ckpt_interval_steps=1)
+    dataset = make_dataset()
     durations = torch.tensor([[dataset[index]["duration"]] for index in range(len(dataset))])
     expected = (brain.modules.model(durations) - 1).square().mean().item()
     assert brain.evaluate(dataset) == pytest.approx(expected)
@@ -217,26 +222,78 @@ COLUMNS = {"wrd": "yes and/or no", "wav": "/scratch/job 1/a.wav"}
 CHANGES = [
     ({"batching": lambda data: by_stock(data, batch_size=5)}, "batch_size was 2 and is 5"),
     ({"batching": lambda data: by_stock(data, shuffle=False)}, "the sampler was .*Random"),
-    ({"dataset": make_dataset(**COLUMNS | {"wrd": "no and/or no"})}, "column 'wrd' changed"),
-    ({"dataset": make_dataset(**COLUMNS | {"wav": "/scratch/b.wav"})}, "column 'wav' changed"),
     ({"dataset": make_dataset(13, **COLUMNS)}, "IDs or their order changed"),
-    ({"sample_rate": 16000}, "sample_rate was 8000 and is 16000"),
+    ({}, "number of processes was 1 and is 4"),
 ]
 
 
-def test_a_mid_epoch_resume_with_other_batches_or_data_is_refused(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("change", "reason"), CHANGES)
+def test_with_other_batches_the_epoch_starts_again_from_the_saved_weights(
+    tmp_path, monkeypatch, capsys, change, reason
+):
+    same = {"batching": by_stock, "dataset": make_dataset(**COLUMNS)}
+    run(tmp_path, stop_at=(sb.Stage.TRAIN, 3, 5), ckpt_interval_steps=2, **same)
+    if not change:
+        monkeypatch.setattr("robust_sb.running.settings.world_size", lambda: 4)
+    second = run(tmp_path, **same | change)
+    assert re.search(f"mid-epoch.*{reason}.*from the start", capsys.readouterr().err)
+    seen = [name for batch in second.hparams.seen for name in batch]
+    assert sorted(seen) == sorted((same | change)["dataset"].data_ids)
+    assert second.optimizer_step == 2 * 7 + 4 + len(second.hparams.seen)
+
+
+def test_our_own_sampler_too_goes_on_with_smaller_batches(tmp_path):
+    def smaller(data):
+        return {"batch_sampler": DynamicBatchSampler(data, 2, 2, max_batch_ex=1, min_length=0.25)}
+
+    run(tmp_path, by_bucket, (sb.Stage.TRAIN, 3, 3), ckpt_interval_steps=1)
+    seen = run(tmp_path, smaller).hparams.seen
+    assert sorted(seen) == sorted([f"u{index}"] for index in range(2, 14))
+
+
+def test_corrected_transcripts_and_a_moved_corpus_keep_the_place(tmp_path):
     same = {"batching": by_stock, "dataset": make_dataset(**COLUMNS)}
     whole = run(tmp_path / "whole", **same)
     first = run(tmp_path, stop_at=(sb.Stage.TRAIN, 2, 3), ckpt_interval_steps=2, **same)
-    for change, reason in CHANGES:
-        with pytest.raises(ValueError, match=f"mid-epoch.*{reason}"):
-            run(tmp_path, **same | change)
-    with monkeypatch.context() as patch:
-        patch.setattr("robust_sb.running.settings.world_size", lambda: 4)
-        with pytest.raises(ValueError, match="number of processes was 1 and is 4"):
-            run(tmp_path, **same)
-    moved = make_dataset(**COLUMNS | {"wav": "/scratch/job 2/a.wav"})
+    moved = make_dataset(wrd="no", wav="/scratch/job 2/a.wav")
     assert_same_run(whole, first, run(tmp_path, by_stock, dataset=moved))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"dataset": make_dataset(**COLUMNS | {"wrd": "no and/or no"})}, "column 'wrd' changed"),
+        ({"dataset": make_dataset(**COLUMNS | {"wav": "/scratch/b.wav"})}, "column 'wav' changed"),
+        ({"sample_rate": 16000}, "sample_rate was 8000 and is 16000"),
+        ({"lr": 0.3}, "optimizer's lr was 0.1 and is 0.3"),
+        ({"epochs": 0}, "epoch 1 is not among those to come"),
+    ],
+)
+def test_a_restart_with_other_settings_is_a_new_run_as_on_stock(tmp_path, capsys, change, reason):
+    same = {"batching": by_stock, "dataset": make_dataset(**COLUMNS)}
+    run(tmp_path / "ours", stop_at=(sb.Stage.VALID, 1, 1), **same)
+    ours = run(tmp_path / "ours", **same | change)
+    assert reason in capsys.readouterr().err
+    stock = run(tmp_path / "stock", cls=Plain, **same | change)
+    assert (ours.hparams.seen, ours.hparams.log) == (stock.hparams.seen, stock.hparams.log)
+
+
+def test_deleting_the_recipes_checkpoints_starts_afresh(tmp_path):
+    run(tmp_path, stop_at=(sb.Stage.VALID, 2, 1))
+    shutil.rmtree(next(tmp_path.glob("CKPT*")))
+    assert len(run(tmp_path).hparams.seen) == 18
+
+
+def test_the_mixin_works_beneath_a_fit_with_other_arguments(tmp_path):
+    class Own(Plain):
+        def fit(self, counter, train, valid, train_loader_kwargs):
+            super().fit(counter, train, valid, False, train_loader_kwargs)
+            self.hparams.log.append(counter.limit)
+
+    cls = type("Ours", (ResumableMixin, Own), {})
+    whole = run(tmp_path / "whole", cls=cls)
+    first = run(tmp_path / "run", stop_at=(sb.Stage.VALID, 2, 1), cls=cls)
+    assert_same_run(whole, first, run(tmp_path / "run", cls=cls))
 
 
 @pytest.mark.parametrize("stage", [sb.Stage.VALID, sb.Stage.TRAIN])
@@ -245,7 +302,7 @@ def test_once_an_epoch_is_trained_the_batch_size_may_change(tmp_path, stage):
         return {"batch_sampler": DynamicBatchSampler(data, 2, 2, max_batch_ex=1, min_length=0.25)}
 
     run(tmp_path, by_bucket, (stage, 2 if stage == sb.Stage.VALID else 3, 1))
-    seen = run(tmp_path, singly, sample_rate=16000).hparams.seen
+    seen = run(tmp_path, singly).hparams.seen
     assert sorted(seen) == sorted([f"u{index}"] for index in range(2, 14))
 
 

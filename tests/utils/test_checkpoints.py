@@ -99,8 +99,8 @@ def test_a_zero_filled_file_gives_way_to_the_checkpoint_before_it(tmp_path, capl
 
 def test_a_checkpoint_is_read_once_and_again_only_when_it_changes(tmp_path, monkeypatch):
     first = restarted(tmp_path).save_checkpoint()
-    read, checksum = [], sealing._checksum
-    monkeypatch.setattr(sealing, "_checksum", lambda path: read.append(path) or checksum(path))
+    read, checksum = [], sealing.checksum
+    monkeypatch.setattr(sealing, "checksum", lambda path: read.append(path) or checksum(path))
     checkpointer = restarted(tmp_path)
     for _ in range(3):
         checkpointer.save_and_keep_only(num_to_keep=9)
@@ -131,14 +131,32 @@ def test_weights_without_their_optimizer_load_for_testing_and_refuse_training(tm
     assert torch.equal(tester.recoverables["model"].weight, saver.recoverables["model"].weight)
 
 
-def test_weights_changed_on_purpose_load_once_they_are_sealed_again(tmp_path):
-    checkpoint, other = restarted(tmp_path).save_checkpoint(), torch.nn.Linear(40, 40)
-    torch.save(other.state_dict(), checkpoint.paramfiles["model"])
-    with pytest.raises(CheckpointError, match=r"seal\(folder\)"):
-        restarted(tmp_path).recover_if_possible()
-    seal(checkpoint.path)
-    (loader := restarted(tmp_path)).recover_if_possible()
-    assert torch.equal(loader.recoverables["model"].weight, other.weight)
+@pytest.mark.parametrize("as_archive", [True, False])
+def test_a_checkpoint_that_its_owner_rewrote_is_used(tmp_path, as_archive):
+    checkpoint, other = restarted(tmp_path).save_checkpoint(), torch.nn.Linear(40, 40).half()
+    file = checkpoint.paramfiles["model"]
+    torch.save(other.state_dict(), file, _use_new_zipfile_serialization=as_archive)
+    loader = restarted(tmp_path)
+    initial = loader.recoverables["model"].weight.clone()
+    assert loader.find_checkpoint() and torch.equal(loader.recoverables["model"].weight, initial)
+    loader.recover_if_possible()
+    assert torch.equal(loader.recoverables["model"].weight, other.weight.float())
+
+
+@pytest.mark.parametrize("garbage", [b"PK", b"not a model"])
+def test_a_file_replaced_by_what_cannot_be_loaded_is_damage(tmp_path, caplog, garbage):
+    whole, spoilt = (restarted(tmp_path).save_checkpoint() for _ in range(2))
+    spoilt.paramfiles["optimizer"].write_bytes(garbage)
+    assert restarted(tmp_path).recover_if_possible().path == whole.path
+    assert "optimizer.ckpt cannot be loaded" in caplog.text
+
+
+@pytest.mark.parametrize("kept", [0, 20, 3000])
+def test_damage_is_found_in_a_checkpoint_with_no_seal(tmp_path, kept):
+    saver = stock.Checkpointer(tmp_path, restarted(tmp_path).recoverables)
+    whole, spoilt = saver.save_checkpoint(), saver.save_checkpoint()
+    zero_fill(spoilt.paramfiles["model"], slice(kept, None))
+    assert restarted(tmp_path).recover_if_possible().path == whole.path
 
 
 def test_a_run_keeps_its_id_across_restarts_and_copies(tmp_path):

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 from unittest.mock import patch
@@ -14,10 +15,12 @@ import speechbrain as sb
 from speechbrain.utils.checkpoints import CKPT_PREFIX
 
 from robust_sb.check.hparams import Hparams
-from robust_sb.check.rehearsal import search_in_every_epoch, started
+from robust_sb.check.rehearsal import sandboxed, search_in_every_epoch
 from robust_sb.check.result import CheckError
 from robust_sb.corpus.loaders import innermost, is_loader
 from robust_sb.running.script import RecipeError, Stop, run_script
+from robust_sb.swap.brain import mix_in
+from robust_sb.utils.private import PRIVATE
 
 T = TypeVar("T")
 
@@ -60,7 +63,7 @@ def with_trained_brain(
     with _copied_output(arguments) as (redirected, shown), ExitStack() as patches:
         for module in (sb, sb.core):  # It would overwrite the run's log and hyperparams.yaml.
             patches.enter_context(patch.object(module, "create_experiment_directory"))
-        run_script(script, redirected, Intercepted)
+        run_script(script, redirected, partial(mix_in, mixin=Intercepted))
     if not results:
         raise RecipeError(f"{script} never calls fit, which is what names the validation set.")
     return results[0]
@@ -80,11 +83,12 @@ def _loaded(brain: Any, keys: dict[str, str], shown: Callable[[Any], str]) -> It
             "give the same arguments as in training, such as --output_folder and --seed."
         )
     keys = keys if checkpointer.find_checkpoint(**keys) else {}
-    with started(brain):
-        scratch, brain.checkpointer = brain.checkpointer, checkpointer
-        brain.on_evaluate_start(**keys)
-        brain.checkpointer = scratch
-        brain.loaded_checkpoint = shown(checkpointer.find_checkpoint(**keys).path)
+    folder = checkpointer.checkpoints_dir
+    with sandboxed(brain):
+        brain.on_fit_start()
+        with patch.object(checkpointer, "checkpoints_dir", folder):
+            brain.on_evaluate_start(**keys)
+            brain.loaded_checkpoint = shown(checkpointer.find_checkpoint(**keys).path)
         search_in_every_epoch(brain)
         yield
 
@@ -146,7 +150,7 @@ def _copy(source: Path, target: Path, linked: set[Path | None]) -> None:
     """Checkpoints and the corpus are only read, so they are linked. So is what was a link."""
     target.mkdir()
     for path in source.iterdir():
-        is_checkpoint = path.name.startswith(CKPT_PREFIX)
+        is_checkpoint = path.name.startswith(CKPT_PREFIX) or path.name == PRIVATE
         if is_checkpoint or path in linked or (path.is_symlink() and not path.is_dir()):
             os.symlink(path.resolve(), target / path.name)
         elif path.is_dir() and path.resolve() not in (source, *source.parents):

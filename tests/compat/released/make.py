@@ -29,7 +29,6 @@ from robust_sb.lobes.models.transformer.TransformerASR import EncoderWrapper, Tr
 from robust_sb.nnet.containers import LengthsCapableSequential
 
 HERE = Path(__file__).resolve().parent
-TARGET = HERE / sys.argv[1]
 RELEASE = Path(robust_sb.__file__).parents[1]
 RECIPE = RELEASE / "recipes" / "ASR"
 LENGTHS = torch.tensor([1.0, 0.6, 0.2])
@@ -226,6 +225,7 @@ def pack(name, root, files):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
+    TARGET = HERE / sys.argv[1]
     TARGET.mkdir()
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)

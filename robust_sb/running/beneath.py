@@ -1,0 +1,69 @@
+"""Put our behaviour between a recipe's Brain and SpeechBrain's.
+
+There it meets only stock's signatures, and the recipe's overrides, return values and names stay as
+they are. A layer is a set of hooks, by the name of the ``Brain`` method that each surrounds. A hook
+is called with the method beneath it, the Brain and the method's arguments.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from typing import Any
+from unittest.mock import patch
+
+from speechbrain import Brain
+
+from robust_sb.compat.upstream import check_names
+
+Hook = Callable[..., Any]
+
+_NOTES: dict[int, dict[str, Any]] = {}
+
+
+class Layer:
+    """Hooks that go beneath one class of Brain for good, or beneath all of them for a while."""
+
+    def __init__(self, **hooks: Hook) -> None:
+        self.hooks = hooks
+        self.base: Any = type("Layer", (Brain,), {name: self._method(name) for name in hooks})
+
+    def go_beneath(self, kind: type) -> None:
+        """Make this layer the last base of ``kind`` before ``Brain``, and the layers before it."""
+        bases = [base for base in kind.__bases__ if base not in (self.base, Brain)]
+        kind.__bases__ = (*bases, self.base)
+
+    @contextmanager
+    def beneath_all(self) -> Iterator[None]:
+        """Within this, ``Brain``'s own methods have the hooks. The Brains keep their classes."""
+        check_names(Brain)
+        with ExitStack() as patches:
+            for name in self.hooks:
+                patches.enter_context(patch.object(Brain, name, self._patched(name)))
+            yield
+
+    def _method(self, name: str) -> Callable[..., Any]:
+        def method(brain: Brain, *args: Any, **kwargs: Any) -> Any:
+            check_names(Brain)
+            return self.hooks[name](getattr(super(self.base, brain), name), brain, *args, **kwargs)
+
+        return method
+
+    def _patched(self, name: str) -> Callable[..., Any]:
+        stock = getattr(Brain, name)
+
+        @wraps(stock)
+        def method(brain: Brain, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(brain, self.base):
+                return stock(brain, *args, **kwargs)
+            return self.hooks[name](partial(stock, brain), brain, *args, **kwargs)
+
+        return method
+
+
+def notes_on(brain: Brain) -> dict[str, Any]:
+    """A table for what we remember about ``brain``, whose attributes are the recipe's."""
+    if id(brain) not in _NOTES:
+        _NOTES[id(brain)] = {}
+        weakref.finalize(brain, _NOTES.pop, id(brain))
+    return _NOTES[id(brain)]

@@ -1,0 +1,119 @@
+"""Convert a script's Brains late, since recipes load, adapt and replace modules until they fit."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from speechbrain import Brain
+from speechbrain.decoders.seq2seq import S2SBaseSearcher
+from torch.nn import Module
+
+from robust_sb.corpus.loaders import Relay
+from robust_sb.running.beneath import Layer, notes_on
+from robust_sb.running.console import say
+from robust_sb.running.policy import Policy
+from robust_sb.running.script import RecipeError
+from robust_sb.swap.batches import waveform_names
+from robust_sb.swap.plan import BY_ROW, ConversionReport, plan_conversion, walk
+from robust_sb.swap.registry import REGISTRY
+
+SHOWN = 6
+
+
+class Converter:
+    """Applies ``policy`` when a Brain is first fitted, evaluated or run in a script's loop."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.layer = Layer(
+            fit=self._convert_first,
+            evaluate=self._convert_first,
+            on_fit_start=self._on_fit_start,
+            on_evaluate_start=self._on_evaluate_start,
+            **{"_fit_train": _require_waveforms} if policy.silence else {},
+        )
+
+    def on_built(self, brain: Brain) -> None:
+        """Have the first ``compute_forward`` convert, should nothing else come before it."""
+        if "compute_forward" not in vars(brain):
+            brain.compute_forward = partial(_convert_and_forward, self, brain)
+
+    def convert(self, brain: Brain) -> None:
+        """Convert, unless that has been done and no module has been added since."""
+        if getattr(vars(brain).get("compute_forward"), "func", None) is _convert_and_forward:
+            del brain.compute_forward
+        notes, parts = notes_on(brain), [p for _, p in walk(brain) if isinstance(p, Module)]
+        is_first = "converted" not in notes
+        if not is_first and set(map(id, parts)) <= notes["converted"]:
+            return
+        report = plan_conversion(brain)
+        searchers = [p for p in parts if isinstance(p, S2SBaseSearcher) and type(p) in REGISTRY]
+        self.policy.apply(brain)
+        if not self.policy.length_aware:
+            for searcher in searchers:  # Stock's step limit, wherever that is above 0.
+                searcher.min_step_limit = 1
+        notes["converted"] = set(map(id, parts))
+        if is_first or report.changed:
+            for line in self._summary(brain, report):
+                say(line)
+
+    def _convert_first(
+        self, stock: Callable[..., Any], brain: Brain, *args: Any, **kwargs: Any
+    ) -> Any:
+        self.convert(brain)
+        return stock(*args, **kwargs)
+
+    def _on_fit_start(self, stock: Callable[..., Any], brain: Brain) -> Any:
+        result = self._convert_first(stock, brain)
+        # The wrappers that stock has now put round the modules are no news.
+        notes_on(brain)["converted"] = {id(part) for _, part in walk(brain)}
+        return result
+
+    def _on_evaluate_start(
+        self, stock: Callable[..., Any], brain: Brain, *args: Any, **kwargs: Any
+    ) -> Any:
+        result = self._convert_first(stock, brain, *args, **kwargs)
+        if self.policy.length_aware:
+            brain.step = 0  # Stock counts a checkpoint's steps as test batches with a loss of 0.
+        return result
+
+    def _summary(self, brain: Brain, report: ConversionReport) -> Iterator[str]:
+        counts = [f"{n} {name}" for name, n in Counter(report.changed.values()).most_common()]
+        yield f"Made robust in {type(brain).__name__}: {_some(counts) or 'nothing'}."
+        if names := [f"{path} ({name})" for path, name in report.unrecognised.items()]:
+            yield f"Not recognised, so these may fail on short input: {_some(names)}."
+        if self.policy.length_aware:
+            yield "Length-aware: each batch carries its lengths through the model."
+            by_row = [path for path, way in report.runs.items() if way == BY_ROW]
+            if outer := [path for path in by_row if path.rpartition(".")[0] not in by_row]:
+                yield f"If they get a padded batch, these run row by row: {_some(outer)}."
+        if self.policy.silence:
+            samples = self.policy.min_samples(brain)
+            yield f"Waveforms under {samples} samples are extended with silence."
+
+
+def _convert_and_forward(converter: Converter, brain: Brain, *args: Any, **kwargs: Any) -> Any:
+    if "converted" not in notes_on(brain):
+        converter.convert(brain)
+    return type(brain).compute_forward(brain, *args, **kwargs)
+
+
+def _require_waveforms(
+    stock: Callable[..., Any], brain: Brain, train_set: Any, *args: Any, **kwargs: Any
+) -> Any:
+    def batches() -> Iterator[Any]:
+        for batch in train_set:
+            if not waveform_names(batch):
+                raise RecipeError(
+                    "--silence found no padded waveform in the batch with a name like sig, wav or "
+                    "audio. Extend short clips in the recipe's audio pipeline instead."
+                )
+            yield batch
+
+    return stock(Relay(train_set, batches), *args, **kwargs)
+
+
+def _some(items: list[str]) -> str:
+    rest = f" and {len(items) - SHOWN} more" if len(items) > SHOWN else ""
+    return ", ".join(items[:SHOWN]) + rest

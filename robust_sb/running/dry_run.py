@@ -1,0 +1,137 @@
+"""``robust-sb run --dry-run``: each split's worst batches, in place of ``fit`` and ``evaluate``."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+from unittest.mock import patch
+
+import speechbrain as sb
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from robust_sb.check.journal import Journal
+from robust_sb.check.preflight import PreflightError, Split, rehearse
+from robust_sb.core.diagnosis import describe
+from robust_sb.running import resuming
+from robust_sb.running.bad_audio import screen_of
+from robust_sb.running.beneath import Layer
+from robust_sb.running.console import say
+from robust_sb.running.converting import Converter
+from robust_sb.running.launch import splits_of_fit
+from robust_sb.running.policy import Policy
+from robust_sb.running.script import RecipeError, Stop, run_script
+
+
+def dry_run(script: Path, arguments: Sequence[str], policy: Policy) -> None:
+    """Run the script up to its first ``evaluate``, and put its files back as they were.
+
+    After ``fit`` the script believes that it has a trained model. So it is stopped before it runs
+    that model, writes a file, starts a program or opens a connection.
+    """
+    run, converter = _DryRun(), Converter(policy)
+
+    def on_built(brain: sb.Brain) -> None:
+        run.journal.keeps_new_files = False
+        converter.on_built(brain)
+
+    with (
+        _experiment_folder_spared(),
+        run.journal.recording(),
+        resuming.suspended(),
+        Layer(fit=run.fit, evaluate=run.evaluate).beneath_all(),
+        converter.layer.beneath_all(),
+        register_optimizer_step_pre_hook(run.before_a_step),
+        run.guards,
+    ):
+        try:
+            run_script(script, arguments, on_built)
+        except Exception as error:
+            if not run.tried or run.is_rehearsing:
+                raise
+            say(f"With no trained model, the script could not go on: {describe(error)}")
+    if run.error is not None:
+        raise run.error
+    if not run.tried:
+        raise RecipeError(
+            f"{script} called neither SpeechBrain's fit nor its evaluate, so no batch was tried."
+        )
+    say(
+        f"Dry run: the shortest and longest batches and utterances ran ({', '.join(run.tried)}). "
+        "Nothing was trained."
+    )
+    if "TEST" not in run.tried:
+        say("No test split was reached. To try one, add --test_only.")
+
+
+class _DryRun:
+    def __init__(self) -> None:
+        self.journal, self.guards = Journal(), ExitStack()
+        self.tried: dict[str, None] = {}
+        self.is_rehearsing = False
+        self.error: PreflightError | None = None
+
+    def fit(self, stock: Callable[..., Any], brain: sb.Brain, *args: Any, **kwargs: Any) -> Any:
+        if self.is_rehearsing:  # Some GAN recipes call it from within an epoch.
+            with patch.object(brain, "debug", True):  # Stock then stops after a few batches.
+                return stock(*args, **kwargs)
+        if not brain.test_only:
+            self._rehearse(brain, splits_of_fit(*args, **kwargs))
+            self.guards.enter_context(patch.object(self.journal, "before_acting", _stop))
+            self.guards.enter_context(register_module_forward_pre_hook(_stop))
+        return None
+
+    def evaluate(
+        self,
+        stock: Callable[..., Any],
+        brain: sb.Brain,
+        test_set: Any,
+        max_key: Any = None,
+        min_key: Any = None,
+        progressbar: Any = None,
+        test_loader_kwargs: Any = None,
+    ) -> Any:
+        if self.is_rehearsing:
+            with patch.object(brain, "debug", True):
+                return stock(test_set, max_key, min_key, progressbar, test_loader_kwargs or {})
+        self._rehearse(brain, [(sb.Stage.TEST, test_set, test_loader_kwargs)])
+        raise Stop
+
+    def before_a_step(self, *_: Any) -> None:
+        """A script with a training loop of its own would train for real."""
+        if not self.is_rehearsing:
+            raise Stop
+
+    def _rehearse(self, brain: sb.Brain, splits: list[Split]) -> None:
+        self.guards.close()
+        self.is_rehearsing = True
+        try:
+            rehearse(brain, splits, screen_of(brain).without_bad_audio, is_last=True)
+        except PreflightError as error:
+            self.error = error
+            raise Stop from None
+        self.is_rehearsing = False
+        self.tried |= dict.fromkeys(stage.name for stage, _, _ in splits)
+
+
+def _stop(*_: Any) -> NoReturn:
+    raise Stop
+
+
+@contextmanager
+def _experiment_folder_spared() -> Iterator[None]:
+    """The log and the copy of the YAML go elsewhere, since a real run may be writing to them."""
+    create = sb.create_experiment_directory
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as patches:
+
+        def create_elsewhere(experiment_directory: Any, *args: Any, **kwargs: Any) -> None:
+            os.makedirs(experiment_directory, exist_ok=True)
+            create(scratch, *args, **kwargs)
+
+        for module in (sb, sb.core):
+            patches.enter_context(
+                patch.object(module, "create_experiment_directory", create_elsewhere)
+            )
+        yield
