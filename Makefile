@@ -25,6 +25,7 @@ test-oldest: .venv-oldest/installed
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.models --device $(DEVICE)
 	$(BIN)/python -m benchmarks.launches
+	$(BIN)/python -m benchmarks.foreign
 	$(BIN)/python -m benchmarks.layers --device $(DEVICE)
 
 .venv/installed: pyproject.toml

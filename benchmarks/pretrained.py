@@ -28,7 +28,7 @@ from torch import Tensor
 
 import robust_sb
 from robust_sb.corpus.audio import load_audio
-from robust_sb.swap.cargo import carry_both
+from robust_sb.ragged.relative import carry_both
 
 WAV2VEC2, WHISPER = "facebook/wav2vec2-base-960h", "openai/whisper-tiny"
 SAMPLE_RATE, BATCH_SIZE, FSDD_CLIPS = 16000, 8, 100

@@ -9,8 +9,9 @@ with upstream.explaining_imports():
     from robust_sb.dataio.sampler import MinLengthSampler
     from robust_sb.lobes.models.convolution import ConvolutionalSpatialGatingUnit
     from robust_sb.nnet.CNN import Conv1d, Conv2d
+    from robust_sb.ragged.notices import InexactError
+    from robust_sb.ragged.relative import carry, lengths_of
     from robust_sb.swap import catalogue
-    from robust_sb.swap.cargo import carry, lengths_of
     from robust_sb.swap.conversion import convert, plan_conversion
     from robust_sb.swap.entry import forward_with_lengths
     from robust_sb.swap.silence import PadWithSilence
@@ -22,6 +23,7 @@ __all__ = [
     "Conv1d",
     "Conv2d",
     "ConvolutionalSpatialGatingUnit",
+    "InexactError",
     "InputTooShortError",
     "MinLengthSampler",
     "PadWithSilence",

@@ -1,6 +1,6 @@
 """The check that a model gives an utterance the same result in any batch."""
 
-from collections import Counter
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -8,20 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from robust_sb.compat.torch_internals import is_intercepted
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import along, as_tensor, frame_mask, to_lengths, to_num_frames
-from robust_sb.swap.cargo import carry
-from robust_sb.swap.carrier import plain
-from robust_sb.swap.signatures import (
+from robust_sb.ragged.comparison import Pair, first_parting, pairs
+from robust_sb.ragged.relative import carry
+from robust_sb.ragged.signatures import (
     encoder_of,
     lengths_argument,
     parameters,
     start_tokens,
     with_lengths,
 )
+from robust_sb.ragged.tensor import plain
+from robust_sb.ragged.trial import Mode, trial
 
 Run = Callable[[Any, Tensor, Tensor], Any]
-Trace = dict[tuple[str, int], Tensor]  # By module path and call number, in order of completion.
 
 
 def assert_batch_invariant(
@@ -50,7 +52,7 @@ def assert_batch_invariant(
     run : callable, optional
         ``run(model, x, lengths)`` returns the output, or a tuple or dict that starts with it. By
         default the lengths go to ``encode``, to an argument for lengths, into
-        ``src_key_padding_mask`` or ``attention_mask``, or else on the input, as by ``carry``.
+        ``src_key_padding_mask`` or ``attention_mask``, or else on a length-aware model's input.
     time_dim : int
         The time axis of ``x``.
     fill : float, optional
@@ -88,17 +90,21 @@ def assert_batch_invariant(
                     continue
                 clip = x[row : row + 1].narrow(time_dim, 0, count)
                 alone = _first(run(model, clip.clone(), full))
-                gap = _difference(batched, alone, row)
-                if not gap <= atol:
-                    traces = _trace(model, run, x, lengths), _trace(model, run, clip, full)
-                    culprit = _first_difference(model, *traces, row, x.size(0), atol)
+                pair = _pair(batched, alone, row, len(x))
+                gap = math.nan if pair.alone.isnan().any() else pair.difference
+                if pair.own is None or not gap <= atol:
+                    runs = (
+                        partial(run, model, x.clone(), lengths),
+                        partial(run, model, clip.clone(), full),
+                    )
+                    culprit = _culprit(model, *runs, (row, len(x), lambda p: p.difference > atol))
                     raise AssertionError(
                         f"Row {row} ({count} of {size} frames) differs by {gap:.3g} between the "
                         f"batch and alone. It starts to differ at {culprit}."
                     )
-                weights = torch.randn(alone.shape, generator=random).to(alone)
-                batch_loss = batch_loss + (_crop(batched, alone, row) * weights).sum()
-                alone_loss = alone_loss + (alone * weights).sum()
+                weights = torch.randn(pair.alone.shape, generator=random).to(pair.alone)
+                batch_loss = batch_loss + (pair.own * weights).sum()
+                alone_loss = alone_loss + (pair.alone * weights).sum()
         if batch_loss.requires_grad:
             sources = {"the input": x, **dict(model.named_parameters())}
             _compare_gradients(sources, (batch_loss, alone_loss), atol)
@@ -116,63 +122,26 @@ def _run_by_signature(model: Any, x: Tensor, lengths: Tensor, time_dim: int) -> 
     if "attention_mask" in names:
         return call(x, attention_mask=frames.mask(x).long(), **kwargs)
     if lengths_argument(names) is None:
-        return call(carry(x, lengths, time_dim), **kwargs)
+        is_aware = any(is_intercepted(m) or getattr(m, "length_aware", 0) for m in model.modules())
+        return call(carry(x, lengths, time_dim) if is_aware else x, **kwargs)
     args, kwargs = with_lengths(call, (x,), kwargs, lengths)
     return call(*args, **kwargs)
 
 
 def _first(output: Any) -> Any:
     output = list(output.values()) if isinstance(output, Mapping) else output
-    return plain(output[0] if isinstance(output, tuple | list) and output else output)
+    return output[0] if isinstance(output, tuple | list) and output else output
 
 
-def _trace(model: torch.nn.Module, run: Run, x: Tensor, lengths: Tensor) -> Trace:
-    trace: Trace = {}
-    calls: Counter[str] = Counter()
-
-    def record(path: str, module: Any, inputs: Any, output: Any) -> None:
-        if not torch.compiler.is_compiling() and isinstance(_first(output), Tensor):
-            trace[path, calls[path]] = _first(output).detach().clone()
-            calls[path] += 1
-
-    hooks = [
-        module.register_forward_hook(partial(record, path))
-        for path, module in model.named_modules()
-        if not isinstance(module, torch.jit.ScriptModule)
-    ]
-    try:
-        with torch.no_grad():
-            run(model, x.clone(), lengths)
-        return trace
-    finally:
-        for hook in hooks:
-            hook.remove()
+def _pair(batched: Tensor, alone: Tensor, row: int, rows: int) -> Pair:
+    return next(pairs(batched, alone, row, rows), Pair(batched, None, plain(alone)))
 
 
-def _crop(batched: Tensor, alone: Tensor, row: int) -> Tensor:
-    """The part of the batch's output that corresponds to ``alone``, wherever its axes are."""
-    index = [slice(size) for size in alone.shape]
-    axes = [a for a, size in enumerate(alone.shape) if size == 1 < batched.size(a)]
-    index[axes[0] if axes else 0] = slice(row, row + 1)
-    return batched[tuple(index)]
-
-
-def _difference(batched: Tensor, alone: Tensor, row: int) -> float:
-    if batched.dim() != alone.dim() or _crop(batched, alone, row).shape != alone.shape:
-        return float("inf")
-    own, alone = _crop(batched, alone, row).detach(), alone.detach()
-    return float(torch.where(own == alone, 0, (own - alone).abs()).max())
-
-
-def _first_difference(
-    model: torch.nn.Module, batched: Trace, alone: Trace, row: int, batch_size: int, atol: float
-) -> str:
-    for key, output in alone.items():
-        other = batched.get(key)
-        by_row = other is not None and (other.shape[:1], output.shape[:1]) == ((batch_size,), (1,))
-        if other is not None and by_row and not _difference(other, output, row) <= atol and key[0]:
-            return f"{key[0]} ({type(model.get_submodule(key[0])).__name__})"
-    return f"the model's own forward ({type(model).__name__})"
+def _culprit(model: torch.nn.Module, run_batch: Any, run_row: Any, at: Any) -> str:
+    module = first_parting(partial(trial, model, Mode.EVAL), run_batch, run_row, at).module
+    path = next((path for path, part in model.named_modules() if part is module), "")
+    kind = type(module if path else model).__name__
+    return f"{path} ({kind})" if path else f"the model's own forward ({kind})"
 
 
 def _compare_gradients(

@@ -74,7 +74,7 @@ def how_an_exact_batch_runs(case, model, caplog):
     x, lengths = case.input(2, case.sizes[0]), torch.tensor([1.0, 0.6])
     caplog.clear()
     assert_batch_invariant(model, x, lengths, run=case.run, time_dim=case.time_dim, fill=0.0)
-    return "row by row" if "run row by row" in caplog.text else "batched"
+    return "row by row" if "row by row" in caplog.text else "batched"
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -2,8 +2,6 @@ import pytest
 import speechbrain as sb
 import torch
 
-from robust_sb import Conv1d
-from robust_sb.nnet.containers import LengthsCapableSequential
 from robust_sb.testing import assert_batch_invariant
 
 X, LENGTHS = torch.arange(80.0).view(2, 10, 4).sin(), torch.tensor([1.0, 0.5])
@@ -11,7 +9,7 @@ X, LENGTHS = torch.arange(80.0).view(2, 10, 4).sin(), torch.tensor([1.0, 0.5])
 
 class Centre(torch.nn.Module):
     def forward(self, x, lengths=None):
-        return x - x.mean(1, keepdim=True)
+        return x - x.sum(1, keepdim=True) / len(x[0])
 
 
 class CentreOnlyGradients(torch.nn.Module):
@@ -20,8 +18,8 @@ class CentreOnlyGradients(torch.nn.Module):
 
 
 def test_the_first_module_that_differs_is_named():
-    model = LengthsCapableSequential(
-        fine=Conv1d(4, 3, in_channels=4, length_aware=True), culprit=Centre(), later=Centre()
+    model = sb.nnet.containers.Sequential(
+        fine=torch.nn.Linear(4, 4), culprit=Centre(), later=Centre()
     )
     with pytest.raises(AssertionError, match=r"Row 1 \(5 of 10 frames\).* at culprit \(Centre\)"):
         assert_batch_invariant(model, X, LENGTHS)
@@ -30,7 +28,7 @@ def test_the_first_module_that_differs_is_named():
 def test_a_stock_convolution_fails_and_keeps_its_mode_hooks_and_gradients():
     model = torch.nn.Sequential(torch.nn.Linear(4, 4), sb.nnet.CNN.Conv1d(4, 3, in_channels=4))
     model[0].eval()
-    with pytest.raises(AssertionError, match=r"at 1\.conv"):
+    with pytest.raises(AssertionError, match=r"at 1 \(Conv1d\)"):
         assert_batch_invariant(model, X, LENGTHS)
     assert [model.training, model[0].training, model[1].training] == [True, False, True]
     assert not any(module._forward_hooks for module in model.modules())

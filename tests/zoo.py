@@ -12,7 +12,7 @@ from speechbrain.utils.dynamic_chunk_training import DynChunkTrainConfig
 
 from robust_sb import carry
 from robust_sb.core.lengths import frame_mask
-from robust_sb.swap.carrier import plain
+from robust_sb.ragged.tensor import plain
 
 
 def with_lengths(model, x, lengths):

@@ -7,10 +7,11 @@ import torch
 from speechbrain.augment import freq_domain as stock
 from torch import Tensor
 
-from robust_sb.augment.rows import carrying_as, check_share, own_frames
+from robust_sb.augment.own_frames import carrying_as, check_share, own_frames
 from robust_sb.core.lengths import along, check_rows, frame_mask
-from robust_sb.swap.carrier import plain
-from robust_sb.swap.rows import ByRow, Padded
+from robust_sb.core.padding import extend
+from robust_sb.ragged.by_row import ByRow
+from robust_sb.ragged.tensor import layout_of, plain
 
 
 class SpectrogramDrop(stock.SpectrogramDrop):
@@ -51,8 +52,13 @@ class SpectrogramDrop(stock.SpectrogramDrop):
 
     def forward(self, spectrogram: Tensor, lengths: Any = None) -> Tensor:
         """Mask a copy of ``[batch, time, bins]`` or ``[batch, channels, time, bins]`` features."""
-        batch_size, time = len(spectrogram), spectrogram.size(-2)
-        if isinstance(lengths, Tensor) and not lengths.is_cpu and self.replace == "zeros":
+        batch_size, time = len(spectrogram), int(spectrogram.size(-2))
+        if (
+            isinstance(lengths, Tensor)
+            and not lengths.is_cpu
+            and self.replace == "zeros"
+            and not layout_of(spectrogram)
+        ):
             check_rows("lengths", lengths, batch_size)  # Reading them would wait for the device.
             num_frames = plain(lengths.float() * time).round().long().clamp(0, time)
         else:
@@ -128,7 +134,7 @@ class SpectrogramDrop(stock.SpectrogramDrop):
 class Warping(stock.Warping):
     """SpeechBrain's ``Warping``, which warps each row within its own frames.
 
-    Rows of equal length share a warp, so with no padding the result for a given seed is stock's.
+    With no padding the rows share a warp, and the result for a given seed is stock's.
     A row of no more than twice ``warp_window`` frames is left as it is.
 
     Example
@@ -146,7 +152,9 @@ class Warping(stock.Warping):
         if x.numel() == 0 or (self.dim == 2 and x.size(-1) <= 2 * self.warp_window):
             return spectrogram
         warp = super().forward
-        y = ByRow(lambda rows: warp(rows.clone()), (Padded(x, frames),), {}).run()[0]
+        y = extend(
+            ByRow(lambda rows: warp(rows.clone())).on_frames(x, frames), frames.dim, x.size(-2)
+        )
         return carrying_as(torch.where(along(frames.mask(x), x, frames.dim), y, x), spectrogram)
 
 

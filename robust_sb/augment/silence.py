@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robust_sb.augment.rows import own_frames
+from robust_sb.augment.own_frames import own_frames
 from robust_sb.core.lengths import on_device, to_lengths, whole_samples
 from robust_sb.core.padding import extend
-from robust_sb.swap.carrier import plain
+from robust_sb.ragged.tensor import plain
 
 
 class TrailingSilence(torch.nn.Module):

@@ -7,11 +7,11 @@ import torch
 from speechbrain.augment import time_domain as stock
 from torch import Tensor
 
-from robust_sb.augment.rows import carrying_as, check_share, own_frames
+from robust_sb.augment.own_frames import carrying_as, check_share, own_frames
 from robust_sb.compat.upstream import check_names
 from robust_sb.core.lengths import along
 from robust_sb.core.padding import extend
-from robust_sb.swap.carrier import plain
+from robust_sb.ragged.tensor import plain
 from robust_sb.swap.proxy import Proxy
 
 _FFT_MULTIPLE = 4096  # A size with large prime factors is slow to transform.

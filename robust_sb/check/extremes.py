@@ -77,6 +77,19 @@ def extreme_batches(loader: Any, may_use_up: bool = False) -> tuple[list[Extreme
     return list(found.values()), note if count == limit else None
 
 
+def mixed_batch(loader: Any) -> Any:
+    """The shortest, a middle and the longest utterance as one batch, if that can be made."""
+    inner = innermost(loader)
+    if not isinstance(inner, DataLoader) or isinstance(inner.dataset, IterableDataset):
+        return None
+    if inner.batch_sampler is None:
+        return None
+    order = [index for batch in inner.batch_sampler for index in batch]
+    if lengths := _manifest_lengths(inner.dataset):
+        order.sort(key=lengths[1].__getitem__)
+    return _load(loader, list(dict.fromkeys([order[0], order[len(order) // 2], order[-1]])))
+
+
 def _is_used_up_by_reading(loader: Any) -> bool:
     dataset = getattr(innermost(loader), "dataset", None)
     held = reachable(dataset) if isinstance(dataset, IterableDataset) else ()
@@ -87,12 +100,9 @@ def _from_manifest(loader: Any) -> Iterator[_Candidate] | None:
     inner = innermost(loader)
     if not isinstance(inner, DataLoader) or inner.batch_sampler is None:
         return None
-    try:
-        ids, records = manifest_entries(inner.dataset)
-        column = next(name for name in LENGTH_COLUMNS if name in records[0])
-        lengths = [float(record[column]) for record in records]
-    except (TypeError, ValueError, LookupError, StopIteration):
+    if (manifest := _manifest_lengths(inner.dataset)) is None:
         return None
+    ids, lengths = manifest
     return (
         _Candidate(
             [lengths[i] for i in batch],
@@ -101,6 +111,15 @@ def _from_manifest(loader: Any) -> Iterator[_Candidate] | None:
         )
         for batch in _index_batches(inner)
     )
+
+
+def _manifest_lengths(dataset: Any) -> tuple[Any, list[float]] | None:
+    try:
+        ids, records = manifest_entries(dataset)
+        column = next(name for name in LENGTH_COLUMNS if name in records[0])
+        return ids, [float(record[column]) for record in records]
+    except (TypeError, ValueError, LookupError, StopIteration):
+        return None
 
 
 def _index_batches(loader: Any) -> Iterator[list[int]]:

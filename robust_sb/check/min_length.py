@@ -1,10 +1,9 @@
 """Measure the shortest input that a model can run, by running it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from speechbrain.processing.features import InputNormalization
 from torch import Tensor
 
 from robust_sb.core.diagnosis import (
@@ -16,7 +15,8 @@ from robust_sb.core.diagnosis import (
     tensors_in,
 )
 from robust_sb.core.snapshot import preserved
-from robust_sb.swap.signatures import start_tokens, with_lengths
+from robust_sb.ragged.signatures import start_tokens, with_lengths
+from robust_sb.ragged.statistics import fill_in_statistics
 
 _MAX_ELEMENTS = 2**19
 _LOOK_BACK = 16
@@ -56,14 +56,6 @@ def min_input_length(model: Callable[..., Any], example: Tensor) -> int:
             module.training = False
         fill_in_statistics(modules, example.device)
         return search_min_length(model, example)
-
-
-def fill_in_statistics(modules: Iterable[torch.nn.Module], device: Any = "cpu") -> None:
-    """Give neutral statistics to normalisers that have seen no data, so they run in eval mode."""
-    for module in modules:
-        if isinstance(module, InputNormalization) and module.count == 0:
-            module.glob_mean = torch.tensor(0.0, device=device)
-            module.glob_std = torch.tensor(1.0, device=device)
 
 
 def search_min_length(model: Callable[..., Any], example: Tensor) -> int:

@@ -22,7 +22,7 @@ from robust_sb.check.min_length import (
 from robust_sb.check.result import CheckError, ModelError
 from robust_sb.compat.torch_internals import children
 from robust_sb.core import diagnosis
-from robust_sb.swap.signatures import encoder_of
+from robust_sb.ragged.signatures import encoder_of
 
 _FEATURE_KEYS = ("compute_features", "normalize", "mean_var_norm", "mean_var_norm_input")
 _MODEL_KEYS = ("CNN", "Transformer", "enc", "encoder", "embedding_model")

@@ -15,16 +15,16 @@ from speechbrain.decoders.seq2seq import S2SBaseSearcher
 from speechbrain.utils.epoch_loop import EpochCounter
 
 from robust_sb.check.extremes import Extreme, extreme_batches
-from robust_sb.check.journal import Journal
-from robust_sb.check.min_length import fill_in_statistics
 from robust_sb.check.rehearsal import sandboxed, search_in_every_epoch
 from robust_sb.compat.torch_internals import children
 from robust_sb.core import diagnosis
 from robust_sb.core.errors import InputTooShortError
+from robust_sb.core.journal import Journal
 from robust_sb.core.ranks import alone, gather
 from robust_sb.core.snapshot import preserved
 from robust_sb.corpus.loaders import is_loader
 from robust_sb.nnet import losses
+from robust_sb.ragged.statistics import fill_in_statistics
 
 logger = logging.getLogger(__name__)
 
@@ -180,7 +180,7 @@ class _Trial:
     def run(self, splits: list[Split], ends_training: bool) -> None:
         brain = self.brain
         with alone(), brain.no_sync(), sandboxed(brain):
-            loaders = [(stage, _loader(brain, stage, *split)) for stage, *split in splits]
+            loaders = [(stage, loader_for(brain, stage, *split)) for stage, *split in splits]
             epoch = None
             if splits[0][0] != Stage.TEST:
                 brain.on_fit_start()
@@ -282,7 +282,7 @@ def _remedy(error: Exception, stage: Stage) -> str:
     return _UNKNOWN
 
 
-def _loader(brain: Brain, stage: Stage, data: Any, options: Mapping[str, Any] | None) -> Any:
+def loader_for(brain: Brain, stage: Stage, data: Any, options: Mapping[str, Any] | None) -> Any:
     """The loader that the run will use. In the sandbox it has every rank's batches."""
     if is_loader(data):
         return data

@@ -4,6 +4,7 @@ import argparse
 
 from robust_sb.check.preflight import PreflightError
 from robust_sb.cli import options
+from robust_sb.ragged.notices import InexactError
 from robust_sb.running.dry_run import dry_run
 from robust_sb.running.launch import launch
 from robust_sb.running.policy import Policy
@@ -11,7 +12,7 @@ from robust_sb.running.script import RecipeError
 from robust_sb.swap.conversion import FALLBACKS
 
 OURS = (
-    *("--length-aware", "--no-length-aware", "--fallback", "--silence"),
+    *("--length-aware", "--no-length-aware", "--strict", "--fallback", "--silence"),
     *("--dry-run", "--preflight", "--no-preflight"),
 )
 
@@ -25,7 +26,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         description="Run a recipe's script as Python would. Each Brain that it builds is "
         "converted, leaves out bad audio, and loses no epoch to a stop in validation.",
         epilog="For several processes: torchrun --nproc_per_node 2 -m robust_sb run ... "
-        "Exit status: the recipe's; 1 if a tried batch fails; 2 for bad arguments or no Brain.",
+        "Exit status: the recipe's; 1 if a tried batch or --strict fails; 2 for bad arguments.",
     )
     add = run.add_argument
     add(
@@ -34,6 +35,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         help="give each utterance the result it gets alone, or keep SpeechBrain's arithmetic "
         "(default: as the YAML's classes have it)",
     )
+    add("--strict", action="store_true", help="with --length-aware, stop where that cannot be had")
     add("--fallback", choices=FALLBACKS, help="padding for input too short to reflect (zeros)")
     add(
         "--silence",
@@ -51,15 +53,21 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 def handle(args: argparse.Namespace, unclaimed: list[str]) -> int:
     """Returns 0 if the script comes to its end. Its own errors and exits pass through."""
-    policy = Policy(args.fallback, args.length_aware, args.silence)
+    policy = Policy(args.fallback, args.length_aware, args.silence, args.strict or None)
     try:
         options.check_recipe(args, unclaimed, OURS)
+        if args.strict and not args.length_aware:
+            raise RecipeError("--strict needs --length-aware, whose promise it enforces.")
         if args.dry_run:
             dry_run(args.script, args.arguments, policy)
         else:
             launch(args.script, args.arguments, policy, args.preflight)
     except RecipeError as error:
         return options.fail(error)
+    except InexactError as error:
+        return options.fail(
+            RuntimeError(f"{error}\n\nTo go on with a warning, leave out --strict."), 1
+        )
     except PreflightError as error:
         advice = "" if args.dry_run else "\n\nTo train all the same, leave out --preflight."
         return options.fail(RuntimeError(f"{error}{advice}"), 1)

@@ -24,6 +24,7 @@ MOVED = {
     "proxy": "swap.proxy",
     "silence": "swap.silence",
     "snapshot": "core.snapshot",
+    "swap.notices": "ragged.notices",
     "training": "running.resuming",
     "upstream": "compat.upstream",
 }

@@ -1,22 +1,33 @@
 """Every private name of torch that we use. tests/compat/test_torch_internals.py pins each."""
 
 import copy
-from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeVar
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
 
 import torch
+import torch._guards
 from torch.nn import Module
 from torch.nn.modules import module as torch_module
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.parallel import DataParallel, DistributedDataParallel
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-__all__ = ["BatchNorm", "tree_flatten", "tree_unflatten"]
+__all__ = ["BatchNorm", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+# Within this, operators take a tensor of any subclass for a plain one.
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_REPLICATE = "_replicate_for_data_parallel"
+_DDP_WRAPPERS: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
 _COMPILED = "_orig_mod"
 _CHECKPOINTED = "_checkpoint_wrapped_module"
 _ADAPTED = "adapted_model"  # In SpeechBrain's AdaptedModel, which holds a model with LoRA.
@@ -42,10 +53,101 @@ def edits_of(x: torch.Tensor) -> int | None:
     return None if x.is_inference() else x._version
 
 
-def own_history(alias: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    """``x``, unless an ``autograd.Function`` such as DDP's has recorded a history on its alias."""
-    with torch._C.DisableTorchFunctionSubclass():
-        return alias.view_as(alias) if alias.requires_grad else x
+def is_dynamo_at_work() -> bool:
+    """Whether the caller is Dynamo itself, which looks at real tensors to make fake ones."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
+def is_in_backward() -> bool:
+    """Whether this thread is in a backward pass, as it is when a checkpoint is recomputed."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_recomputation_over(error: BaseException) -> bool:
+    """Whether ``error`` is how a checkpoint stops once it has all that it needs."""
+    return isinstance(error, checkpoint._StopRecomputationError)
+
+
+def wrap_checkpointed_functions(wrap: Callable[[Any, Any], Any]) -> None:
+    """From now on a checkpoint recomputes with ``wrap(function, all other arguments)``."""
+
+    def wrapping(start: Callable[..., Any]) -> Callable[..., Any]:
+        def begin(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return start(wrap(function, (args, kwargs)), *args, **kwargs)
+
+        return begin
+
+    name = "_checkpoint_without_reentrant_generator"
+    name += "_impl" * hasattr(checkpoint, f"{name}_impl")
+    setattr(checkpoint, name, wrapping(getattr(checkpoint, name)))
+    reentrant: Any = checkpoint.CheckpointFunction
+    reentrant.apply = staticmethod(wrapping(reentrant.apply))
+
+
+def never_compiled(function: F) -> F:
+    """``torch.compiler.disable``, without the seconds that its import takes."""
+    disabled = torch._disable_dynamo(function)
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (disabled if torch.compiler.is_dynamo_compiling() else function)(*args, **kwargs)
+
+    return cast(F, call)
+
+
+@contextmanager
+def refusing_collectives(error: type[Exception]) -> Iterator[None]:
+    """Within this, a call that would talk to another process raises ``error`` instead."""
+
+    class Refusing(TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if "c10d" in op.namespace:
+                raise error(f"it calls {op.name()}")
+            return op(*args, **kwargs or {})
+
+    with Refusing():
+        yield
+
+
+@contextmanager
+def without_observers(modules: Iterable[Module]) -> Iterator[None]:
+    """Within this, only the hooks that a forward pass needs are called, such as weight norm's."""
+
+    def needed(hooks: dict[int, Any]) -> dict[int, Any]:
+        homes = {key: getattr(hook, "__module__", None) or "" for key, hook in hooks.items()}
+        return OrderedDict((k, hooks[k]) for k in hooks if homes[k].startswith("torch.nn."))
+
+    owners = [(vars(module), name) for module in modules for name in _HOOKS[:2]]
+    owners += [(vars(torch_module), f"_global{name}") for name in _HOOKS[:2]]
+    saved = [(table, name, table[name]) for table, name in owners if table.get(name)]
+    for table, name, hooks in saved:
+        table[name] = needed(hooks)
+    try:
+        yield
+    finally:
+        for table, name, hooks in saved:
+            table[name] = hooks
+
+
+def ddp_round(module: Any) -> DistributedDataParallel | None:
+    """The ``DistributedDataParallel`` that wraps ``module`` or a module that holds it."""
+    return next((w for w in _DDP_WRAPPERS if any(m is module for m in w.module.modules())), None)
+
+
+def _note_ddp(owner: Module, name: str, child: Any) -> None:
+    if isinstance(owner, DistributedDataParallel):
+        _DDP_WRAPPERS.add(owner)
+
+
+torch_module.register_module_module_registration_hook(_note_ddp)
+
+
+@contextmanager
+def as_forward_of(wrapper: Any) -> Iterator[Callable[[Any], Any]]:
+    """What runs in this counts as a DDP wrapper's forward. Pass its output to what is yielded."""
+    wrapper._pre_forward(None)
+    with wrapper._inside_ddp_forward():
+        yield wrapper._post_forward
 
 
 def constant_under_compile(function: F) -> F:
@@ -127,19 +229,25 @@ def _hook_of(module: Module, hook: Callable[..., Any], twin: Module, *args: Any)
     return hook(module, *args)
 
 
-def intercept_calls(module: Module, handler: Callable[..., Any]) -> None:
-    """Send each call of ``module`` to ``handler(module, *args, **kwargs)``.
+def intercept_calls(
+    module: Module, handler: Callable[..., Any], **methods: Callable[..., Any]
+) -> None:
+    """Send each call of ``module`` to ``handler(module, *args, **kwargs)``, and so for ``methods``.
 
     Its class, ``forward`` and hooks stay as they are, so it still scripts. Copies, pickles and
     ``DataParallel``'s replicas are intercepted in their turn.
     """
+    release_calls(module)
+    methods = {name: method for name, method in methods.items() if name not in vars(module)}
+    vars(module).update({name: partial(method, module) for name, method in methods.items()})
     vars(module)["_call_impl"] = partial(handler, module)
-    vars(module)["_replicate_for_data_parallel"] = partial(_intercepted_replica, module, handler)
+    vars(module)[_REPLICATE] = partial(_intercepted_replica, module, handler, **methods)
 
 
-def _intercepted_replica(module: Module, handler: Callable[..., Any]) -> Module:
+def _intercepted_replica(module: Module, handler: Callable[..., Any], **methods: Any) -> Module:
     replica = type(module)._replicate_for_data_parallel(module)
-    intercept_calls(replica, handler)
+    intercept_calls(replica, handler, **methods)
+    vars(replica)["_original"] = module
     return replica
 
 
@@ -151,7 +259,8 @@ def is_intercepted(module: Module) -> bool:
 def release_calls(module: Module) -> None:
     """Undo ``intercept_calls``."""
     vars(module).pop("_call_impl", None)
-    vars(module).pop("_replicate_for_data_parallel", None)
+    for name in getattr(vars(module).pop(_REPLICATE, None), "keywords", ()):
+        vars(module).pop(name, None)
 
 
 def call_directly(module: Module, /, *args: Any, **kwargs: Any) -> Any:

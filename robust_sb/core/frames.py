@@ -112,15 +112,6 @@ class Frames:
             self._cache[key] = make()
         return self._cache[key]
 
-    def record(self, layer: object, result: "Frames") -> None:
-        """Keep what ``layer`` has just made of these frames, which no rule could tell."""
-        if not is_capturing():
-            self._cache[id(layer)] = result
-
-    def recorded(self, layer: object) -> "Frames | None":
-        """Take back what ``record`` kept."""
-        return None if is_capturing() else self._cache.pop(id(layer), None)
-
     @property
     def is_known(self) -> bool:
         """Whether the counts can be read without waiting for a device or freezing a graph."""

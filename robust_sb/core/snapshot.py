@@ -17,19 +17,25 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.utils.data import DataLoader
 
-from robust_sb.core.reach import reachable
+from robust_sb.core.reach import held_by, is_users, reachable
 
 CONTAINERS = (dict, list, set, deque)
 
 
 @contextmanager
-def preserved(*roots: Any) -> Iterator[list[torch.nn.Module]]:
+def preserved(*roots: Any, with_weights: bool = True) -> Iterator[list[torch.nn.Module]]:
     """Restore ``roots``, all that they hold and the global random state on exit.
 
-    The log is held back meanwhile, as the real run will write it. Yields the modules found.
+    The log is held back meanwhile, as the real run will write it. Yields the modules found. A trial
+    that trains nothing saves a copy of the model by leaving out the weights and optimisers.
     """
-    parts = [part for _, part in reachable(roots)]
+    parts = [part for _, part in reachable(roots, held_by if with_weights else _held_for_forward)]
+    if not with_weights:
+        parts = [
+            part for part in parts if not isinstance(part, torch.nn.Parameter) or is_lazy(part)
+        ]
     undo = [step for part in parts for step in _undo_steps(part)]
     undo += [
         partial(set_random_state, random_state()),
@@ -100,9 +106,15 @@ def has_values(tensor: Tensor) -> bool:
     return not (is_lazy(tensor) or tensor.is_meta or tensor.layout != torch.strided)
 
 
+def _held_for_forward(part: Any) -> dict[Any, Any]:
+    return {} if isinstance(part, torch.optim.Optimizer | DataLoader) else held_by(part)
+
+
 def _undo_steps(part: Any) -> Iterator[Callable[[], Any]]:
     if (saved := contents(part)) is not None:
         yield partial(refill, part, saved)
+    elif isinstance(part, type) and is_users(part.__module__):
+        yield partial(_restore_class, part, dict(vars(part)))
     elif isinstance(part, Tensor):
         yield _tensor_undo(part)
     elif isinstance(part, torch.jit.ScriptModule):  # Its state lives outside Python.
@@ -110,6 +122,12 @@ def _undo_steps(part: Any) -> Iterator[Callable[[], Any]]:
         yield from map(_tensor_undo, [*part.parameters(False), *part.buffers(False)])
     elif isinstance(part, torch.nn.Module):  # A lazy module changes class at its first call.
         yield partial(object.__setattr__, part, "__class__", type(part))
+
+
+def _restore_class(kind: type, saved: dict[str, Any]) -> None:
+    for name, value in saved.items():
+        if vars(kind).get(name) is not value:
+            setattr(kind, name, value)
 
 
 def _tensor_undo(tensor: Tensor) -> Callable[[], None]:

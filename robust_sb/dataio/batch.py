@@ -9,8 +9,8 @@ from speechbrain.utils import data_utils
 from torch import Tensor
 
 from robust_sb.core.frames import Frames
+from robust_sb.ragged.relative import taken_off
 from robust_sb.swap.batches import carrying_lengths
-from robust_sb.swap.carrier import plain
 
 
 def batch_pad_right(
@@ -45,7 +45,7 @@ def unpad(x: Tensor, lengths: Any) -> list[Tensor]:
     >>> unpad(torch.tensor([[1, 2], [3, 0]]), [1.0, 0.5])
     [tensor([1, 2]), tensor([3])]
     """
-    x = plain(x)
+    x, lengths = taken_off(x, lengths)
     return [row[:count] for row, count in zip(x, Frames.of(x, lengths).tolist(), strict=True)]
 
 

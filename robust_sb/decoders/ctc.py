@@ -11,16 +11,19 @@ from torch import Tensor
 
 from robust_sb.core.dead_ends import is_dead_end, warn_of_dead_ends
 from robust_sb.core.lengths import as_tensor, frame_mask, to_num_frames
-from robust_sb.swap.carrier import plain
+from robust_sb.ragged.relative import taken_off
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.registry import drop_in
 
 
 class _CTCSearch(Robust, stock.CTCBaseSearcher):
+    _takes_it_off = True
+
     def decode_beams(
         self, log_probs: Tensor, wav_lens: Tensor | None = None, lm_start_state: Any = None
     ) -> list[list[stock.CTCHypothesis]]:
         """Return the best hypotheses for each row of ``[batch, time, vocabulary]`` scores."""
+        log_probs, wav_lens = taken_off(log_probs, wav_lens)
         batch_size, time, _ = log_probs.shape
         wav_lens = torch.ones(batch_size) if wav_lens is None else as_tensor(wav_lens).cpu()
         num_frames = to_num_frames(wav_lens, time, batch_size)
@@ -28,7 +31,7 @@ class _CTCSearch(Robust, stock.CTCBaseSearcher):
             # Stock truncates. So does this, but not where 13 / 22 * 22 is a hair under 13.
             num_frames = num_frames.minimum((wav_lens.double() * time * (1 + 1e-6)).long())
 
-        log_probs = plain(log_probs).detach().cpu()
+        log_probs = log_probs.detach().cpu()
         if log_probs.dtype == torch.bfloat16:  # NumPy has no such type.
             log_probs = log_probs.float()
         dead = is_dead_end(log_probs) & frame_mask(num_frames, time)

@@ -23,9 +23,9 @@ from torch import Tensor
 from robust_sb.core.dead_ends import force_token, is_dead_end, warn_of_dead_ends
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import to_lengths
-from robust_sb.swap.carrier import plain
+from robust_sb.ragged.notices import lengths_are_moot
+from robust_sb.ragged.relative import taken_off
 from robust_sb.swap.conversion import Robust, apply_options
-from robust_sb.swap.notices import lengths_are_moot
 from robust_sb.swap.registry import drop_in
 
 # Room for a word of eight letters, its boundary token and the end of the sentence.
@@ -34,6 +34,8 @@ MIN_STEP_LIMIT = 10
 
 class _Search(Robust, stock.S2SBaseSearcher):
     """Frames and step limits, which greedy and beam search share."""
+
+    _takes_it_off = True
 
     min_step_limit = MIN_STEP_LIMIT
 
@@ -54,7 +56,7 @@ class _Search(Robust, stock.S2SBaseSearcher):
 
     def forward(self, enc_states: Tensor, wav_len: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Search ``[batch, time, features]`` states with relative lengths; returns as stock."""
-        enc_states = plain(enc_states)
+        enc_states, wav_len = taken_off(enc_states, wav_len)
         batch_size, time = enc_states.shape[:2]
         frames = Frames.of(enc_states, wav_len)
         self._num_frames = num_frames = frames.on(enc_states.device)

@@ -19,10 +19,11 @@ from torch import Tensor
 
 from robust_sb.core.dead_ends import force_token, is_dead_end, warn_of_dead_ends
 from robust_sb.core.frames import Frames
+from robust_sb.ragged.notices import lengths_are_moot
+from robust_sb.ragged.tensor import holds_ragged
 from robust_sb.swap.conversion import Robust
-from robust_sb.swap.entry import enter, has_carrier
+from robust_sb.swap.entry import enter
 from robust_sb.swap.layer import TakesFrames
-from robust_sb.swap.notices import lengths_are_moot
 from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.registry import drop_in
 
@@ -82,7 +83,7 @@ class TransducerBeamSearcher(TakesFrames, Robust, stock.TransducerBeamSearcher):
         self, tn_output: Tensor, *args: Any, num_frames: Any = None, **kwargs: Any
     ) -> Any:
         """As stock. A row that has ended keeps its state, and so can go on in a later chunk."""
-        if has_carrier((tn_output,), {}):
+        if holds_ragged(tn_output):
             method = self.transducer_greedy_decode
             return enter(self, self._site, (tn_output, *args), kwargs, method)
         frames = self._frames_to_search(tn_output, num_frames)
@@ -102,7 +103,7 @@ class TransducerBeamSearcher(TakesFrames, Robust, stock.TransducerBeamSearcher):
 
     def transducer_beam_search_decode(self, tn_output: Tensor, *, num_frames: Any = None) -> Any:
         """As stock, which also takes one row after another."""
-        if has_carrier((tn_output,), {}):
+        if holds_ragged(tn_output):
             return enter(self, self._site, (tn_output,), {}, self.transducer_beam_search_decode)
         counts = self._frames_to_search(tn_output, num_frames).tolist()
         met_dead_end = torch.zeros(len(counts), dtype=torch.bool, device="cpu")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import is_plain_cpu
-from robust_sb.swap.following import bind
+from robust_sb.swap.following import answer, bind
 from robust_sb.swap.layer import Composite
 from robust_sb.swap.packed import in_groups
 from robust_sb.swap.registry import drop_in
@@ -33,7 +33,8 @@ class _Extractor(Composite):
         samples = self._frames(wav, lengths, num_frames)
         if samples is None:
             return self._stock_forward(wav, **kwargs)
-        return in_groups(self, partial(self._run, **kwargs), wav, samples, GROUP_SAMPLES)
+        y = in_groups(self, partial(self._run, **kwargs), wav, samples, GROUP_SAMPLES)
+        return answer(y, num_frames)
 
     def _run(self, wav: Tensor, samples: Frames, **kwargs: Any) -> Tensor:  # type: ignore[override]
         frames = samples.map(self.output_frames)
@@ -52,9 +53,7 @@ class _Extractor(Composite):
             return filters(power)
 
         steps = self._with_frames(frames, compute_STFT=transform, compute_fbanks=weigh)
-        y = self._stock.forward(steps, wav, **kwargs)
-        samples.record(self, frames)
-        return y
+        return self._stock.forward(steps, wav, **kwargs)
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
         """How many frames rows of ``num_frames`` samples give."""

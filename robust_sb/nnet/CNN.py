@@ -23,7 +23,7 @@ from robust_sb.core.padding import (
 from robust_sb.kernels.convolution import conv2d, depthwise
 from robust_sb.kernels.dispatch import can_replace, is_depthwise, is_front_end
 from robust_sb.swap.convolution import Convolution, Convolution2d
-from robust_sb.swap.following import follow_all, output_frames
+from robust_sb.swap.following import follow_all, output_frames, told
 from robust_sb.swap.layer import Composite
 from robust_sb.swap.registry import drop_in
 
@@ -125,9 +125,7 @@ class _Separable(Composite):
         return output_frames(self.depthwise, num_frames)
 
     def _run(self, x: Tensor, frames: Frames) -> Tensor:  # type: ignore[override]
-        y, after = follow_all(children(self).items(), self._site, frames, x)
-        frames.record(self, after)
-        return y
+        return told(*follow_all(children(self).items(), self._site, frames, x))
 
 
 @drop_in

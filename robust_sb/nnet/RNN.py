@@ -15,13 +15,14 @@ from robust_sb.core.lengths import (
 from robust_sb.core.padding import (
     take_frames,
 )
-from robust_sb.swap import routes
-from robust_sb.swap.carrier import plain
+from robust_sb.ragged.relative import taken_off
+from robust_sb.ragged.statistics import holds_batch_statistics
+from robust_sb.ragged.tensor import plain
+from robust_sb.swap.batch_norm import normalise, on_own_rows
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.layer import Composite, Layer
 from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.registry import drop_in
-from robust_sb.swap.statistics import normalise, on_own_rows
 
 
 class _Recurrent(Layer):
@@ -107,7 +108,7 @@ class _LightLayer(Layer):
 
     def _run(self, x: Tensor, frames: Frames, hx: Tensor | None = None) -> Tensor:
         norm = self.norm
-        if routes.holds_batch_statistics(norm):
+        if holds_batch_statistics(norm):
             rows = frames
             if self.bidirectional:  # Both directions run as one batch.
                 rows = frames.cached("twice", lambda: Frames(frames.counts.repeat(2)))
@@ -164,9 +165,11 @@ class SLiGRU(_Light, stock.SLiGRU):
 class AttentionalRNNDecoder(Robust, stock.AttentionalRNNDecoder):
     """Stock's. Its attention masks by ``wav_len``, so it stays batched."""
 
+    _takes_it_off = True
+
     def forward(self, inp_tensor: Tensor, enc_states: Tensor, wav_len: Tensor) -> Any:
         """As stock."""
-        inp_tensor, enc_states = plain(inp_tensor), plain(enc_states)
+        inp_tensor, (enc_states, wav_len) = plain(inp_tensor), taken_off(enc_states, wav_len)
         if self.length_aware:  # Stock weighs the padding by 0, which would keep a NaN there.
             enc_states = Frames.of(enc_states, wav_len).fill(enc_states)
         return super().forward(inp_tensor, enc_states, as_tensor(wav_len, enc_states))

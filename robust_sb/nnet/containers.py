@@ -11,11 +11,11 @@ from robust_sb.core.lengths import (
     as_tensor,
     is_capturing,
 )
+from robust_sb.ragged.notices import lengths_are_moot
 from robust_sb.swap import routes
 from robust_sb.swap.conversion import Robust, apply_options
-from robust_sb.swap.following import follow_all, output_frames
+from robust_sb.swap.following import answer, follow_all, output_frames, told
 from robust_sb.swap.layer import Composite
-from robust_sb.swap.notices import lengths_are_moot
 from robust_sb.swap.packed import in_groups
 from robust_sb.swap.registry import drop_in
 
@@ -54,9 +54,7 @@ class Chain(BuiltByRunning):
         return num_frames
 
     def _run(self, x: Tensor, frames: Frames) -> Tensor:  # type: ignore[override]
-        y, after = follow_all(children(self).items(), self._site, frames, x)
-        frames.record(self, after)
-        return y
+        return told(*follow_all(children(self).items(), self._site, frames, x))
 
 
 @drop_in
@@ -104,9 +102,9 @@ class LengthsCapableSequential(Chain, stock.LengthsCapableSequential):
         if ways[:1] != [routes.OURS]:
             x = frames.fill(x)  # NaN in the padding would reach the gradient of a first Linear.
         if is_capturing() or x.numel() < LARGE or set(ways) - {routes.OURS, routes.FRAME_WISE}:
-            return self._run(x, frames)
+            return answer(self._run(x, frames), num_frames)
         # Its layers skip padding by themselves, but would hand one another a batch of mostly that.
-        return in_groups(self, self._run, x, frames, len(x) * x.size(1) / 2)
+        return answer(in_groups(self, self._run, x, frames, len(x) * x.size(1) / 2), num_frames)
 
     def _takes_frames(self) -> bool:
         return hasattr(self, "_site") and self.follows_lengths()

@@ -21,7 +21,8 @@ from robust_sb.core.lengths import (
     on_host,
     to_num_frames,
 )
-from robust_sb.swap.carrier import plain
+from robust_sb.ragged.relative import taken_off
+from robust_sb.ragged.tensor import plain
 from robust_sb.swap.registry import FUNCTIONS
 
 logger = logging.getLogger(__name__)
@@ -111,7 +112,12 @@ def ctc_loss(
     >>> ctc_loss(log_probs, torch.zeros(1, 0).long(), lens, 0 * lens, 0, reduction="batch")
     tensor([2.0794])
     """
-    log_probs, input_lens, target_lens = plain(log_probs), on_host(input_lens), on_host(target_lens)
+    log_probs, input_lens = taken_off(log_probs, input_lens)
+    targets, input_lens, target_lens = (
+        plain(targets),
+        on_host(input_lens),
+        on_host(plain(target_lens)),
+    )
     batch_size, time, _ = log_probs.shape
     num_frames = to_num_frames(input_lens, time, batch_size)
     num_tokens = to_num_frames(target_lens, targets.size(1), batch_size)
@@ -158,7 +164,8 @@ def nll_loss(
     >>> nll_loss(log_probs, targets, torch.tensor([1.0, 0.0]), reduction="batch")
     tensor([0.6931, 0.0000])
     """
-    log_probabilities, length = plain(log_probabilities), as_tensor(length)
+    log_probabilities, length = taken_off(log_probabilities, as_tensor(length))
+    targets = plain(targets)
     class_dim = -1 if log_probabilities.dim() == 3 else 1
     if class_dim == -1:
         log_probabilities, targets = stock.truncate(log_probabilities, targets, allowed_len_diff)
@@ -211,7 +218,7 @@ def kldiv_loss(
     if label_smoothing <= 0:
         return nll_loss(log_probabilities, targets, length, reduction=reduction)
 
-    log_probabilities = plain(log_probabilities)
+    (log_probabilities, length), targets = taken_off(log_probabilities, length), plain(targets)
     length = torch.ones(len(targets)) if length is None else on_host(length)
     check_lengths(length, len(targets))
     empty = (length == 0) | (targets.numel() == 0)

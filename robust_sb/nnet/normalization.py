@@ -7,11 +7,12 @@ from speechbrain.nnet import normalization as stock
 from torch import Tensor
 
 from robust_sb.core.frames import Counts, Frames
+from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.swap import routes
+from robust_sb.swap.batch_norm import lacks_statistics, normalise
 from robust_sb.swap.following import follow_norm
 from robust_sb.swap.layer import Layer
 from robust_sb.swap.registry import drop_in
-from robust_sb.swap.statistics import lacks_statistics, normalise
 
 
 class _BatchNorm(Layer):
@@ -40,7 +41,7 @@ class _BatchNorm(Layer):
         return follow_norm(self, self._site, frames, x)
 
     def _reads_padding(self) -> bool:
-        return routes.holds_batch_statistics(self.norm)
+        return holds_batch_statistics(self.norm)
 
     def _find_time_dim(self) -> int:
         return 2 if routes.has_channels_first(self) else 1

@@ -17,7 +17,7 @@ from robust_sb.core.ranks import world_size
 from robust_sb.core.snapshot import preserved
 from robust_sb.corpus.loaders import Relay, innermost, is_loader, samplers, second_pass
 from robust_sb.running.beneath import Layer, notes_on
-from robust_sb.running.rows import bad_rows, select_rows, with_finite_audio
+from robust_sb.running.screening import bad_rows, with_finite_audio, with_rows
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class Screen:
         rows = [row for row in range(len(batch)) if row not in faults]
         if not rows:
             return None
-        return select_rows(batch, list(islice(cycle(rows), len(batch))) if fill else rows)
+        return with_rows(batch, list(islice(cycle(rows), len(batch))) if fill else rows)
 
     def leave_out(self, name: str, reason: str, stage: sb.Stage) -> None:
         """Count an utterance as left out of this pass, and log it if that is the first time."""

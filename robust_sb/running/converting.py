@@ -15,7 +15,7 @@ from robust_sb.running.console import say
 from robust_sb.running.policy import Policy
 from robust_sb.running.script import RecipeError
 from robust_sb.swap.batches import waveform_names
-from robust_sb.swap.plan import BY_ROW, ConversionReport, plan_conversion, walk
+from robust_sb.swap.plan import ConversionReport, plan_conversion, walk
 from robust_sb.swap.registry import REGISTRY
 
 SHOWN = 6
@@ -85,9 +85,6 @@ class Converter:
             yield f"Not recognised, so these may fail on short input: {_some(names)}."
         if self.policy.length_aware:
             yield "Length-aware: each batch carries its lengths through the model."
-            by_row = [path for path, way in report.runs.items() if way == BY_ROW]
-            if outer := [path for path in by_row if path.rpartition(".")[0] not in by_row]:
-                yield f"If they get a padded batch, these run row by row: {_some(outer)}."
         if self.policy.silence:
             samples = self.policy.min_samples(brain)
             yield f"Waveforms under {samples} samples are extended with silence."

@@ -12,14 +12,15 @@ import speechbrain as sb
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from robust_sb.check.journal import Journal
 from robust_sb.check.preflight import PreflightError, Split, rehearse
 from robust_sb.core.diagnosis import describe
+from robust_sb.core.journal import Journal
 from robust_sb.running import resuming
 from robust_sb.running.bad_audio import screen_of
 from robust_sb.running.beneath import Layer
 from robust_sb.running.console import say
 from robust_sb.running.converting import Converter
+from robust_sb.running.gaps import gaps
 from robust_sb.running.launch import splits_of_fit
 from robust_sb.running.policy import Policy
 from robust_sb.running.script import RecipeError, Stop, run_script
@@ -52,6 +53,10 @@ def dry_run(script: Path, arguments: Sequence[str], policy: Policy) -> None:
             if not run.tried or run.is_rehearsing:
                 raise
             say(f"With no trained model, the script could not go on: {describe(error)}")
+        run.guards.close()
+        run.is_rehearsing = True
+        if run.audited and run.error is None:
+            run.gaps = list(gaps(*run.audited, policy))
     if run.error is not None:
         raise run.error
     if not run.tried:
@@ -62,6 +67,8 @@ def dry_run(script: Path, arguments: Sequence[str], policy: Policy) -> None:
         f"Dry run: the shortest and longest batches and utterances ran ({', '.join(run.tried)}). "
         "Nothing was trained."
     )
+    for line in run.gaps:
+        say(line)
     if "TEST" not in run.tried:
         say("No test split was reached. To try one, add --test_only.")
 
@@ -72,6 +79,8 @@ class _DryRun:
         self.tried: dict[str, None] = {}
         self.is_rehearsing = False
         self.error: PreflightError | None = None
+        self.audited: tuple[sb.Brain, Split] | None = None
+        self.gaps: list[str] = []
 
     def fit(self, stock: Callable[..., Any], brain: sb.Brain, *args: Any, **kwargs: Any) -> Any:
         if self.is_rehearsing:  # Some GAN recipes call it from within an epoch.
@@ -113,6 +122,8 @@ class _DryRun:
             self.error = error
             raise Stop from None
         self.is_rehearsing = False
+        if self.audited is None and splits[-1][0] != sb.Stage.TRAIN:
+            self.audited = brain, splits[-1]
         self.tried |= dict.fromkeys(stage.name for stage, _, _ in splits)
 
 

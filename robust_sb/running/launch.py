@@ -15,7 +15,7 @@ from robust_sb.running.beneath import Layer
 from robust_sb.running.console import say
 from robust_sb.running.converting import Converter
 from robust_sb.running.policy import Policy
-from robust_sb.running.script import run_script
+from robust_sb.running.script import NoBrainError, run_script
 from robust_sb.utils.private import PRIVATE, remove
 
 logger = logging.getLogger(__name__)
@@ -40,6 +40,8 @@ def launch(
     ):
         try:
             run_script(script, arguments, on_built)
+        except NoBrainError as error:  # It has done its work, as it would under python.
+            say(str(error))
         except SystemExit as error:
             if not error.code:
                 _clean_up(folders)

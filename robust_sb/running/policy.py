@@ -18,10 +18,15 @@ class Policy:
     fallback: str | None = None
     length_aware: bool | None = None
     silence: float | None = None
+    strict: bool | None = None
 
     def apply(self, brain: Any) -> None:
         """Convert ``brain``, and have its short waveforms extended."""
-        options = {"fallback": self.fallback, "length_aware": self.length_aware}
+        options = {
+            "fallback": self.fallback,
+            "length_aware": self.length_aware,
+            "strict": self.strict,
+        }
         apply_options(brain, {name: value for name, value in options.items() if value is not None})
         if self.silence:
             mix_in(brain, PreparesBatches)

@@ -18,6 +18,10 @@ class RecipeError(Exception):
     """The command cannot do its work on this recipe. The message says what to change."""
 
 
+class NoBrainError(RecipeError):
+    """The script came to its end without building a Brain."""
+
+
 class Stop(BaseException):
     """Ends the script early. As with ``SystemExit``, its ``except Exception`` lets this through."""
 
@@ -25,7 +29,7 @@ class Stop(BaseException):
 def run_script(script: Path, arguments: Sequence[str], on_built: Callable[[Brain], None]) -> bool:
     """Run ``script`` as ``__main__``, and return whether it was stopped.
 
-    Its own exceptions and ``sys.exit`` pass through. Raises ``RecipeError`` if it builds no Brain.
+    Its own exceptions and ``sys.exit`` pass through. Raises ``NoBrainError`` if it builds none.
     """
     build, built = Brain.__init__, []
 
@@ -58,7 +62,7 @@ def run_script(script: Path, arguments: Sequence[str], on_built: Callable[[Brain
         # This runs before the script's own exit handlers, which may pickle its classes.
         atexit.register(sys.modules.__setitem__, "__main__", main)
     if not built:
-        raise RecipeError(
+        raise NoBrainError(
             f"{script} ended without building a speechbrain.Brain, so robust_sb changed nothing. "
             "Give the recipe's training script, or call robust_sb.convert on the model in this one."
         )

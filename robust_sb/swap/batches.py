@@ -9,8 +9,9 @@ from torch import Tensor
 
 from robust_sb.core.frames import Frames
 from robust_sb.core.padding import extend
-from robust_sb.swap.cargo import carry_both
-from robust_sb.swap.carrier import Carrier, plain, rebuilt
+from robust_sb.ragged.notices import UNOWNED, Notices
+from robust_sb.ragged.relative import carry_both
+from robust_sb.ragged.tensor import Ragged, plain
 
 # What recipes call their waveforms: sig, mix_sig, signal, noisy_wav, mixture.
 _WAVEFORM = re.compile(
@@ -44,15 +45,19 @@ def change_fields(
     elif isinstance(batch, tuple | list):
         items = [change_fields(item, change, name) for item in batch]
         if any(new is not old for new, old in zip(items, batch, strict=True)):
-            return rebuilt(batch, items)
+            return getattr(batch, "_make", type(batch))(items)
     return batch
 
 
-def carrying_lengths(batch: Any) -> Any:
+def carrying_lengths(batch: Any, notices: Notices = UNOWNED) -> Any:
     """``batch``, whose padded sequences of floats now carry their lengths."""
 
     def change(name: str, field: PaddedData) -> PaddedData:
-        return field if isinstance(field.data, Carrier) else PaddedData(*carry_both(*field))
+        return (
+            field
+            if isinstance(field.data, Ragged)
+            else PaddedData(*carry_both(field.data, field.lengths, notices))
+        )
 
     return change_fields(batch, change)
 

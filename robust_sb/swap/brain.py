@@ -1,13 +1,17 @@
 """What ``convert`` adds to a ``Brain``: its batches carry their lengths, whatever made them."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
+from unittest.mock import patch
 
 from speechbrain import Brain
 
+from robust_sb.ragged.notices import UNOWNED
+from robust_sb.ragged.tensor import plain
+from robust_sb.swap import validation
 from robust_sb.swap.batches import carrying_lengths, with_silence
-from robust_sb.swap.carrier import plain
 
 
 def mix_in(brain: Brain, mixin: type) -> None:
@@ -47,6 +51,7 @@ class PreparesBatches(Brain):
     # The prefix keeps these apart from the recipe's own names.
     _robust_sb_carries_lengths = False
     _robust_sb_min_samples = 0
+    _robust_sb_notices = UNOWNED
     _robust_sb_convert_again: Callable[[], None]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -57,35 +62,49 @@ class PreparesBatches(Brain):
         restore(state)
 
     def on_fit_start(self, *args: Any, **kwargs: Any) -> Any:
-        """As the recipe's. DDP, compile and script put new modules in place, which need lengths."""
-        before = list(self.modules.values())
-        result = super().on_fit_start(*args, **kwargs)
-        if self._robust_sb_carries_lengths and before != list(self.modules.values()):
+        """As the recipe's. DDP and compile put new modules in place, which need lengths too."""
+        if not self._robust_sb_carries_lengths:
+            return super().on_fit_start(*args, **kwargs)
+        before, is_scripted = list(self.modules.values()), getattr(self, "jit", False)
+        if is_scripted:
+            self._robust_sb_notices.say("jit", "TorchScript takes no lengths, so --jit is ignored.")
+        with (
+            patch.multiple(self, jit=False, jit_module_keys=None) if is_scripted else nullcontext()
+        ):
+            result = super().on_fit_start(*args, **kwargs)
+        if before != list(self.modules.values()):
             self._robust_sb_convert_again()
         return result
 
     def fit_batch(self, *args: Any, **kwargs: Any) -> Any:
         """As the recipe's."""
-        return plain(_call_prepared(self, super().fit_batch, args, kwargs))
+        return plain(_call_prepared(self, super().fit_batch, *args, **kwargs))
 
     def evaluate_batch(self, *args: Any, **kwargs: Any) -> Any:
         """As the recipe's."""
-        return plain(_call_prepared(self, super().evaluate_batch, args, kwargs))
+        return plain(_call_audited(self, validation.evaluate, super().evaluate_batch, args, kwargs))
 
     def compute_forward(self, *args: Any, **kwargs: Any) -> Any:
         """As the recipe's."""
-        return _call_prepared(self, super().compute_forward, args, kwargs)
+        return _call_audited(self, validation.forward, super().compute_forward, args, kwargs)
 
     def compute_objectives(self, *args: Any, **kwargs: Any) -> Any:
         """As the recipe's."""
         return plain(super().compute_objectives(*args, **kwargs))
 
 
+def _call_audited(brain: PreparesBatches, way: Any, method: Any, args: Any, kwargs: Any) -> Any:
+    method = partial(_call_prepared, brain, method)
+    if not brain._robust_sb_carries_lengths and not validation.is_rehearsed():
+        return method(*args, **kwargs)
+    return way(brain, brain._robust_sb_notices, method, args, kwargs)
+
+
 def _call_prepared(
-    brain: PreparesBatches, method: Callable[..., Any], args: Any, kwargs: Any
+    brain: PreparesBatches, method: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     if brain._robust_sb_min_samples:
         args, kwargs = with_silence((args, kwargs), brain._robust_sb_min_samples)
     if brain._robust_sb_carries_lengths:
-        args, kwargs = carrying_lengths((args, kwargs))
+        args, kwargs = carrying_lengths((args, kwargs), brain._robust_sb_notices)
     return method(*args, **kwargs)

@@ -24,6 +24,7 @@ OPTIONAL = {
     f"transformers.models.{family}.modeling_{family}": "robust_sb.integrations.huggingface.bare"
     for family in ("wav2vec2", "wavlm", "hubert")
 }
+OPTIONAL["torchaudio.models"] = "robust_sb.integrations.torchaudio_models"
 
 
 def load() -> None:

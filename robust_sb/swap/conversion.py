@@ -1,5 +1,6 @@
 """``convert``, which gives each stock object the robust class that the registry has for it."""
 
+import inspect
 import logging
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -10,11 +11,10 @@ from speechbrain import Brain
 
 from robust_sb.compat.torch_internals import intercept_calls, release_calls
 from robust_sb.compat.upstream import check_class
-from robust_sb.swap import routes
+from robust_sb.ragged.notices import Notices, Site
 from robust_sb.swap.brain import PreparesBatches, mix_in
-from robust_sb.swap.entry import intercepted
-from robust_sb.swap.notices import Notices, Site
-from robust_sb.swap.plan import ConversionReport, hparams_of, plan_conversion, steps_of, walk
+from robust_sb.swap.entry import intercepted, intercepted_method
+from robust_sb.swap.plan import ConversionReport, foreign_modules, hparams_of, plan_conversion, walk
 from robust_sb.swap.registry import DEFAULTS, REGISTRY, drop_in, robust_function
 
 __all__ = ["REGISTRY", "ConversionReport", "Robust", "convert", "drop_in", "plan_conversion"]
@@ -22,6 +22,7 @@ __all__ = ["REGISTRY", "ConversionReport", "Robust", "convert", "drop_in", "plan
 logger = logging.getLogger(__name__)
 
 FALLBACKS = ("zeros", "replicate")
+AUDITED_METHODS = ("encode", "decode", "inference")  # Besides the call of a module.
 
 T = TypeVar("T")
 
@@ -35,6 +36,8 @@ class Robust:
 
     _stock: ClassVar[Any]
     _stock_forward: ClassVar[Any]
+    # Set where ``forward`` has stock's lengths argument, and takes a ragged tensor off by itself.
+    _takes_it_off: ClassVar[bool] = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         options = _take_options(kwargs)
@@ -53,8 +56,9 @@ class Robust:
         """The constructor of a searcher, which must not convert the model that is being trained."""
         options = _take_options(kwargs)
         self._build(*args, **kwargs)
+        notices = Notices(strict=options.pop("strict", False))
         self._configure(**DEFAULTS | options)
-        self._place("", Notices())
+        self._place("", notices)
 
     def _build(self, *args: Any, **kwargs: Any) -> None:
         _check_upstream(type(self))
@@ -77,7 +81,9 @@ class Robust:
         self._site.say(topic, f"{self._path} {message}")
 
 
-def convert(model: T, fallback: str = "zeros", length_aware: bool = False) -> T:
+def convert(
+    model: T, fallback: str = "zeros", length_aware: bool = False, strict: bool = False
+) -> T:
     """Make a built model robust in place, and return it.
 
     Parameters, hooks and ``state_dict`` keys stay as they are. What changed is logged, with a
@@ -93,6 +99,8 @@ def convert(model: T, fallback: str = "zeros", length_aware: bool = False) -> T:
         ``"zeros"`` or ``"replicate"``: the padding for input too short to reflect.
     length_aware : bool
         Give each utterance the result that it gets alone, whatever its batch.
+    strict : bool
+        With ``length_aware``, raise ``InexactError`` instead of warning where that fails.
 
     Example
     -------
@@ -100,7 +108,7 @@ def convert(model: T, fallback: str = "zeros", length_aware: bool = False) -> T:
     >>> convert(Conv1d(8, 31, in_channels=4))(torch.ones(2, 1, 4)).shape
     torch.Size([2, 1, 8])
     """
-    options = {"fallback": fallback, "length_aware": length_aware}
+    options = {"fallback": fallback, "length_aware": length_aware, "strict": strict}
     check_options(options)
     if not isinstance(model, (torch.nn.Module, Brain, Mapping, list, tuple, Robust, *REGISTRY)):
         raise TypeError(
@@ -118,7 +126,7 @@ def convert(model: T, fallback: str = "zeros", length_aware: bool = False) -> T:
 
 
 def _take_options(kwargs: dict[str, Any]) -> dict[str, Any]:
-    options = {name: kwargs.pop(name) for name in DEFAULTS if name in kwargs}
+    options = {name: kwargs.pop(name) for name in (*DEFAULTS, "strict") if name in kwargs}
     check_options(options)
     return options
 
@@ -138,18 +146,20 @@ def apply_options(model: Any, options: dict[str, Any], defaults: dict[str, Any] 
     parts = list(walk(model))
     for kind in {type(part) for _, part in parts}:  # Before anything is changed.
         _check_upstream(kind)
-    notices = Notices()
+    was_strict = isinstance(model, Robust) and "_site" in vars(model) and model._site.notices.strict
+    notices = Notices(strict=options.get("strict", was_strict))
+    settings = {name: value for name, value in options.items() if name in DEFAULTS}
     for path, part in parts:
         if type(part) in REGISTRY:
             part.__class__ = REGISTRY[type(part)]
         if isinstance(part, Robust):
             current = {name: vars(part).get(name, value) for name, value in defaults.items()}
-            part._configure(**current | options)
+            part._configure(**current | settings)
             part._place(path, notices)
         if isinstance(part, torch.nn.Module) and options.get("length_aware") is False:
             release_calls(part)
         if isinstance(part, Brain):
-            _convert_brain(part, options)
+            _convert_brain(part, options, notices)
     if (defaults | options)["length_aware"]:
         _open_to_lengths(model, parts, notices)
 
@@ -163,12 +173,13 @@ def revert(model: Any) -> None:
             part.__class__ = stock_classes[type(part)]
 
 
-def _convert_brain(brain: Any, options: dict[str, Any]) -> None:
+def _convert_brain(brain: Any, options: dict[str, Any], notices: Notices) -> None:
     hparams = hparams_of(brain)
     hparams.update({key: robust_function(value) for key, value in hparams.items()})
     if options.get("length_aware"):
         mix_in(brain, PreparesBatches)
         brain._robust_sb_convert_again = partial(apply_options, brain, options)
+        brain._robust_sb_notices = notices
     if isinstance(brain, PreparesBatches) and "length_aware" in options:
         brain._robust_sb_carries_lengths = options["length_aware"]
 
@@ -179,12 +190,14 @@ def _check_upstream(kind: type) -> None:
 
 
 def _open_to_lengths(model: Any, parts: list[tuple[str, Any]], notices: Notices) -> None:
-    """Intercept the modules of other classes that a caller can reach with carried lengths."""
-    steps = steps_of(model)
+    """Intercept the calls of the modules that a ragged tensor goes into."""
+    foreign = foreign_modules(model)
     for path, part in parts:
-        if (step := steps.get(id(part))) is not None:
+        if id(part) in foreign and not hasattr(type(part), "_takes_frames"):
             site = Site(path, notices, exact=True)
-            if step.route == routes.ROWS:
-                notices.by_row.append(site.label(part))
-            if step.is_entry and not hasattr(type(part), "_takes_frames"):
-                intercept_calls(part, partial(intercepted, site, step.is_outermost))
+            methods = {
+                name: partial(intercepted_method, site, name)
+                for name in AUDITED_METHODS
+                if inspect.isfunction(inspect.getattr_static(type(part), name, None))
+            }
+            intercept_calls(part, partial(intercepted, site, foreign[id(part)]), **methods)

@@ -12,7 +12,7 @@ from robust_sb.compat import fork
 from robust_sb.compat.torch_internals import count_weights
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.packing import Packing
-from robust_sb.swap import routes
+from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.swap.layer import Composite
 from robust_sb.swap.mixing import packed_attention
 from robust_sb.swap.packed import can_skip_padding
@@ -64,7 +64,7 @@ class EncoderPart(Composite):
 
     def _can_pack(self, x: Tensor, frames: Frames, src_mask: Any, mask: Any, pos_embs: Any) -> bool:
         """Whether the layers are ours, and the masks say no more than rows' ends and causality."""
-        if not can_skip_padding(self, x, frames) or routes.holds_batch_statistics(self):
+        if not can_skip_padding(self, x, frames) or holds_batch_statistics(self):
             return False
         for layer in self._layers():
             is_ours = isinstance(layer, EncoderLayer) and REGISTRY.get(layer._stock) is type(layer)

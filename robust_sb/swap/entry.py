@@ -1,6 +1,7 @@
-"""Where carried lengths enter a module: they come off its input, and new ones go on its output.
+"""Where a ragged tensor enters a module.
 
-Our layers do this in ``__call__``. Modules of other classes are intercepted by ``convert``.
+A class of ours takes it off in ``__call__``, and puts new lengths on its output. ``convert``
+intercepts the calls of other modules, and sends them down the ladder.
 """
 
 from collections.abc import Callable
@@ -10,24 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robust_sb.compat.torch_internals import (
-    call_directly,
-    is_intercepted,
-    tree_flatten,
-    tree_unflatten,
-)
+from robust_sb.compat.torch_internals import call_directly, is_intercepted, never_compiled
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import is_capturing
+from robust_sb.ragged.given import counts_in_mask, names_for_lengths, takes_lengths
+from robust_sb.ragged.layout import Layout
+from robust_sb.ragged.notices import Loss, Scope, Site, lengths_are_moot
+from robust_sb.ragged.relative import are_own, carry, lengths_of
+from robust_sb.ragged.signatures import given_lengths, parameters, unwrap, with_lengths
+from robust_sb.ragged.tensor import begin, holds_ragged, layout_of, mark, plain
 from robust_sb.swap import routes
-from robust_sb.swap.cargo import Lost, Ride, Shares, Whole, carry, lengths_of, marked
-from robust_sb.swap.carrier import Carrier, mark, plain
-from robust_sb.swap.following import by_row, estimate, follow, frames_after, output_frames
-from robust_sb.swap.notices import Site, lengths_are_moot
-from robust_sb.swap.rows import Padded, first_tensor
-from robust_sb.swap.signatures import given_lengths, parameters, unwrap
-
-# Lengths that a recipe scaled from the waveform's are at most this many frames off.
-STALE_FRAMES = 2
+from robust_sb.swap.following import heard, with_first
+from robust_sb.swap.foreign import call_foreign
 
 
 def forward_with_lengths(module: Any, x: Tensor, lengths: Any) -> tuple[Tensor, Any]:
@@ -45,39 +40,40 @@ def forward_with_lengths(module: Any, x: Tensor, lengths: Any) -> tuple[Tensor, 
     """
     inner = unwrap(module)
     is_aware = getattr(inner, "length_aware", False)
-    if is_aware and is_capturing():  # A graph holds no carriers.
+    if is_aware and is_capturing():  # A graph holds no ragged tensor.
         return inner.forward_with_lengths(x, lengths)
-    is_aware = is_aware or is_intercepted(module)
+    is_aware = is_aware or is_intercepted(inner) or is_intercepted(module)
     y = module(carry(x, lengths, getattr(inner, "_time_dim", 1)) if is_aware else x)
     y = y[0] if isinstance(y, tuple) else y
-    return (plain(y), lengths_of(y)) if is_aware else (y, lengths)
-
-
-def has_carrier(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether an argument carries lengths."""
-    for value in (*args, *kwargs.values()):
-        if isinstance(value, Carrier) and not isinstance(value.cargo, Shares):
-            return True
-    return False
+    layout = layout_of(y)
+    return plain(y), lengths_of(y) if layout and not layout.loss else lengths
 
 
 def intercepted(site: Site, is_outermost: bool, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The call of a module that has no class of ours. Like ours, it takes ``num_frames``."""
-    frames = kwargs.get("num_frames")
-    if isinstance(frames, Frames) and routes.rule_of(type(module)) != routes.OURS:
-        del kwargs["num_frames"]
-        output, after = follow(module, site, frames, *args, **kwargs)
-        frames.record(unwrap(module), after)
-        return output
-    if has_carrier(args, kwargs):
-        return enter(module, site, args, kwargs)
+    """The call of a module that has no class of ours."""
+    if holds_ragged((args, kwargs)) or (
+        not is_capturing() and (takes_lengths(type(module)) or names_for_lengths(tuple(kwargs)))
+    ):
+        return _call_foreign(module, site, args, kwargs, "forward", is_outermost)
     x = args[0] if args and is_outermost else None
-    if isinstance(x, Tensor) and x.is_floating_point() and not _gets_lengths(module, args, kwargs):  # noqa: SIM102
-        if routes.route(module) in (routes.ROWS, routes.STATISTICS, routes.NORM):
-            site.say_no_lengths(module, x)
+    if isinstance(x, Tensor) and x.is_floating_point() and routes.route(module) == routes.FOREIGN:
+        if is_capturing() and takes_lengths(type(module)) and len(args) + len(kwargs) > 1:
+            site.say_captured(module)
+        site.say_no_lengths(module, x)
     return call_directly(module, *args, **kwargs)
 
 
+def intercepted_method(site: Site, name: str, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The same for a method such as ``encode``."""
+    if is_capturing() and not holds_ragged((args, kwargs)):
+        return getattr(type(module), name)(module, *args, **kwargs)
+    return _call_foreign(module, site, args, kwargs, name, False)
+
+
+_call_foreign = never_compiled(call_foreign)
+
+
+@never_compiled
 def enter(
     module: Any,
     site: Site,
@@ -85,97 +81,63 @@ def enter(
     kwargs: dict[str, Any],
     method: Callable[..., Any] | None = None,
 ) -> Any:
-    """Call ``module``, or a ``method`` of one of ours, with arguments that carry lengths."""
-    if not args and (name := parameters(method or module)[0]) in kwargs:
+    """Call a class of ours, or its ``method``, with arguments that hold a ragged tensor."""
+    callee = method or module
+    if not args and (name := parameters(callee)[0]) in kwargs:
         args = (kwargs.pop(name),)
-    carriers = [a for a in (*args, *kwargs.values()) if has_carrier((a,), {})]
-    x, cargo = plain(carriers[0]), carriers[0].cargo
-    inner, call = unwrap(module), method or module
-    frames = _frames_of(x, cargo, given_lengths(call, args, kwargs), inner)
-    route = routes.route(inner, getattr(inner, "_time_dim", frames.dim if frames else 1), x.dim())
+    x: Any = args[0] if args else None
+    layout, x = layout_of(x), plain(x)
+    is_aware = routes.takes_frames(module, method) and x.dim() > module._time_dim
+    frames = _frames_of(module, callee, x, layout, args, kwargs) if is_aware else None
+    if frames:
+        scope = layout.scope if layout else Scope(site.notices)
+        scope = scope if scope.is_audited else Scope(site.notices, scope.lengths)
+        args, kwargs = plain((args, kwargs))
+        if given_lengths(callee, args, kwargs) is not None:
+            args, kwargs = with_lengths(callee, args, kwargs, frames.relative(x))
+        output, after = heard(callee(*args, **kwargs | {"num_frames": frames}), module, frames)
+        rows = layout.rows if layout else ()
+        return with_first(output, lambda y: begin(y, _after(y, frames, x, after, scope, rows)))
+    if site.exact and method is None and (layout is None or not layout.loss):
+        return call_foreign(module, site, args, kwargs, "forward", False)
 
-    if route in (routes.DECLARED, routes.LOSS) and _may_see_carriers(inner):
-        output = call_directly(module, *args, **kwargs)
-        y = first_tensor(output)
-        if route == routes.LOSS or not isinstance(getattr(y, "cargo", None), Lost) or not frames:
-            return output
-        after = estimate(x, frames, plain(y))
-        if hasattr(inner, "output_frames"):
-            after = frames.map(partial(output_frames, inner))
-        return _mark_first(plain(output), partial(marked, frames=after, ledger=_ledger(cargo)))
-
-    is_first = bool(args) and args[0] is carriers[0]
-    is_aware = site.exact or route == routes.OURS
-    if frames is None or not is_aware or (route != routes.ROWS and not is_first):
-        return _enter_without_lengths(module, site, call, route, cargo, x, plain((args, kwargs)))
-
-    if route == routes.ROWS and inner is module:
-        named = {name: _as_padded(value) for name, value in kwargs.items()}
-        given = [Padded(x, frames) if a is carriers[0] else _as_padded(a) for a in args]
-        named |= {name: Padded(x, frames) for name in kwargs if kwargs[name] is carriers[0]}
-        output, after = by_row(module, site, tuple(given), named)
-    elif method is not None:
-        output = method(*plain(args), **plain(kwargs), num_frames=frames)
-        after = frames_after(module, frames)
-    else:
-        output, after = follow(module, site, frames, *plain(args), **plain(kwargs))
-    ledger = _ledger(cargo)
-    if route == routes.AUGMENTER and isinstance(output, tuple):
-        output = (output[0], mark(output[1], Shares(ledger, len(after))), *output[2:])
-    return _mark_first(output, partial(marked, frames=after, ledger=ledger))
-
-
-def _enter_without_lengths(
-    module: Any, site: Site, call: Any, route: str, cargo: Any, x: Tensor, arguments: Any
-) -> Any:
-    args, kwargs = arguments
-    if isinstance(cargo, Ride):
+    if layout and layout.loss and site.exact:
+        site.say_lost(layout.scope, layout.loss)
+    elif layout and layout.is_padded and not routes.is_frame_wise(module, x, layout):
         reason = "takes no lengths there" if site.exact else "is not length-aware"
-        cargo = Lost(f"{site.label(module)}, which {reason}")
-    elif isinstance(cargo, Lost) and site.exact and route != routes.FRAME_WISE:  # noqa: SIM102
-        if route != routes.AUGMENTER and not _gets_lengths(call, args, kwargs):
-            site.say_no_lengths(module, x, cargo.where)
+        place = f"{site.label(module)}, which {reason}"
+        message = f"The lengths were lost at {place}. Put them on again with robust_sb.carry."
+        layout = Layout(layout.scope, loss=Loss(place, message, False))
     with lengths_are_moot():
-        return _mark_first(call(*args, **kwargs), partial(mark, cargo=cargo))
+        return with_first(callee(*plain(args), **plain(kwargs)), partial(mark, layout=layout))
 
 
-def _frames_of(x: Tensor, cargo: Any, lengths: Any, module: Any) -> Frames | None:
-    """The carried frames, unless the caller passes other lengths than the batch's own."""
-    dim = min(getattr(module, "_time_dim", 1), x.dim() - 1)
-    frames = Frames.of(x, dim=dim) if isinstance(cargo, Whole) else getattr(cargo, "frames", None)
-    is_stale = isinstance(lengths, Carrier) and frames is not None
-    if lengths is None or is_stale or len(lengths) != len(x):
-        return frames
-    given = Frames.of(x, lengths, dim=frames.dim if frames else dim)
-    if frames is None or (given.counts - frames.counts.cpu()).abs().max() > STALE_FRAMES:
-        return given
-    return frames
+def _frames_of(
+    module: Any, callee: Any, x: Tensor, layout: Layout | None, args: Any, kwargs: Any
+) -> Frames | None:
+    """Explicit lengths, else the carried ones. None if ``module`` cannot take those."""
+    dim = module._time_dim
+    carried = layout and layout.frames(x)
+    if layout and layout.times and not (carried and (carried.dim, carried.batch_dim) == (dim, 0)):
+        return None
+    if kwargs.get("num_frames") is not None:
+        return Frames.of(x, None, plain(kwargs["num_frames"]), dim)
+    lengths, is_known = given_lengths(callee, args, kwargs), bool(layout and not layout.loss)
+    if lengths is not None and not (layout and is_known and are_own(lengths, layout)):
+        return Frames.of(x, plain(lengths), dim=dim)
+    named = dict(zip(parameters(callee), args, strict=False)) | kwargs
+    for name in ("src_key_padding_mask", "attention_mask"):
+        mask = plain(named.get(name))
+        is_of_x = mask is not None and mask.shape == (len(x), x.size(dim))
+        counts = counts_in_mask(mask) if is_of_x else None
+        if counts and not (carried and counts == carried.tolist()):
+            return Frames(torch.tensor(counts, device="cpu"), dim)
+    return carried or (Frames.of(x, dim=dim) if is_known else None)
 
 
-def _may_see_carriers(module: Any) -> bool:
-    """Code that takes lengths is left to do its work, and its own layers take the lengths off."""
-    return routes.rule_of(type(module)) in (routes.DECLARED, routes.LOSS) and not hasattr(
-        module, "_time_dim"
-    )
-
-
-def _gets_lengths(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    return not torch.compiler.is_compiling() and given_lengths(callee, args, kwargs) is not None
-
-
-def _ledger(cargo: Any) -> Any:
-    return getattr(cargo, "ledger", {})
-
-
-def _as_padded(value: Any) -> Any:
-    cargo = value.cargo if isinstance(value, Carrier) else None
-    return Padded(plain(value), cargo.frames) if isinstance(cargo, Ride) else plain(value)
-
-
-def _mark_first(output: Any, with_cargo: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(output, Tensor):
-        return with_cargo(output)
-    leaves, spec = tree_flatten(output)
-    if not leaves or not isinstance(leaves[0], Tensor):
-        return output
-    return tree_unflatten([with_cargo(leaves[0]), *leaves[1:]], spec)
+def _after(
+    y: Tensor, frames: Frames, x: Tensor, after: Frames, scope: Scope, rows: tuple[int, ...]
+) -> Layout:
+    if not rows and frames.are_all(x.size(frames.dim)):
+        return Layout(scope)
+    return Layout.of(y, after, scope, rows)

@@ -13,74 +13,21 @@ from torch import Tensor
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import as_tensor, is_capturing
 from robust_sb.core.padding import extend
-from robust_sb.swap.cargo import Ride, Whole, carry_both
-from robust_sb.swap.carrier import Carrier, plain
+from robust_sb.ragged.arguments import Arguments
+from robust_sb.ragged.by_row import ByRow
+from robust_sb.ragged.layout import Layout
+from robust_sb.ragged.notices import Scope
+from robust_sb.ragged.relative import carry_both
+from robust_sb.ragged.statistics import holds_batch_statistics
+from robust_sb.ragged.tensor import Ragged, layout_of, mark, plain
 from robust_sb.swap.conversion import Robust
-from robust_sb.swap.notices import lengths_are_moot
 from robust_sb.swap.registry import robust_class
-from robust_sb.swap.routes import holds_batch_statistics
-from robust_sb.swap.rows import ByRow, Padded
 
 # Takes some rows of the input, and the slice that picks the same rows of its other arguments.
 RowMethod = Callable[[Tensor, slice], Any]
 
 
-class RowByRow(Robust):
-    """Runs a method other than ``forward`` row by row. Its results may hold text."""
-
-    def _by_row(
-        self,
-        method: RowMethod,
-        x: Tensor,
-        lengths: Any = None,
-        dim: int = 1,
-        *,
-        mixes_rows: bool = False,
-    ) -> Any:
-        """Run ``method`` on each row's own frames if this is length-aware, else on the batch.
-
-        A batch with no padding stays whole too, unless the method ``mixes_rows``.
-        """
-        if x.dim() == dim == 2:  # One spectrogram with no batch axis.
-            return self._by_row(method, x.unsqueeze(0), dim=dim)[0]
-        if is_capturing() or x.dim() <= dim:
-            return method(plain(x), slice(None))
-        frames = self._own_frames(x, lengths, dim)
-        x, size = plain(x), x.size(dim)
-        if not self.length_aware or (min(frames.tolist(), default=size) == size and not mixes_rows):
-            return self._at_any_length(method, x, slice(None), dim)
-        if holds_batch_statistics(self):
-            self._site.say_batch_statistics(self)
-            return self._at_any_length(method, x, slice(None), dim)
-        if len(x) > 1:
-            label = self._site.label(self)
-            self._site.say(label, f"To be exact, {label} has to run row by row on this batch.")
-        results = []
-        for row, count in enumerate(frames.tolist()):
-            rows = slice(row, row + 1)
-            own = extend(x[rows].narrow(dim, 0, count), dim, 1)
-            results.append(self._at_any_length(method, own, rows, dim))
-        return _joined(results)
-
-    def _own_frames(self, x: Tensor, lengths: Any, dim: int) -> Frames:
-        cargo = x.cargo if isinstance(x, Carrier) else None
-        if lengths is None and isinstance(cargo, Ride):
-            return cargo.frames
-        if lengths is None and self.length_aware and not isinstance(cargo, Whole):
-            self._site.say_no_lengths(self, x, getattr(cargo, "where", None))
-        return Frames.of(plain(x), lengths if self.length_aware else None, dim=dim)
-
-    def _at_any_length(self, method: RowMethod, x: Tensor, rows: slice, dim: int) -> Any:
-        call = ByRow(lambda own: method(own, rows), (Padded(x, Frames.of(x, dim=dim)),), {})
-        with lengths_are_moot():
-            output = call.run()[0]
-        if call.extended:
-            remedy = "so shorter input is extended with zeros. This is said once per model."
-            self._say_once("fallback", f"needs {call.extended} frames or samples, {remedy}")
-        return output
-
-
-class Interface(RowByRow):
+class Interface(Robust):
     """A ``Pretrained`` whose batches agree with one file at a time, if it is length-aware."""
 
     _first_module: ClassVar[str] = ""
@@ -104,10 +51,68 @@ class Interface(RowByRow):
         self, method: Callable[..., Any], x: Tensor, lengths: Any, *args: Any
     ) -> Any:
         """``method(x, lengths, *args)``, with the lengths on ``x`` and none left on the result."""
-        if isinstance(x, Carrier) or not self._carries_lengths():
+        if isinstance(x, Ragged) or not self._carries_lengths():
             return method(x, as_tensor(lengths), *args)
         lengths = torch.ones(len(x)) if lengths is None else as_tensor(lengths)
-        return plain(method(*carry_both(x, lengths), *args))
+        return plain(method(*carry_both(x, lengths, self._site.notices), *args))
+
+    def _by_row(
+        self,
+        method: RowMethod,
+        x: Tensor,
+        lengths: Any = None,
+        dim: int = 1,
+        *,
+        mixes_rows: bool = False,
+    ) -> Any:
+        """Run ``method`` on each row's own frames if this is length-aware, else on the batch.
+
+        A batch with no padding stays whole too, unless the method ``mixes_rows``.
+        """
+        if x.dim() == dim == 2:  # One spectrogram with no batch axis.
+            return self._by_row(method, x.unsqueeze(0), dim=dim)[0]
+        if is_capturing() or x.dim() <= dim:
+            return method(plain(x), slice(None))
+        frames, x = self._own_frames(x, lengths, dim), plain(x)
+        if not self.length_aware or (frames.are_all(x.size(dim)) and not mixes_rows):
+            return self._at_any_length(method, x, slice(None), dim)
+        if holds_batch_statistics(self):
+            message = "takes statistics from the padded batch. Put it in eval mode."
+            self._site.say_inexact(self, "batch statistics", message)
+            return self._at_any_length(method, x, slice(None), dim)
+        if len(x) > 1:
+            label = self._site.label(self)
+            self._site.say(label, f"To be exact, {label} has to run row by row on this batch.")
+        frames = frames.map(lambda counts: counts.clamp(min=1))  # Each row has its own text.
+        x = extend(x, dim, 1)
+        layout = Layout.of(x, frames, Scope(self._site.notices))
+        arguments = Arguments((mark(x, layout), [slice(i, i + 1) for i in layout.rows]), {})
+        rows = ByRow(lambda own, places: method(own, places[0]), self)
+        output = rows.run(arguments, next(arguments.choices()))
+        self._say_if_extended(rows)
+        return plain(output)
+
+    def _own_frames(self, x: Tensor, lengths: Any, dim: int) -> Frames:
+        layout = layout_of(x)
+        if lengths is None and layout and (frames := layout.frames(plain(x))):
+            return frames
+        if lengths is None and self.length_aware:
+            if layout is None:
+                self._site.say_no_lengths(self, x)
+            elif layout.loss:
+                self._site.say_lost(layout.scope, layout.loss)
+        return Frames.of(plain(x), plain(lengths) if self.length_aware else None, dim=dim)
+
+    def _at_any_length(self, method: RowMethod, x: Tensor, rows: slice, dim: int) -> Any:
+        call = ByRow(lambda own: method(own, rows), self)
+        output = call.on_whole(x, dim)
+        self._say_if_extended(call)
+        return output
+
+    def _say_if_extended(self, call: ByRow) -> None:
+        if call.extended:
+            remedy = "so shorter input is extended with zeros. This is said once per model."
+            self._say_once("fallback", f"needs {call.extended} frames or samples, {remedy}")
 
     def _lengths_left(self, own: Tensor, lengths: Any) -> Tensor | None:
         """The lengths for stock's method, on what ``_by_row`` has made of a batch with these."""
@@ -124,18 +129,3 @@ class EncodesBatches(Interface):
     def encode_batch(self, wavs: Tensor, wav_lens: Tensor) -> Any:
         """As stock."""
         return self._with_carried_lengths(super().encode_batch, wavs, wav_lens)  # type: ignore[misc]
-
-
-def _joined(results: list[Any]) -> Any:
-    """One batch's result from those of its rows. Tensors are padded with zeros."""
-    first = results[0]
-    if isinstance(first, tuple):
-        return tuple(_joined(list(column)) for column in zip(*results, strict=True))
-    if isinstance(first, list):
-        return [item for result in results for item in result]
-    if isinstance(first, dict):
-        return {key: value for result in results for key, value in result.items()}
-    for axis in range(1, first.dim()):
-        size = max(result.size(axis) for result in results)
-        results = [extend(result, axis, size) for result in results]
-    return torch.cat(results)

@@ -1,27 +1,25 @@
 """Base classes for robust modules that have a time axis."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from robust_sb.compat.torch_internals import children, is_inside_ddp
+from robust_sb.compat.torch_internals import as_forward_of, children, ddp_round, is_inside_ddp
 from robust_sb.core.errors import InputTooShortError
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import check_rows, is_capturing, to_num_frames
 from robust_sb.core.packing import Packing
-from robust_sb.core.ranks import is_distributed
-from robust_sb.swap import routes
-from robust_sb.swap.carrier import plain
+from robust_sb.ragged.notices import Site
+from robust_sb.ragged.tensor import holds_ragged, layout_of, plain
 from robust_sb.swap.conversion import Robust
-from robust_sb.swap.entry import enter, has_carrier
-from robust_sb.swap.following import bind, follow
-from robust_sb.swap.notices import Site
+from robust_sb.swap.entry import enter
+from robust_sb.swap.following import answer, bind, first_tensor, follow, told
 from robust_sb.swap.packed import packed
-from robust_sb.swap.plan import steps_of
+from robust_sb.swap.plan import foreign_modules
 from robust_sb.swap.proxy import Proxy
-from robust_sb.swap.rows import first_tensor
 
 
 class TakesFrames:
@@ -33,18 +31,18 @@ class TakesFrames:
     __jit_ignored_attributes__: ClassVar[list[str]] = ["_site"]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if has_carrier(args, kwargs):
+        if holds_ragged((args, kwargs)):
             return enter(self, self._site, args, kwargs)
         return super().__call__(*args, **kwargs)  # type: ignore[misc]
 
     def forward_with_lengths(self, x: Tensor, lengths: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """Return the output and its relative lengths, which round to exact frame counts.
 
-        Under DDP only ``forward`` averages gradients: use ``robust_sb.carry`` and ``lengths_of``.
+        Under DDP its gradients are averaged as those of ``forward`` are.
         """
-        self._say_if_unaveraged()
         x = plain(x)
-        output, frames = self._follow(self._frames_of(x, lengths, None), x, **kwargs)
+        run = partial(self._follow, self._frames_of(x, lengths, None), x, **kwargs)
+        output, frames = run() if is_capturing() else self._within_ddp(run)
         y: Any = output[0] if isinstance(output, tuple) else output
         return y, frames.relative(y if is_capturing() else first_tensor(y))  # type: ignore[arg-type]
 
@@ -62,18 +60,13 @@ class TakesFrames:
         """The children that get frames: each one's name, itself and its time axis."""
         return iter(())
 
-    def _say_if_unaveraged(self) -> None:
-        if is_capturing() or not is_distributed():
-            return
-        is_trained = any(weight.requires_grad for weight in self.parameters())  # type: ignore[attr-defined]
-        if is_trained and torch.is_grad_enabled() and not is_inside_ddp():
-            self._site.say(
-                "unaveraged",
-                f"{self._site.label(self)}.forward_with_lengths was called outside "
-                "DistributedDataParallel's forward, so its gradients are not averaged across "
-                "processes. Call the wrapped module on robust_sb.carry(x, lengths) instead, and "
-                "read the new lengths with robust_sb.lengths_of.",
-            )
+    def _within_ddp(self, run: Callable[[], tuple[Any, Frames]]) -> tuple[Any, Frames]:
+        wrapper = ddp_round(self)
+        if wrapper is None or is_inside_ddp() or not torch.is_grad_enabled():
+            return run()
+        with as_forward_of(wrapper) as finish:
+            output, frames = run()
+        return finish(output), frames
 
 
 class Layer(TakesFrames, Robust):
@@ -89,10 +82,11 @@ class Layer(TakesFrames, Robust):
 
     def __prepare_scriptable__(self) -> Any:
         if self.length_aware:
-            steps = steps_of(self)
+            foreign = foreign_modules(self)
             for path, module in self.named_modules():  # type: ignore[attr-defined]
-                if id(module) in steps and steps[id(module)].route == routes.ROWS:
+                if id(module) in foreign:
                     (self._site.child(path) if path else self._site).say_captured(module)
+                    break
         return self
 
     def _configure(self, fallback: str, length_aware: bool) -> None:
@@ -111,7 +105,9 @@ class Layer(TakesFrames, Robust):
             return self._stock_forward(x)
         else:
             frames = self._frames(x, lengths, num_frames)
-            return self._stock_forward(x) if frames is None else self._run(x, frames)
+            if frames is None:
+                return self._stock_forward(x)
+            return answer(self._run(x, frames), num_frames)
 
     def _run(self, x: Tensor, frames: Frames) -> Any:
         """The output for a padded batch, in which each row gets what it gets alone."""
@@ -123,7 +119,9 @@ class Layer(TakesFrames, Robust):
             return None
         if lengths is not None or num_frames is not None:
             return self._frames_of(x, lengths, num_frames)
-        if not is_capturing() and x.size(self._time_dim) > 1 and self._reads_padding():
+        if is_capturing() or layout_of(x):
+            return None
+        if x.size(self._time_dim) > 1 and self._reads_padding():
             self._site.say_no_lengths(self, x)
         return None
 
@@ -205,8 +203,7 @@ class Composite(Layer):
         y, after = follow(getattr(self, main), self._site.child(main), frames, x)
         side = bind(getattr(self, shortcut), self._site.child(shortcut), frames)
         y = self._stock.forward(self._with_frames(after, **{main: lambda _: y, shortcut: side}), x)
-        frames.record(self, after)
-        return y
+        return told(y, after)
 
 
 def _run_on_counts(self: Any, x: Tensor, frames: Frames) -> Any:

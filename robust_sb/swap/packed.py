@@ -15,9 +15,10 @@ from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import is_plain_cpu
 from robust_sb.core.packing import Packing, group_rows
 from robust_sb.kernels.dropout import quick
+from robust_sb.ragged.notices import Site
+from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.swap import routes
-from robust_sb.swap.following import follow, frames_after
-from robust_sb.swap.notices import Site
+from robust_sb.swap.following import follow, heard, told
 
 
 def can_skip_padding(module: Any, x: Tensor, frames: Frames) -> bool:
@@ -63,7 +64,7 @@ def in_groups(
     if (
         len(groups) == 1
         or not can_skip_padding(module, x, frames)
-        or routes.holds_batch_statistics(module)
+        or holds_batch_statistics(module)
     ):
         return run(x, frames)
 
@@ -74,10 +75,8 @@ def in_groups(
         own = Frames(frames.counts[index])
         # The first keeps the batch's size, and so tells that of the output.
         size = x.size(1) if y is None else max(counts[rows[0]], 1)
-        part = run(x[:, :size].index_select(0, index), own)
-        after = frames_after(module, own)
+        part, after = heard(run(x[:, :size].index_select(0, index), own), module, own)
         if y is None:
             y, dim = part.new_zeros(len(x), *part.shape[1:]), after.dim
         y[(index, *(slice(n) for n in part.shape[1:]))], found[index] = part, after.counts
-    frames.record(module, Frames(found, dim))
-    return y
+    return told(y, Frames(found, dim))

@@ -3,20 +3,19 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from speechbrain import Brain
 from speechbrain.inference.interfaces import Pretrained
+from torch.nn.parallel import DataParallel
 
-from robust_sb.compat.torch_internals import wrapped_by
+from robust_sb.compat.torch_internals import is_compiled, wrapped_by
+from robust_sb.ragged.watch import Rung, watch_of
 from robust_sb.swap import catalogue, routes
 from robust_sb.swap.registry import REGISTRY, robust_class, robust_function
 
 REFLECTION_PADS = (torch.nn.ReflectionPad1d, torch.nn.ReflectionPad2d, torch.nn.ReflectionPad3d)
-
-BATCHED, BY_ROW, NOT_EXACT = "batched", "row by row", "batched, with batch statistics"
-_WAYS = {routes.ROWS: BY_ROW, routes.STATISTICS: NOT_EXACT}
 
 
 @dataclass
@@ -31,8 +30,8 @@ class ConversionReport:
         The same for those that may fail on short input and are left alone: subclasses of a class
         that we replace, compiled TorchScript, and other layers that pad by reflection.
     runs : dict
-        How each module runs under ``length_aware=True``, in its present training mode:
-        ``"batched"``, ``"row by row"`` or ``"batched, with batch statistics"``.
+        How each module runs under ``length_aware=True``: ``"batched"``, unless it is TorchScript or
+        an audit has sent it ``"row by row"`` or ``"on the padded batch"``.
     """
 
     changed: dict[str, str] = field(default_factory=dict)
@@ -52,27 +51,17 @@ class ConversionReport:
         return "\n".join([self.summary(), *self._exceptions])
 
 
-class Step(NamedTuple):
-    """A module that is given frames, and whether a caller can reach it with carried lengths."""
-
-    route: str
-    is_entry: bool
-    is_outermost: bool
-
-
 def plan_conversion(model: Any) -> ConversionReport:
     """Report what ``convert`` would change and how each module would run, changing nothing.
 
     Example
     -------
-    >>> from speechbrain.nnet import CNN, normalization as norms
-    >>> layers = CNN.Conv1d(4, 3, in_channels=4), norms.GroupNorm(input_size=4, num_groups=2)
-    >>> print(plan_conversion(torch.nn.Sequential(*layers)))
+    >>> from speechbrain.nnet import CNN
+    >>> print(plan_conversion(torch.nn.Sequential(CNN.Conv1d(4, 3, in_channels=4))))
     Made robust: 1 Conv1d.
-    With length_aware, 1 (GroupNorm) runs row by row.
     """
-    report, steps = ConversionReport(), steps_of(model)
-    inherited: dict[str, str] = {}
+    report = ConversionReport()
+    inherited: dict[str, Rung] = {}
     for path, part in walk(model):
         name = type(part).__name__
         if type(part) in REGISTRY:
@@ -81,15 +70,13 @@ def plan_conversion(model: Any) -> ConversionReport:
             report.changed[path] = getattr(part, "func", part).__name__
         elif not hasattr(part, "_configure") and _is_at_risk(part):
             report.unrecognised[path or name] = name
-        way = inherited.get(path.rpartition(".")[0], BATCHED)
-        if id(part) in steps:
-            way = _WAYS.get(steps[id(part)].route, BATCHED)
-            if way != BATCHED:
-                label = f"{path} ({name})" if path else name
-                report._exceptions.append(f"With length_aware, {label} runs {way}.")
-        inherited[path] = way
+        way = inherited.get(path.rpartition(".")[0], Rung.RAGGED)
         if isinstance(part, torch.nn.Module):
-            report.runs[path or name] = way
+            if way == Rung.RAGGED and (way := watch_of(part).rung(part)) != Rung.RAGGED:
+                label = f"{path} ({name})" if path else name
+                report._exceptions.append(f"With length_aware, {label} runs {way.value}.")
+            report.runs[path or name] = way.value
+        inherited[path] = way
     return report
 
 
@@ -105,37 +92,37 @@ def walk(part: Any, path: str = "", seen: set[int] | None = None) -> Iterator[tu
             yield from walk(child, f"{path}.{name}" if path else str(name), seen)
 
 
-def steps_of(model: Any) -> dict[int, Step]:
-    """The ``Step`` of each module that has one, by ``id``."""
+def foreign_modules(model: Any) -> dict[int, bool]:
+    """The modules that a ragged tensor goes into, by ``id``, and whether each is outermost."""
     catalogue.load_optional()
-    steps: dict[int, Step] = {}
+    found: dict[int, bool] = {}
 
-    def visit(part: Any, dim: int, is_entry: bool, is_outermost: bool) -> None:
+    def visit(part: Any, is_outermost: bool, dim: int | None = None) -> None:
+        """``dim`` is set within a class of ours, which calls its children by their routes."""
         if _is_holder(part):
             for _, child in _held_by(part):
-                visit(child, dim, is_entry, is_outermost)
+                visit(child, is_outermost, dim)
             return
-        if not isinstance(part, torch.nn.Module):
-            return
-        if id(part) in steps and (steps[id(part)].is_entry or not is_entry):
+        if not isinstance(part, torch.nn.Module) or found.get(id(part), -1) >= is_outermost:
             return
         kind = robust_class(part)
-        rule = routes.rule_of(kind)
-        route = rule
-        if rule not in (routes.OURS, routes.DECLARED):
-            route = routes.route(part, dim, _likely_ndim(part))
-        steps[id(part)] = Step(route, is_entry, is_outermost)
-        if route == routes.OURS:
+        if routes.rule_of(kind) == routes.OURS:
             for _, child, child_dim in kind._fed(part):
-                visit(child, child_dim, False, False)
-        elif route == routes.WRAPPER:
-            visit(wrapped_by(part), dim, True, is_outermost)
-        elif route == routes.CHAIN or (route == routes.DECLARED and is_entry):
-            for child in part.children():
-                visit(child, dim, is_entry, False)
+                visit(child, False, child_dim)
+        elif (inner := wrapped_by(part)) is not None:
+            if isinstance(part, DataParallel) or is_compiled(part):
+                found[id(part)] = False
+            visit(inner, is_outermost)
+        elif dim and (route := routes.route(part, dim, _likely_ndim(part))) != routes.FOREIGN:
+            for child in part.children() if route == routes.CHAIN else ():
+                visit(child, False, dim)
+        elif not getattr(kind, "_takes_it_off", False):
+            found[id(part)] = is_outermost
+            for _, child in _held_by(part):
+                visit(child, False)
 
-    visit(model, 1, True, True)
-    return steps
+    visit(model, True)
+    return found
 
 
 def _likely_ndim(module: torch.nn.Module) -> int:
@@ -150,7 +137,7 @@ def hparams_of(brain: Brain) -> dict[str, Any]:
 
 
 def _is_holder(part: Any) -> bool:
-    if isinstance(part, torch.jit.ScriptModule):
+    if isinstance(part, torch.jit.ScriptModule) or wrapped_by(part) is not None:
         return False
     if isinstance(part, torch.nn.Module):
         return type(part).forward is torch.nn.Module.forward or isinstance(part, Pretrained)

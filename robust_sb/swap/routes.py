@@ -1,4 +1,4 @@
-"""How a module will run under ``length_aware``. What is not known to be safe runs row by row."""
+"""How a class of ours calls each child. What it does not know gets a ragged tensor."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -7,36 +7,31 @@ from typing import Any
 # Classes, since SpeechBrain's lazy modules read their caller's source at every lookup.
 from speechbrain.nnet.activations import Softmax, Swish
 from speechbrain.nnet.attention import PositionalwiseFeedForward
-from speechbrain.nnet.complex_networks.c_normalization import CBatchNorm
 from speechbrain.nnet.containers import ModuleList, Sequential
 from speechbrain.nnet.dropout import Dropout2d
 from speechbrain.nnet.embedding import Embedding
 from speechbrain.nnet.linear import Linear
 from speechbrain.nnet.normalization import BatchNorm1d, BatchNorm2d, LayerNorm
-from speechbrain.nnet.quaternion_networks.q_normalization import QBatchNorm
 from speechbrain.nnet.transducer.transducer_joint import Transducer_joint
-from speechbrain.processing.features import DCT, InputNormalization
-from torch import nn
+from speechbrain.processing.features import DCT
+from torch import Tensor, nn
 
 from robust_sb.compat.torch_internals import (
     BatchNorm,
     children,
     constant_under_compile,
-    parts_of,
     wrapped_by,
 )
-from robust_sb.swap.signatures import forward_parameters, lengths_argument
+from robust_sb.ragged.layout import Layout
+from robust_sb.ragged.signatures import forward_parameters, unwrap
+from robust_sb.ragged.statistics import holds_batch_statistics
 
-FRAME_WISE = "frame-wise"  # Batched, as it is.
-OURS = "ours"  # Batched, with the ``Frames``.
-DECLARED = "declared"  # Batched: it takes lengths, or tells its ``output_frames``.
+FRAME_WISE = "frame-wise"  # As it is.
+OURS = "ours"  # With the ``Frames``.
 CHAIN = "chain"  # A plain ``Sequential``: each link goes its own route.
-WRAPPER = "wrapper"  # DDP and the like: the frames pass through it.
-AUGMENTER = "augmenter"  # Batched, since its draws are meant to span the batch.
-LOSS = "loss"  # Batched, since its result does.
-NORM = "norm"  # A batch norm that takes statistics: batched, on the rows' own frames.
-STATISTICS = "statistics"  # Batched and not exact: an unknown module holds batch statistics.
-ROWS = "rows"
+NORM = "norm"  # A batch norm that takes statistics: on the rows' own frames.
+AUGMENTER = "augmenter"  # As on stock, since its draws are meant to span the batch.
+FOREIGN = "foreign"  # With a ragged tensor, down the ladder.
 
 _POINTWISE = """Identity ReLU ReLU6 LeakyReLU PReLU RReLU ELU CELU SELU GELU SiLU Mish Sigmoid Tanh
     Softplus Softsign Hardtanh Hardswish Hardsigmoid Hardshrink Softshrink Tanhshrink LogSigmoid
@@ -57,37 +52,57 @@ _RULES = {
     "its children": (Linear, LayerNorm, PositionalwiseFeedForward, Transducer_joint),
     CHAIN: (nn.Sequential, Sequential, ModuleList),
 }
-_STATISTICAL = (BatchNorm, CBatchNorm, QBatchNorm, InputNormalization)
-# By the module that defines ``forward``. Early releases of SpeechBrain lack some of these.
-_PACKAGES = {
-    "speechbrain.augment": AUGMENTER,
-    "speechbrain.nnet.loss": LOSS,
-    "torch.nn.modules.loss": LOSS,
-    "speechbrain.nnet.adapters": "its children",
-}
-# That a class of these takes lengths proves nothing: SpeechBrain's ResNet ignores them.
-_LIBRARIES = ("speechbrain.", "torch.", "torchaudio.", "transformers.")
+# By the module that defines ``forward``. Early releases of SpeechBrain lack the adapters.
+_PACKAGES = {"speechbrain.augment": AUGMENTER, "speechbrain.nnet.adapters": "its children"}
 
 
 def route(module: Any, dim: int = 1, ndim: int = 3) -> str:
     """The route for input with ``ndim`` axes, of which ``dim`` is time."""
-    rule = rule_of(type(module)) if isinstance(module, nn.Module) else ROWS
+    rule = rule_of(type(module)) if isinstance(module, nn.Module) else FOREIGN
     if rule == OURS:
-        if module._takes_frames() and module._time_dim == dim:
-            return OURS
-    elif rule in (DECLARED, AUGMENTER, LOSS):
+        return OURS if module._takes_frames() and module._time_dim == dim else FOREIGN
+    if rule == AUGMENTER:
         return rule
-    elif _is_frame_wise(module, rule, dim, ndim):
+    if _is_frame_wise(module, rule, dim, ndim):
         return FRAME_WISE
-    elif rule == CHAIN:
-        return CHAIN
-    elif rule == NORM and holds_batch_statistics(module):
-        return STATISTICS if dim == (1 if has_channels_first(module) else ndim - 1) else NORM
-    elif wrapped_by(module) is not None:
-        return WRAPPER
-    elif rule != "unaided" and _declares(module):
-        return DECLARED
-    return STATISTICS if holds_batch_statistics(module) else ROWS
+    if rule == NORM and holds_batch_statistics(module):
+        return FOREIGN if dim == (1 if has_channels_first(module) else ndim - 1) else NORM
+    return CHAIN if rule == CHAIN else FOREIGN
+
+
+def is_frame_wise(module: Any, x: Tensor, layout: Layout) -> bool:
+    """Whether ``module`` is known to treat each frame of a ragged tensor by itself."""
+    frames = layout.frames(x)
+    return frames is not None and route(module, frames.dim, x.dim()) == FRAME_WISE
+
+
+def takes_frames(module: Any, method: Any = None) -> bool:
+    """Whether a class of ours now takes ``Frames`` in its ``forward``, or in ``method``."""
+    is_ours = method is not None or rule_of(type(module)) in (OURS, NORM)
+    return is_ours and module._takes_frames()
+
+
+def is_all_ours(module: Any, dim: int) -> bool:
+    """Whether ``module`` is exact in a graph, where nothing can get a ragged tensor."""
+    found = route(module, dim)
+    if found == OURS:
+        parts = [(part, own) for _, part, own in module._fed(module) if part is not None]
+    elif found == CHAIN or isinstance(module, nn.ModuleList):
+        parts = [(part, dim) for part in module.children()]
+    else:
+        return found in (FRAME_WISE, NORM)
+    return all(is_all_ours(*part) for part in parts)
+
+
+def output_frames(layer: Any, num_frames: Tensor) -> Tensor:
+    """The counts that ``layer`` declares, without running it. One that is silent keeps them."""
+    layer = unwrap(layer)
+    if hasattr(layer, "output_frames"):
+        return layer.output_frames(num_frames)
+    if isinstance(layer, nn.Module) and rule_of(type(layer)) == CHAIN:
+        for _, link in links(layer):
+            num_frames = output_frames(link, num_frames)
+    return num_frames
 
 
 def links(chain: Any) -> Iterator[tuple[str, Any]]:
@@ -104,48 +119,24 @@ def has_channels_first(norm: Any) -> bool:
     return getattr(norm, "skip_transpose", False) and not norm.combine_batch_time
 
 
-def holds_batch_statistics(module: Any) -> bool:
-    """Whether ``module`` would now take statistics across rows, or let them into its own."""
-    for part in (module, *parts_of(module)) if isinstance(module, nn.Module) else ():
-        if isinstance(part, _STATISTICAL) and _takes_statistics(part):
-            return True
-    return False
-
-
-def _takes_statistics(norm: Any) -> bool:
-    if isinstance(norm, InputNormalization):
-        return norm.norm_type == "batch" or (norm.training and norm.norm_type != "sentence")
-    return norm.training or (isinstance(norm, BatchNorm) and norm.running_mean is None)
-
-
 @constant_under_compile
 def rule_of(kind: type) -> str:
     """What a class's ``forward`` is known to do. A subclass that keeps it keeps the rule."""
     forward = getattr(kind, "forward", None)  # Scripted modules share a class that has none.
-    return ROWS if forward is None else _rule_of(kind, forward)
+    return FOREIGN if forward is None else _rule_of(kind, forward)
 
 
 @cache
 def _rule_of(kind: type, forward: Any) -> str:
-    home, names = getattr(forward, "__module__", None) or "", forward_parameters(kind)
-    is_ours, takes_lengths = home.startswith("robust_sb."), lengths_argument(names) is not None
-    if is_ours and "num_frames" in names and not issubclass(kind, _RULES[NORM]):
+    home = getattr(forward, "__module__", None) or ""
+    is_ours = home.startswith("robust_sb.")
+    if is_ours and "num_frames" in forward_parameters(kind) and not issubclass(kind, _RULES[NORM]):
         return OURS
     for rule, classes in _RULES.items():
         if any(issubclass(kind, c) and (is_ours or forward is c.forward) for c in classes):
-            return "unaided" if is_ours and rule == CHAIN else rule
-    for package, rule in _PACKAGES.items():
-        if home.replace("robust_sb.", "speechbrain.").startswith(package):
-            return rule
-    if takes_lengths and not home.startswith(_LIBRARIES):
-        return DECLARED
-    return "unaided" if is_ours else ROWS
-
-
-def _declares(module: Any) -> bool:
-    if hasattr(module, "_site"):  # A user's subclass of ours inherits what it may not live up to.
-        return module.length_aware and "num_frames" in forward_parameters(type(module))
-    return hasattr(module, "output_frames") or getattr(module, "length_aware", False)
+            return FOREIGN if is_ours and rule == CHAIN else rule
+    home = home.replace("robust_sb.", "speechbrain.")
+    return next((rule for package, rule in _PACKAGES.items() if home.startswith(package)), FOREIGN)
 
 
 def _is_frame_wise(module: Any, rule: str, dim: int, ndim: int) -> bool:

@@ -8,8 +8,8 @@ from torch import Tensor
 from robust_sb.core.frames import Counts
 from robust_sb.core.lengths import is_capturing, whole_samples
 from robust_sb.core.padding import extend
+from robust_sb.ragged.notices import Notices, Site
 from robust_sb.swap.layer import TakesFrames
-from robust_sb.swap.notices import Notices, Site
 
 logger = logging.getLogger(__name__)
 

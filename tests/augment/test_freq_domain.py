@@ -7,8 +7,8 @@ from torch.testing import assert_close
 
 from robust_sb import carry, lengths_of
 from robust_sb.augment.freq_domain import SpectrogramDrop, Warping
-from robust_sb.swap.cargo import carry_both
-from robust_sb.swap.carrier import plain
+from robust_sb.ragged.relative import carry_both
+from robust_sb.ragged.tensor import plain
 
 FILLINGS = ["zeros", "mean", "rand", "cutcat", "swap"]
 

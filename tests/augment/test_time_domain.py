@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from robust_sb import carry, lengths_of
 from robust_sb.augment.time_domain import AddReverb, DropChunk
-from robust_sb.swap.carrier import plain
+from robust_sb.ragged.tensor import plain
 
 DELAY = 40  # Of the direct sound.
 

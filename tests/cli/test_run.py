@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -67,10 +68,21 @@ def test_the_exit_status_is_the_recipes_and_a_failed_validation_costs_no_epoch(o
     assert_close(torch.load(output / "rank0.pt"), trained, rtol=0, atol=0)
 
 
-def test_a_dry_run_stops_after_preflight(output, capsys):
+def test_a_dry_run_prints_both_gaps_and_trains_nothing(output, capsys):
     assert command("run --dry-run", output) == 0
-    assert "Nothing was trained" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    stocks, ours = map(float, re.findall(r"(?:arithmetic|length-aware): by (\S+)", said))
+    assert "Nothing was trained" in said and stocks > 1e-2 > 1e-4 > ours
     assert not [*output.glob("save/*"), *output.glob("*.pt"), *output.glob("*.json")]
+
+
+def test_strict_ends_a_run_at_the_line_that_reads_the_padding(tmp_path, output, capsys):
+    script = edited(tmp_path, "output(states)", "output(states.flip(1))")
+    assert command("run --length-aware --strict", output, script=script) == 1
+    assert re.search(
+        r"edited\.py:\d+, where `flip`.*leave out --strict", capsys.readouterr().err, re.S
+    )
+    assert command("run --strict", output) == 2
 
 
 def test_preflight_finds_a_search_that_would_first_fail_in_epoch_ten(tmp_path, output, capsys):
@@ -139,10 +151,10 @@ def test_bad_values_are_refused_before_the_script_runs(words, output):
     assert exit.value.code == 2 and not output.exists()
 
 
-@pytest.mark.parametrize("name", ["run", "compare"])
-def test_a_script_that_builds_no_brain_is_an_error(name, tmp_path, capsys):
+@pytest.mark.parametrize(("words", "status"), [("run", 0), ("run --dry-run", 2), ("compare", 2)])
+def test_a_script_that_builds_no_brain_is_told_so(words, status, tmp_path, capsys):
     (tmp_path / "other.py").write_text("import sys\nassert __name__ == '__main__'\nsys.exit()")
-    assert cli.main([name, str(tmp_path / "other.py")]) == 2
+    assert cli.main([*words.split(), str(tmp_path / "other.py")]) == status
     assert "without building a speechbrain.Brain" in capsys.readouterr().err
 
 

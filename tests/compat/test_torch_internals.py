@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.modules import module as torch_module
 from torch.testing import assert_close
+from torch.utils import checkpoint
 
 from robust_sb.compat import torch_internals as internals
 
@@ -42,6 +43,7 @@ def test_the_base_of_the_batch_norms_covers_them_and_no_other_norm():
 def test_a_tree_is_flattened_in_order_and_rebuilt_with_its_types():
     leaves, spec = internals.tree_flatten((1, {"b": [2, None], "a": 3}))
     assert leaves == [1, 2, None, 3]
+    assert internals.tree_map(str, {"a": [1]}) == {"a": ["1"]}
     assert internals.tree_unflatten(list("wxyz"), spec) == ("w", {"b": ["x", "y"], "a": "z"})
 
 
@@ -67,22 +69,76 @@ def test_ddp_is_seen_from_inside_its_forward_only(monkeypatch):
     try:
         wrapper = nn.parallel.DistributedDataParallel(layer)
         wrapper(X), layer(X)
+        assert internals.ddp_round(layer) is wrapper and internals.ddp_round(nn.ReLU()) is None
+        with internals.as_forward_of(wrapper) as finish:
+            y = layer(X)
+        assert_close(finish(y), y)
+        with internals.refusing_collectives(KeyError), pytest.raises(KeyError, match="allreduce"):
+            dist.all_reduce(X + 1)
     finally:
         dist.destroy_process_group()
-    assert seen == [True, False]
+    assert seen == [True, False, True]
     assert internals.wrapped_by(wrapper) is layer
 
 
-def test_an_alias_keeps_its_history_without_its_class_being_asked():
+def test_a_subclass_is_not_asked_while_tensors_are_plain():
     class Refusing(torch.Tensor):
         @classmethod
         def __torch_function__(cls, *args, **kwargs):
             raise AssertionError
 
-    leaf = X.clone().requires_grad_()
-    assert internals.own_history(X.as_subclass(Refusing), X) is X
-    internals.own_history((3 * leaf).as_subclass(Refusing), X).sum().backward()
-    assert_close(leaf.grad, 3 * X)
+    with internals.as_plain_tensors():
+        assert type(X.as_subclass(Refusing) + 1) is torch.Tensor
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_checkpoints_recomputation_is_wrapped_and_seen(use_reentrant, monkeypatch):
+    for name in [name for name in vars(checkpoint) if "without_reentrant" in name]:
+        monkeypatch.setattr(checkpoint, name, getattr(checkpoint, name))
+    monkeypatch.setattr(checkpoint.CheckpointFunction, "apply", checkpoint.CheckpointFunction.apply)
+    seen = []
+
+    def wrap(function, arguments):
+        assert [leaf for leaf in internals.tree_leaves(arguments) if leaf is x]
+
+        def wrapped(x):
+            seen.append(internals.is_in_backward())
+            try:
+                return function(x)
+            except Exception as error:
+                seen.append(internals.is_recomputation_over(error))
+                raise
+
+        return wrapped
+
+    x = X.clone().requires_grad_()
+    internals.wrap_checkpointed_functions(wrap)
+    checkpoint.checkpoint(torch.sin, x, use_reentrant=use_reentrant).sum().backward()
+    assert seen == [not use_reentrant, True]
+
+
+def test_dynamo_is_seen_at_work():
+    seen = []
+    torch.compile(
+        torch.sin, backend=lambda graph, _: seen.append(internals.is_dynamo_at_work()) or graph
+    )(X)
+    assert seen == [True] and not internals.is_dynamo_at_work()
+
+
+def test_dynamo_does_not_trace_what_is_never_compiled():
+    inner = internals.never_compiled(lambda x: x + torch.compiler.is_dynamo_compiling())
+    assert_close(torch.compile(lambda x: inner(x) * 2, backend="eager")(X), 2 * X)
+
+
+def test_observers_are_held_back_and_weight_norm_is_not():
+    layer, seen = nn.Linear(2, 2), []
+    nn.utils.spectral_norm(layer).weight = None
+    layer.register_forward_hook(lambda *_: seen.append("own"))
+    with torch_module.register_module_forward_pre_hook(lambda *_: seen.append("global")):
+        with internals.without_observers([layer]):
+            layer(X)
+        layer(X)
+    assert seen == ["global", "own"]
 
 
 def test_a_constant_function_runs_once_while_a_whole_graph_is_traced():

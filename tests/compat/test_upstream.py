@@ -33,7 +33,7 @@ CPU = {"device": "cpu"}
 UNCONVERTED = [sb.Brain, PaddedBatch, LoopedLoader, SaveableDataLoader, DynamicBatchSampler]
 UNCONVERTED += [AddReverb, CTCPrefixScore, Checkpointer]
 # Public in the standard library, despite their underscore.
-STANDARD = {"_asdict", "_replace", "_make", "_fields", "_SubParsersAction"}
+STANDARD = {"_asdict", "_replace", "_make", "_fields", "_SubParsersAction", "_getframe"}
 # What a user's subclass of the first release's layers defines.
 RELEASED = {"_forward_frames"}
 
@@ -213,7 +213,7 @@ def unlisted():
         cls
         for stock in (*REGISTRY, *UNCONVERTED)
         for cls in subclasses(stock)
-        if (cls.__module__, cls.__name__) in trees
+        if (cls.__module__, cls.__name__) in trees and "torchaudio" not in stock.__module__
     }
     return unlisted_in_subclasses(ours, trees) | unlisted_elsewhere(modules)
 
@@ -228,7 +228,7 @@ def test_a_private_name_that_is_not_listed_is_found(monkeypatch):
         "Brain": "robust_sb.running.resuming: _fit_valid",  # Surrounded by a layer.
         "StatisticsPooling": "StatisticsPooling._get_gauss_noise",  # Called.
         "S2SRNNBeamSearcher": "S2SRNNBeamSearcher._check_eos_threshold",  # In a base of ours.
-        "PaddedBatch": "robust_sb.running.rows: _PaddedBatch__keys",  # From outside the class.
+        "PaddedBatch": "robust_sb.ragged.selection: _PaddedBatch__keys",  # From outside the class.
     }
     for name in expected:
         monkeypatch.delitem(RELIED_ON, name)

@@ -1,4 +1,5 @@
 import copy
+import re
 
 import pytest
 import torch
@@ -100,8 +101,8 @@ def test_a_length_aware_search_says_when_it_gets_no_lengths(is_lost, caplog):
     x = torch.randn(2, 3, 6)
     searcher = TransducerBeamSearcher(*parts(), 1, length_aware=True)
     searcher(carry(x, [1.0, 0.4]).flip(1) if is_lost else x)
-    assert "got 2 rows and no lengths" in caplog.text
-    assert ("lost at `flip`" in caplog.text) == is_lost
+    assert re.search("got 2 rows and no lengths|`flip`.* the lengths are lost", caplog.text)
+    assert ("`flip`" in caplog.text) == is_lost
 
 
 def test_bad_arguments_are_refused():

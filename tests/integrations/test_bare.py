@@ -173,6 +173,7 @@ def test_an_exported_graph_is_exact_for_other_lengths():
 
 @pytest.mark.parametrize("length_aware", [False, True])
 def test_compile_changes_no_result_of_training_on_short_rows(length_aware, caplog):
+    torch.compiler.reset()
     model = pair("Wav2Vec2ForCTC", length_aware=length_aware)[1].train()
     arguments = tiny.batch(SIZES[1:])[0], tiny.mask(SIZES[1:])
     assert_close(torch.compile(model, backend="eager")(*arguments)[0], model(*arguments)[0])

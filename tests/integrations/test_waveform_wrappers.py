@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import robust_sb
 from robust_sb.nnet.containers import LengthsCapableSequential
-from robust_sb.swap.cargo import carry_both
+from robust_sb.ragged.relative import carry_both
 from robust_sb.testing import assert_batch_invariant
 from tests.integrations import tiny
 from tests.integrations.tiny import SIZES
@@ -95,7 +95,7 @@ def test_a_recipes_call_gives_an_output_that_carries_its_frames(build, case, cap
         tiny.assert_rows_equal(y, stock, x)
         y = y.mean(0) if case == "all layers" else y
         assert (robust_sb.lengths_of(y) * 12).round().tolist() == FRAMES
-    assert (wav_lens * 12).tolist() == FRAMES
+    assert (wav_lens * y.size(1)).tolist() == FRAMES
     assert [line for line in caplog.messages if "needs 400" not in line] == []
 
 
@@ -125,12 +125,19 @@ def test_behind_ddp_and_lora_it_is_exact_and_the_transformer_is_batched(
     assert_close(*gradients, rtol=1e-3, atol=1e-3)
 
 
-def test_another_family_is_reported_to_run_row_by_row(build, caplog):
-    model = build("speechbrain", "another family")
-    assert robust_sb.plan_conversion(model).runs["model"] == "row by row"
-    assert set(robust_sb.plan_conversion(build("speechbrain")).runs.values()) == {"batched"}
-    robust_sb.convert(model, length_aware=True)(*tiny.batch())
-    assert "row by row on a padded batch: model (UniSpeechSatModel)" in caplog.text
+def test_another_family_stays_batched_and_gets_the_mask_that_stock_passes(build, caplog):
+    stock, model, masks = (
+        build("speechbrain", "another family"),
+        build("speechbrain", "another family"),
+        [],
+    )
+    model.model.register_forward_pre_hook(lambda _, a, named: masks.append(named), with_kwargs=True)
+    x, lengths = tiny.batch(SIZES[:3])
+    tiny.assert_rows_equal(
+        robust_sb.convert(model, length_aware=True)(x, lengths), stock, x, SIZES[:3]
+    )
+    assert [named["attention_mask"].sum(1).tolist() for named in masks] == [list(SIZES[:3])]
+    assert not caplog.messages
 
 
 def test_a_converted_encoder_asr_transcribes_each_row_as_stock_does_alone(build):

@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 import robust_sb
 from robust_sb.nnet.containers import LengthsCapableSequential
-from robust_sb.swap.cargo import carry_both
+from robust_sb.ragged.relative import carry_both
 from robust_sb.testing import assert_batch_invariant
 from tests.integrations import tiny
 
@@ -71,7 +71,7 @@ def test_a_recipes_calls_give_each_row_its_own_logits_and_tokens(build, distribu
     encoded, logits, _ = distribute(ours)(wavs, TOKENS)
     alone = each_alone(lambda clip, row: stock(clip, TOKENS[row : row + 1]), x)
     assert_close(logits, torch.cat([row[1] for row in alone]), rtol=0, atol=1e-4)
-    assert rows == [2] and (wav_lens * 1500).tolist() == [1500, 1500]
+    assert rows == [2] and (wav_lens * encoded.size(1)).tolist() == [1500, 1500]
 
     def search(model, states, lengths):
         options = {"min_decode_ratio": 0.0, "max_decode_ratio": 0.003, "suppress_tokens": "0"}

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from robust_sb.running.bad_audio import SkipBadAudioMixin
 from robust_sb.running.resuming import ResumableMixin
-from robust_sb.running.rows import bad_rows, select_rows
+from robust_sb.running.screening import bad_rows, with_rows
 from tests.processes import in_two_processes
 
 BATCHES = [[0, 1], [2, 3, 4], [5], [6, 7], [8, 9]]
@@ -156,7 +156,7 @@ def examples():
 @pytest.mark.parametrize("rows", [[0], [2, 1], [1, 3, 1]])
 def test_selected_rows_are_the_batch_that_stock_collates_from_them(rows):
     items = examples()
-    ours, stock = select_rows(PaddedBatch(items), rows), PaddedBatch([items[row] for row in rows])
+    ours, stock = with_rows(PaddedBatch(items), rows), PaddedBatch([items[row] for row in rows])
     assert (len(ours), ours.id, ours.words) == (len(stock), stock.id, stock.words)
     for key in ("stereo", "pitch", "tokens", "speaker"):
         torch.testing.assert_close(ours[key], stock[key], rtol=0, atol=0, equal_nan=True)

@@ -5,7 +5,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import robust_sb
-from robust_sb.swap.carrier import plain
+from robust_sb.ragged.tensor import plain
 
 SIZES = (24, 9, 17, 9, 12)
 

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import robust_sb
-from robust_sb.swap.carrier import plain
+from robust_sb.ragged.tensor import plain
 from tests.swap.support import Residual, counts_of
 
 SIZES = (4000, 1700, 3300, 2450)

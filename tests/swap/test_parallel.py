@@ -1,7 +1,6 @@
 """Lengths through DistributedDataParallel in two processes, and through DataParallel's replicas."""
 
 import copy
-import logging.handlers
 
 import pytest
 import torch
@@ -28,8 +27,6 @@ def gradients(model):
 
 
 def in_each_process(rank):
-    log = logging.handlers.BufferingHandler(100)
-    logging.getLogger("robust_sb").addHandler(log)
     for build in MODELS.values():
         torch.manual_seed(0)
         stock, batches = build(), [batch(4, sizes=sizes) for sizes in SIZES]
@@ -55,13 +52,15 @@ def in_each_process(rank):
             assert (lengths * again.size(1)).round().tolist() == counts_of(y)
             again.nan_to_num().sum().backward()
 
-    assert not [record for record in log.buffer if "averaged" in record.getMessage()]
-    conv = robust_sb.convert(MODELS["ours"](), length_aware=True)
-    DDP(conv).module.forward_with_lengths(*batches[rank])
-    assert "gradients are not averaged" in log.buffer[-1].getMessage()
+        wrapped = DDP(model := LengthsCapableSequential(copy.deepcopy(fresh), length_aware=True))
+        y, lengths = wrapped.module.forward_with_lengths(*batches[rank])
+        (
+            y * (torch.arange(y.size(1)) < (lengths * y.size(1)).round()[:, None])[..., None]
+        ).square().sum().backward()
+        assert_close(gradients(model), gradients(stock), rtol=1e-4, atol=1e-4)
 
 
-def test_ddp_averages_exact_gradients_and_a_call_that_skips_it_is_warned_of(tmp_path):
+def test_ddp_averages_exact_gradients_also_for_a_call_that_skips_its_forward(tmp_path):
     in_two_processes(in_each_process, tmp_path)
 
 

@@ -16,8 +16,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from robust_sb import carry, convert
-from robust_sb.swap.carrier import plain
-from robust_sb.swap.routes import holds_batch_statistics
+from robust_sb.ragged.statistics import holds_batch_statistics
+from robust_sb.ragged.tensor import plain
 from tests.processes import in_two_processes
 from tests.swap.support import SIZES, batch
 from tests.sync_batch_norm import on_a_cpu
@@ -91,7 +91,7 @@ def test_a_batch_norm_gives_what_stock_gives_on_the_rows_end_to_end(name, device
 
 @pytest.mark.parametrize("name", list(NORMS)[:-1])
 def test_so_it_does_in_the_fixed_shapes_of_a_graph(name):
-    with mock.patch("robust_sb.swap.statistics.is_capturing", lambda: True):
+    with mock.patch("robust_sb.swap.batch_norm.is_capturing", lambda: True):
         assert_as_on_the_frames_end_to_end(name, "cpu")
 
 
@@ -155,7 +155,7 @@ def test_more_padding_with_garbage_in_it_changes_nothing_in_a_mixed_batch(name, 
 def test_one_frame_or_none_in_a_padded_batch_leaves_the_statistics(counts, in_a_graph):
     norm = convert(norms.BatchNorm1d(input_size=4), length_aware=True)
     x = torch.randn(2, 5, 4)
-    with mock.patch("robust_sb.swap.statistics.is_capturing", lambda: in_a_graph):
+    with mock.patch("robust_sb.swap.batch_norm.is_capturing", lambda: in_a_graph):
         y = norm(x, num_frames=torch.tensor(counts))
     assert_close(y[0, : counts[0]], x[0, : counts[0]], rtol=1e-4, atol=0)
     assert y.isfinite().all()
@@ -176,13 +176,21 @@ def test_a_hook_on_speechbrains_norm_sees_the_padded_batch():
     [
         (lambda: norms.BatchNorm1d((4,), track_running_stats=False), False, "even in eval mode"),
         (lambda: InputNormalization(norm_type="batch"), False, "even in eval mode"),
-        (lambda: CBatchNorm(input_size=4), True, "padding included"),
     ],
 )
 def test_statistics_that_break_the_promise_are_named(build, is_training, said, caplog):
     model = convert(nn.Sequential(build()), length_aware=True).train(is_training)
     assert plain(model(carry(*batch(4)))).isfinite().all()
     assert said in caplog.text
+
+
+def test_no_padding_reaches_a_norm_that_is_written_out_in_operators(caplog):
+    models = [convert(CBatchNorm(input_size=4), length_aware=True) for _ in range(2)]
+    x, lengths = batch(4)
+    for model, given in zip(models, (x, x.nan_to_num(0)), strict=True):
+        model(carry(given, lengths))
+    assert_close(models[0].state_dict(), models[1].state_dict())
+    assert models[0].num_batches_tracked == 1 and not caplog.messages
 
 
 def test_a_norm_that_trains_without_lengths_says_so(caplog):

@@ -12,10 +12,11 @@ from robust_sb.compat.torch_internals import children
 from robust_sb.core import padding
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import is_capturing, is_plain_cpu
+from robust_sb.core.packing import Packing
 from robust_sb.core.padding import Geometry
-from robust_sb.integrations.huggingface import internals, statistics
-from robust_sb.integrations.huggingface.packing import Packed
-from robust_sb.swap.rows import ByRow, Padded
+from robust_sb.integrations.huggingface import internals, standardising
+from robust_sb.ragged.by_row import ByRow
+from robust_sb.swap.proxy import Proxy
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "out_proj")
 
@@ -49,11 +50,13 @@ def extract(model: Any, samples: Frames, x: Tensor) -> Tensor:
     # A forward that was set on the instance, as by accelerate, would ignore a copy's parts.
     is_bound = not is_capturing() and any("forward" in vars(part) for part in (extractor, first))
     if is_bound or (is_plain_cpu(x) and not internals.is_checkpointed(extractor)):
-        y, _ = ByRow(extractor, (Padded(x, samples),), {}).run()
+        y = ByRow(extractor).on_frames(x, samples)
         return padding.extend(y, 2, (x.size(1) - g.window) // g.stride + 1)
     if isinstance(getattr(first, "layer_norm", None), torch.nn.GroupNorm):
         frames = hidden_frames(model.config, samples, layers=1)
-        first = _with(first, layer_norm=partial(statistics.channel_norm, first.layer_norm, frames))
+        first = _with(
+            first, layer_norm=partial(standardising.channel_norm, first.layer_norm, frames)
+        )
         extractor = _with(extractor, conv_layers=[first, *rest])
     return extractor(x)
 
@@ -62,10 +65,12 @@ def transformer(encoder: Any, frames: Frames, x: Tensor, *args: Any, **kwargs: A
     """Run ``encoder`` on the whole batch. On a CPU its matrix products leave out the padding."""
     parts, positions = {}, encoder.pos_conv_embed
     if getattr(positions, "batch_norm", None) is not None:  # The convolution must see zeros.
-        norm = partial(statistics.batch_norm, positions.batch_norm, frames)
+        norm = partial(standardising.batch_norm, positions.batch_norm, frames)
         parts["pos_conv_embed"] = _with(positions, batch_norm=norm)
     if is_plain_cpu(x):
-        parts["layers"] = [_packed(layer, frames) for layer in encoder.layers]
+        parts["layers"] = [
+            _packed(layer, Packing.of(frames, x.size(1), 0)) for layer in encoder.layers
+        ]
     return (_with(encoder, **parts) if parts else encoder)(x, *args, **kwargs)
 
 
@@ -82,7 +87,7 @@ def mask_spans(
     if mask_time_indices is not None or not (config.apply_spec_augment and config.mask_time_prob):
         return stock(x, mask_time_indices, **kwargs)
     if frames is not None and not is_capturing():
-        y, _ = ByRow(partial(mask_spans, model, None), (Padded(x, frames),), {}).run()
+        y = ByRow(partial(mask_spans, model, None)).on_frames(x, frames)
         return padding.extend(y, 1, x.size(1))
     if x.size(1) < config.mask_time_length:
         model._say_once(
@@ -95,16 +100,25 @@ def mask_spans(
     return stock(x, mask_time_indices, **kwargs)
 
 
-def _packed(layer: Any, frames: Frames) -> Any:
+class _Packed(Proxy):
+    """A layer that runs on own frames only. WavLM's attention takes its weights without a call."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.packing.unpack(self._target(self.packing.pack(x)))
+
+
+def _packed(layer: Any, packing: Packing) -> Any:
     if not {"attention", "feed_forward"} <= children(layer).keys():  # It has been wrapped.
         return layer
     projections = {
-        name: Packed(part, frames)
+        name: _Packed(part, packing=packing)
         for name, part in layer.attention.named_children()
         if name in _PROJECTIONS
     }
     attention = _with(layer.attention, **projections)
-    return _with(layer, attention=attention, feed_forward=Packed(layer.feed_forward, frames))
+    return _with(
+        layer, attention=attention, feed_forward=_Packed(layer.feed_forward, packing=packing)
+    )
 
 
 def _with(module: Any, **parts: Any) -> Any:

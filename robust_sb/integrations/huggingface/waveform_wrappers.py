@@ -9,17 +9,18 @@ from torch import Tensor
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import as_tensor
 from robust_sb.integrations.huggingface import steps
-from robust_sb.integrations.huggingface.statistics import standardise
-from robust_sb.swap.entry import enter, has_carrier
-from robust_sb.swap.following import by_row
+from robust_sb.integrations.huggingface.standardising import standardise
+from robust_sb.ragged.signatures import parameters
+from robust_sb.ragged.tensor import holds_ragged
+from robust_sb.swap.entry import enter
+from robust_sb.swap.following import answer, follow, told
 from robust_sb.swap.layer import Layer
 from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.registry import robust_class
-from robust_sb.swap.rows import Padded
 
 
 class WaveformWrapper(Layer):
-    """Hands the lengths to the model that it holds. One that we do not know runs row by row."""
+    """Hands the lengths to the model that it holds. One that we do not know gets them ragged."""
 
     model: Any
 
@@ -30,7 +31,7 @@ class WaveformWrapper(Layer):
         samples = self._frames(wav, wav_lens, num_frames)
         if samples is None:
             return self._stock.forward(self, wav, as_tensor(wav_lens, wav))
-        return self._stock.forward(self._stand_in(samples), wav)
+        return answer(self._stock.forward(self._stand_in(samples), wav), num_frames)
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
         """How many frames rows of ``num_frames`` samples give."""
@@ -52,7 +53,9 @@ class WaveformWrapper(Layer):
     def _run_model(self, samples: Frames, wav: Tensor, **kwargs: Any) -> Any:
         if _takes_frames(self.model):
             return self.model(wav, **kwargs, num_frames=samples)
-        return by_row(self.model, self._site.child("model"), (Padded(wav, samples),), kwargs)[0]
+        if "attention_mask" in parameters(self.model):  # As stock passes it.
+            kwargs["attention_mask"] = samples.mask(wav).long()
+        return follow(self.model, self._site.child("model"), samples, wav, **kwargs)[0]
 
 
 class NormalisingWrapper(WaveformWrapper):
@@ -66,13 +69,13 @@ class NormalisingWrapper(WaveformWrapper):
         self, wav: Tensor, wav_lens: Tensor | None = None, num_frames: Counts | None = None
     ) -> Tensor:
         """As ``forward``, but with gradients even if the model is frozen."""
-        if has_carrier((wav,), {}):
+        if holds_ragged(wav):
             arguments = (wav,) if wav_lens is None else (wav, wav_lens)
             return enter(self, self._site, arguments, {}, self.extract_features)
         samples = self._frames(wav, wav_lens, num_frames)
         if samples is None:
             return self._stock.extract_features(self, wav, as_tensor(wav_lens, wav))
-        return self._extract(samples, wav)
+        return answer(self._extract(samples, wav), num_frames)
 
     def _returns_layers(self) -> bool:
         return self.output_all_hiddens
@@ -89,12 +92,10 @@ class NormalisingWrapper(WaveformWrapper):
         )
         frames = samples.map(self.output_frames)
         if not self.output_all_hiddens:
-            samples.record(self, frames)
-            return standardise(y, frames) if self.output_norm else y
-        samples.record(self, frames.along(2, batch_dim=1))  # The layers come first.
+            return told(standardise(y, frames) if self.output_norm else y, frames)
         if self.output_norm:
             y = standardise(y.transpose(0, 1), frames.along(2)).transpose(0, 1).contiguous()
-        return y
+        return told(y, frames.along(2, batch_dim=1))  # The layers come first.
 
 
 def _takes_frames(model: Any) -> bool:

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robust_sb.core.frames import Counts, Frames
+from robust_sb.core.frames import Counts
 from robust_sb.core.lengths import is_capturing
-from robust_sb.swap.cargo import Ride
-from robust_sb.swap.carrier import plain
+from robust_sb.ragged.tensor import layout_of, plain
+from robust_sb.swap.following import answer, told
 from robust_sb.swap.layer import Layer
 from robust_sb.swap.proxy import Proxy
 
@@ -38,9 +38,10 @@ class WhisperWrapper(Layer):
             model = Proxy(self, forward_decoder=lambda *_: (None, None, None))  # type: ignore[assignment]
         if samples is None:
             return self._stock.forward(model, wav, decoder_input_ids)
+        output = self._stock.forward(model, samples.fill(wav), decoder_input_ids)
         if self.output_all_hiddens:  # The layers come first.
-            samples.record(self, samples.map(self.output_frames).along(2, batch_dim=1))
-        return self._stock.forward(model, samples.fill(wav), decoder_input_ids)
+            output = told(output, samples.map(self.output_frames).along(2, batch_dim=1))
+        return answer(output, num_frames)
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
         """The whole window, for any number of samples."""
@@ -73,6 +74,5 @@ class WhisperWrapper(Layer):
 
     def _without_padding(self, wav: Tensor) -> Tensor:
         """``wav`` as a plain tensor, with zeros past the ends of rows whose lengths it carries."""
-        cargo = getattr(wav, "cargo", None)
-        frames: Frames | None = cargo.frames if isinstance(cargo, Ride) else None
-        return frames.fill(plain(wav)) if frames and self.length_aware else plain(wav)
+        layout = layout_of(wav)
+        return layout.fill(plain(wav)) if layout and self.length_aware else plain(wav)

@@ -6,7 +6,7 @@ from torch import Tensor
 from robust_sb.compat.torch_internals import children, count_weights
 from robust_sb.core.frames import Frames
 from robust_sb.nnet.containers import Chain
-from robust_sb.swap.following import follow, follow_all, frames_after
+from robust_sb.swap.following import follow, follow_all, heard, told
 from robust_sb.swap.packed import in_groups
 from robust_sb.swap.registry import drop_in
 
@@ -25,12 +25,8 @@ class CRDNN(Chain, stock.CRDNN):
         cnn = links.pop("CNN")
 
         def convolve(x: Tensor, own: Frames) -> Tensor:
-            y, after = follow(cnn, self._site.child("CNN"), own, x)
-            own.record(cnn, after)
-            return y
+            return told(*follow(cnn, self._site.child("CNN"), own, x))
 
         price = GROUP_COST / (1 + count_weights(cnn))
-        x = in_groups(cnn, convolve, x, frames, price)
-        y, after = follow_all(links.items(), self._site, frames_after(cnn, frames), x)
-        frames.record(self, after)
-        return y
+        x, frames = heard(in_groups(cnn, convolve, x, frames, price), cnn, frames)
+        return told(*follow_all(links.items(), self._site, frames, x))

@@ -13,9 +13,10 @@ from speechbrain.lobes.models import FastSpeech2 as stock
 from torch import Tensor
 
 from robust_sb.core.frames import Counts, Frames
+from robust_sb.ragged.tensor import holds_ragged
 from robust_sb.swap.conversion import Robust
-from robust_sb.swap.entry import enter, has_carrier
-from robust_sb.swap.following import bind
+from robust_sb.swap.entry import enter
+from robust_sb.swap.following import answer, bind, told
 from robust_sb.swap.layer import Composite
 from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.registry import drop_in
@@ -54,14 +55,13 @@ class _Synthesiser(Robust):
 
     def forward(self, tokens: Tensor, *args: Any, num_frames: Any = None, **kwargs: Any) -> Any:
         """As stock. A text whose durations are all 0 gives a spectrogram of no frames."""
-        if has_carrier((tokens,), {}):
+        if holds_ragged(tokens):
             return enter(self, self._site, (tokens, *args), kwargs)
         given = Frames.of(tokens, None, num_frames)
         tokens = given.fill(tokens, self.padding_idx)
         frames = Frames.from_mask(tokens != self.padding_idx) if self.length_aware else None
         output = self._stock.forward(Proxy(self, **self._children(frames)), tokens, *args, **kwargs)
-        given.record(self, Frames(output[_MEL_LENS]))
-        return output
+        return answer(told(output, Frames(output[_MEL_LENS])), num_frames)
 
     def _takes_frames(self) -> bool:
         return self.length_aware

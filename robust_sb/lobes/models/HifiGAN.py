@@ -1,4 +1,4 @@
-"""HiFi-GAN from one frame up. Given carried lengths, it runs row by row."""
+"""HiFi-GAN from one frame up."""
 
 from typing import Any
 
@@ -7,21 +7,15 @@ from torch import Tensor
 
 from robust_sb.core.padding import Geometry, frames_for_stock, pad
 from robust_sb.swap.conversion import Robust
-from robust_sb.swap.interface import RowByRow
 from robust_sb.swap.layer import Layer
 from robust_sb.swap.registry import drop_in
 
 
 @drop_in
-class HifiganGenerator(RowByRow, stock.HifiganGenerator):
+class HifiganGenerator(Robust, stock.HifiganGenerator):
     """Stock's, with ``fallback``. Put the lengths on with ``carry(mel, lengths, dim=2)``."""
 
     _time_dim = 2
-
-    def inference(self, c: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """As stock."""
-        infer = super().inference
-        return self._by_row(lambda mel, _: infer(mel, *args, **kwargs), c, dim=2)
 
 
 @drop_in

@@ -1,4 +1,4 @@
-"""SepFormer from one sample up. Given carried lengths, it runs row by row."""
+"""SepFormer from one sample up."""
 
 import torch
 from speechbrain.lobes.models import dual_path as stock

@@ -8,7 +8,7 @@ import torch
 from speechbrain.utils import metric_stats as stock
 from torch import Tensor
 
-from robust_sb.swap.carrier import plain
+from robust_sb.ragged.tensor import plain
 from robust_sb.swap.plan import hparams_of
 
 TOLERANCE = 1e-3  # Relative. Stock's StatisticsPooling adds noise of up to 1e-4, also in eval mode.

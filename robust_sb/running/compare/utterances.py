@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 from tqdm import tqdm
 
 from robust_sb.core.diagnosis import tensors_in
-from robust_sb.running.rows import bad_rows
+from robust_sb.running.screening import bad_rows
 from robust_sb.running.script import RecipeError
 from robust_sb.swap.batches import is_waveform, waveform_names
 

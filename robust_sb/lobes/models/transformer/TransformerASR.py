@@ -12,9 +12,9 @@ from robust_sb.core.lengths import (
     as_tensor,
     is_capturing,
 )
-from robust_sb.swap.carrier import plain
+from robust_sb.ragged.tensor import holds_ragged, layout_of, plain
 from robust_sb.swap.encoder import EncoderPart
-from robust_sb.swap.entry import enter, has_carrier
+from robust_sb.swap.entry import enter
 from robust_sb.swap.layer import Composite
 from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.registry import drop_in
@@ -64,7 +64,7 @@ class TransformerASR(Composite, stock.TransformerASR):
         **kwargs: Any,
     ) -> Any:
         """As stock."""
-        if has_carrier((src,), {}):
+        if holds_ragged(src):
             return enter(self, self._site, (src, wav_len, *args), kwargs, self.encode)
         if hasattr(self, fork.SWITCH) and len(args) < 3:
             # The fork's encode otherwise inverts the mask that its layers expect.
@@ -73,7 +73,10 @@ class TransformerASR(Composite, stock.TransformerASR):
 
     def decode(self, tgt: Tensor, encoder_out: Tensor, enc_len: Tensor | None = None) -> Any:
         """As stock, also when no row fills the batch."""
-        encoder_out, enc_len = plain(encoder_out), as_tensor(enc_len, encoder_out)
+        layout, tgt, encoder_out = layout_of(encoder_out), plain(tgt), plain(encoder_out)
+        if enc_len is None and self.length_aware and layout and (own := layout.frames(encoder_out)):
+            enc_len = own.counts
+        enc_len = plain(as_tensor(enc_len, encoder_out))
         if enc_len is None:
             return super().decode(tgt, encoder_out)
         size = encoder_out.size(1)

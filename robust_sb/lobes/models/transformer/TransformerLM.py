@@ -7,10 +7,10 @@ from speechbrain.lobes.models.transformer import TransformerLM as stock
 from torch import Tensor
 
 from robust_sb.core.frames import Frames
+from robust_sb.ragged.signatures import parameters
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.registry import drop_in
-from robust_sb.swap.signatures import parameters
 
 
 @drop_in

@@ -1,6 +1,5 @@
 """Finding the rows of a ``PaddedBatch`` that hold bad audio, and making the batch without them."""
 
-import copy
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -8,8 +7,8 @@ from speechbrain.dataio.batch import PaddedBatch, PaddedData
 from torch import Tensor
 
 from robust_sb.corpus.audio import bad_samples
+from robust_sb.ragged.selection import counts_of, fields_of, select_rows
 from robust_sb.swap.batches import carrying_lengths, is_waveform, names_waveform_last
-from robust_sb.swap.carrier import plain
 
 _MAX_CHANNELS = 16
 _MIN_HOP = 16  # Samples in a frame of any feature.
@@ -20,7 +19,7 @@ def bad_rows(batch: PaddedBatch, keys: Collection[str] | None = None) -> dict[in
     faults: dict[int, str] = {}
     for key, field in _audio_fields(batch, keys).items():
         if bad_samples(data := _data(field)):
-            counts = _counts(field).tolist() if isinstance(field, PaddedData) else None
+            counts = counts_of(field).tolist() if isinstance(field, PaddedData) else None
             for row, signal in enumerate(data):
                 if fault := bad_samples(signal[: counts[row]] if counts else signal):
                     faults.setdefault(row, f"in {key}, {fault}")
@@ -29,39 +28,23 @@ def bad_rows(batch: PaddedBatch, keys: Collection[str] | None = None) -> dict[in
 
 def with_finite_audio(batch: PaddedBatch, keys: Collection[str] | None = None) -> PaddedBatch:
     """A copy in which each bad sample has a harmless value."""
-    copied = select_rows(batch, range(len(batch)))
+    copied = with_rows(batch, range(len(batch)))
     for field in _audio_fields(copied, keys).values():
         _data(field).nan_to_num_(0, 0, 0).clamp_(-1, 1)
     return copied
 
 
-def select_rows(batch: PaddedBatch, rows: Sequence[int]) -> PaddedBatch:
-    """A new batch of these rows, padded to the longest of them.
-
-    Example
-    -------
-    >>> import torch
-    >>> batch = PaddedBatch([{"id": name, "sig": torch.ones(len(name))} for name in ["on", "off"]])
-    >>> first = select_rows(batch, [0])
-    >>> first.id, first.sig
-    (['on'], PaddedData(data=tensor([[1., 1.]]), lengths=tensor([1.])))
-    """
-    selected = copy.copy(batch)
-    for key, field in _fields(batch).items():
-        setattr(selected, key, _select(field, list(rows)))
-    selected._PaddedBatch__length = len(rows)
+def with_rows(batch: PaddedBatch, rows: Sequence[int]) -> PaddedBatch:
+    """A new batch of these rows, which carries its lengths if ``batch`` does."""
+    selected = select_rows(batch, rows)
     return carrying_lengths(selected) if getattr(batch, "length_aware", False) else selected
-
-
-def _fields(batch: PaddedBatch) -> dict[str, Any]:
-    return {key: plain(batch[key]) for key in batch._PaddedBatch__keys}
 
 
 def _audio_fields(batch: PaddedBatch, keys: Collection[str] | None) -> dict[str, Any]:
     """A field that is not in main memory is passed over: reading it would wait for its device."""
     fields = {
         key: field
-        for key, field in _fields(batch).items()
+        for key, field in fields_of(batch).items()
         if isinstance(data := _data(field), Tensor) and data.dim() > 1 and data.is_cpu
     }
     if keys is not None:
@@ -80,19 +63,3 @@ def _audio_fields(batch: PaddedBatch, keys: Collection[str] | None) -> dict[str,
 
 def _data(field: Any) -> Any:
     return field.data if isinstance(field, PaddedData) else field
-
-
-def _counts(field: PaddedData) -> Tensor:
-    return (field.lengths.double() * field.data.size(1)).round().long()
-
-
-def _select(field: Any, rows: list[int]) -> Any:
-    if isinstance(field, Tensor):
-        return field[rows]
-    if not isinstance(field, PaddedData):
-        return [field[row] for row in rows]
-    if field.data.dim() < 2:
-        return PaddedData(field.data[rows], field.lengths[rows])
-    counts = _counts(field)[rows]
-    size = int(counts.max())
-    return PaddedData(field.data[rows, :size], (counts.double() / max(size, 1)).to(field.lengths))

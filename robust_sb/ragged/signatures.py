@@ -1,7 +1,7 @@
 """The one lookup of how a module or function takes lengths."""
 
 import inspect
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -28,7 +28,13 @@ def parameters(callee: Any) -> tuple[str, ...]:
     if isinstance(callee, torch.nn.Module):
         return forward_parameters(type(callee))
     try:
-        return tuple(inspect.signature(callee).parameters)
+        if inspect.ismethod(callee):
+            return _names(callee.__func__)[1:]
+        return (
+            _names(callee)
+            if inspect.isfunction(callee)
+            else (*inspect.signature(callee).parameters,)
+        )
     except ValueError:  # Built-ins have no signature.
         return ()
 
@@ -39,7 +45,7 @@ def forward_parameters(kind: type) -> tuple[str, ...]:
     return _names(kind.forward)[1:]  # type: ignore[attr-defined]
 
 
-@cache
+@lru_cache(4096)
 def _names(function: Any) -> tuple[str, ...]:
     return tuple(inspect.signature(function).parameters)
 

@@ -1,4 +1,4 @@
-"""Modules that have no class of ours: exact row by row, or the reason is said."""
+"""Modules that have no class of ours: exact, or the reason is said."""
 
 import copy
 import pickle
@@ -15,7 +15,6 @@ from torch.testing import assert_close
 
 import robust_sb
 from robust_sb.nnet.containers import LengthsCapableSequential
-from robust_sb.swap.carrier import plain
 from tests.swap.support import SIZES, Apply, Residual, assert_rows_equal_alone, batch, counts_of
 
 
@@ -108,7 +107,7 @@ def test_rows_and_gradients_of_a_random_chain_equal_those_alone(seed):
         assert_close(found, torch.autograd.grad(alone, inputs, weights), rtol=1e-4, atol=1e-4)
 
 
-def test_resnet_ignores_the_lengths_that_it_takes_so_it_runs_row_by_row():
+def test_resnet_ignores_the_lengths_that_it_takes_and_is_exact_all_the_same():
     stock = ResNet(input_size=16, channels=[4, 4, 4, 4], block_sizes=[1] * 4, lin_neurons=4).eval()
     model = robust_sb.convert(copy.deepcopy(stock), length_aware=True)
     x, lengths = batch(16, sizes=(40, 23, 31))
@@ -142,19 +141,6 @@ def test_a_hook_on_an_inner_container_is_called_with_that_container():
     assert seen == [(convs, 12)]
 
 
-def test_what_runs_row_by_row_is_planned_and_said_once(caplog):
-    layers = {"norm": FOREIGN["GroupNorm"](), "act": nn.ReLU(), "own": Residual()}
-    model = LengthsCapableSequential(cnn=front_end(), length_aware=True)
-    assert set(robust_sb.plan_conversion(model).runs.values()) == {"batched"}
-    model = LengthsCapableSequential(**layers, length_aware=True)
-    runs = robust_sb.plan_conversion(model).runs
-    assert [runs[name] for name in layers] == ["row by row", "batched", "row by row"]
-    for _ in range(2):
-        model(*batch(4))
-    (said,) = caplog.messages
-    assert "row by row" in said and "norm (GroupNorm), own (Residual)" in said
-
-
 def test_several_rows_and_no_lengths_are_warned_of_once_with_the_path(caplog):
     model = robust_sb.convert({"CNN": front_end()}, length_aware=True)["CNN"]
     model(torch.randn(1, 20, 4))
@@ -163,18 +149,6 @@ def test_several_rows_and_no_lengths_are_warned_of_once_with_the_path(caplog):
         model(torch.randn(2, 20, 4))
     (said,) = caplog.messages
     assert said.startswith("CNN ") and "no lengths" in said and "robust_sb.carry" in said
-
-
-def test_a_foreign_module_with_batch_statistics_stays_batched_in_training_and_says_so(caplog):
-    block = Residual()
-    block.conv = nn.Sequential(block.conv, nn.BatchNorm1d(4))
-    stock = copy.deepcopy(block)
-    x, lengths = batch(4, fill=0)
-    model = LengthsCapableSequential(block=block, length_aware=True)
-    assert_close(model(x, lengths), stock(x))
-    assert_close(block.state_dict(), stock.state_dict())
-    assert "block (Residual) takes statistics from the whole batch" in caplog.text
-    assert_rows_equal_alone(model.eval()(x, lengths), stock.eval(), x)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -190,7 +164,7 @@ def test_a_foreign_module_stays_batched_in_a_graph_and_says_so(capture, caplog):
     else:
         graph = torch.jit.trace(model, (x, lengths), check_trace=False)
     assert_close(graph(x, lengths), block(x))
-    assert caplog.text.count("block (Residual) cannot run row by row under export") == 1
+    assert caplog.text.count("block (Residual) is traced by export") == 1
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -203,27 +177,6 @@ def test_a_wrapped_child_is_exact(wrap):
     assert_rows_equal_alone(model(robust_sb.carry(x, lengths)), stock, x)
 
 
-def test_a_layer_that_takes_lengths_or_declares_its_frames_stays_batched(caplog):
-    rows = []
-
-    class Masked(nn.Module):
-        def forward(self, x, lengths):
-            rows.append((lengths * x.size(1)).round().tolist())
-            return x
-
-    class Halved(nn.Module):
-        def forward(self, x):
-            rows.append(len(x))
-            return x[:, ::2]
-
-        def output_frames(self, num_frames):
-            return (num_frames + 1) // 2
-
-    LengthsCapableSequential(Halved(), Masked(), length_aware=True)(*batch(4))
-    assert rows == [len(SIZES), [(n + 1) // 2 for n in SIZES]]
-    assert not caplog.messages
-
-
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_a_copy_of_a_converted_foreign_module_is_exact_with_its_own_weights(duplicate):
     original = robust_sb.convert(Residual(), length_aware=True)
@@ -233,7 +186,9 @@ def test_a_copy_of_a_converted_foreign_module_is_exact_with_its_own_weights(dupl
     assert_rows_equal_alone(twin(robust_sb.carry(x, lengths)), twin.forward, x)
 
 
-def test_converting_again_without_length_aware_gives_stocks_batch_back():
-    block = robust_sb.convert(robust_sb.convert(Residual(), length_aware=True))
-    x, lengths = batch(4, fill=1)
-    assert_close(plain(block(robust_sb.carry(x, lengths))), block.forward(x))
+def test_converting_again_without_length_aware_leaves_nothing_on_a_module():
+    block = Residual()
+    block.__class__ = type("Coder", (Residual,), {"encode": Residual.forward})
+    before = set(vars(block))
+    assert set(vars(robust_sb.convert(block, length_aware=True))) > before | {"encode"}
+    assert set(vars(robust_sb.convert(block))) == before

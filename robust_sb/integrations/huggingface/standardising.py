@@ -1,10 +1,10 @@
-"""Normalisation over time that leaves the padding out."""
+"""Normalisation over time that leaves the padding out, also in an exported graph."""
 
 import torch
 from torch import Tensor
 
 from robust_sb.core.frames import Frames
-from robust_sb.swap.statistics import on_own_frames
+from robust_sb.swap.batch_norm import on_own_frames
 
 
 def standardise(x: Tensor, frames: Frames, eps: float = 1e-5) -> Tensor:

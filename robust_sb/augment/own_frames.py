@@ -5,20 +5,21 @@ from typing import Any
 from torch import Tensor
 
 from robust_sb.core.frames import Frames
-from robust_sb.swap.cargo import Ride
-from robust_sb.swap.carrier import Carrier, mark, plain
+from robust_sb.ragged.relative import are_own
+from robust_sb.ragged.tensor import layout_of, mark, plain
 
 
 def own_frames(x: Tensor, lengths: Any, dim: int) -> Frames:
     """The frames on axis ``dim`` of ``x``: by relative ``lengths``, else carried, else all."""
-    if lengths is None and isinstance(x, Carrier) and isinstance(x.cargo, Ride):
-        return x.cargo.frames.along(dim)
-    return Frames.of(plain(x), lengths, dim=dim)
+    layout, x = layout_of(x), plain(x)
+    if layout and (frames := layout.frames(x)) and (lengths is None or are_own(lengths, layout)):
+        return frames.along(dim)
+    return Frames.of(x, plain(lengths), dim=dim)
 
 
 def carrying_as(y: Tensor, x: Tensor) -> Tensor:
     """``y`` with whatever ``x`` carries, for an augmenter that keeps each row's length."""
-    return mark(y, x.cargo) if isinstance(x, Carrier) else y
+    return mark(y, layout_of(x))
 
 
 def check_share(max_share: float | None) -> None:

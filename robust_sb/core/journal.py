@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import wraps
+from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -23,6 +23,7 @@ import torchaudio
 _WRITING = os.O_WRONLY | os.O_RDWR
 _CACHES = {".cache", "__pycache__"}
 _OUTWARD = ("subprocess.Popen", "os.system", "socket.connect", "sqlite3.connect")
+_RECORDING: "list[Journal]" = []
 
 
 class Journal:
@@ -44,14 +45,16 @@ class Journal:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """An audit hook cannot be removed, so afterwards it returns at once."""
-        sys.addaudithook(self._on_event)
+        """Several may record at once."""
+        _listen()
         writers = (torch, "save", 1), (soundfile, "write", 0), (torchaudio, "save", 0)
         try:
             with ExitStack() as patches:
                 for owner, name, position in writers:
                     noting = self._noting(getattr(owner, name), position)
                     patches.enter_context(patch.object(owner, name, noting))
+                _RECORDING.append(self)
+                patches.callback(_RECORDING.remove, self)
                 self._process = os.getpid()
                 yield
         finally:
@@ -123,6 +126,17 @@ class Journal:
             elif not backup.exists():
                 shutil.copy2(path, backup)
         self._undo[path] = lambda: _put_back(backup, path)
+
+
+@cache
+def _listen() -> None:
+    """An audit hook cannot be removed, so there is one for all journals."""
+
+    def tell(event: str, args: tuple[Any, ...]) -> None:
+        for journal in _RECORDING:
+            journal._on_event(event, args)
+
+    sys.addaudithook(tell)
 
 
 def _keep() -> None:

@@ -1,0 +1,164 @@
+"""How one operator runs on ragged tensors: by its rule, else row by row, else as on stock."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from robust_sb.compat.torch_internals import as_plain_tensors, never_compiled, tree_leaves
+from robust_sb.core.diagnosis import describe, is_out_of_memory
+from robust_sb.ragged import rules
+from robust_sb.ragged.joining import NotByRowError, joined_like
+from robust_sb.ragged.layout import Layout
+from robust_sb.ragged.notices import InexactError
+from robust_sb.ragged.operation import RULES, TAKE_SIZES, LostError, Operation
+from robust_sb.ragged.relative import run_on_lengths
+from robust_sb.ragged.sizes import PaddedSize
+from robust_sb.ragged.tensor import Ragged, adopt, layout_of, plain
+
+_ERRORS = (RuntimeError, ValueError, TypeError, IndexError, AssertionError)
+_BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+# These read nothing but a tensor's type, device or history, so what they return has no layout.
+_BLIND = frozenset(
+    """dim ndim dtype device requires_grad is_cuda is_cpu is_meta is_nested is_sparse layout len
+    is_floating_point is_complex is_contiguous numel stride grad grad_fn base set
+    new new_tensor""".split()  # noqa: SIM905
+)
+_ARITHMETIC = frozenset("add radd sub rsub mul rmul div truediv rdiv rtruediv pow".split())  # noqa: SIM905
+
+
+def run_operator(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """What ``Ragged.__torch_function__`` does."""
+    if function in _BACKWARD:
+        return _differentiate(function, args, kwargs)
+    with as_plain_tensors():
+        op = Operation(function, args, kwargs)
+        if op.name in _BLIND:
+            return op.run()
+        if not op.ragged:
+            return run_on_lengths(op)
+        layout = op.layout
+        if op.sizes and op.name in _ARITHMETIC and op.sizes[0].is_padded and not layout.loss:
+            op.doubt("takes the padded size for a number")
+        if not layout.axes and not (layout.rows and op.name == "pad_packed_sequence"):
+            return _as_it_is(op, layout)
+        try:
+            return _by_rule(op)
+        except LostError as error:
+            return _lose(op, _as_stock(op), str(error))
+        except _ERRORS as error:
+            if isinstance(error, InexactError) or is_out_of_memory(error):
+                raise
+        if not op.is_padded:
+            return _as_it_is(op, Layout(layout.scope))
+        return run_by_row(op)
+
+
+def _by_rule(op: Operation) -> Any:
+    rule = RULES.get(op.name) or _rule_by_tag(op.name)
+    if rule is None or ("out" in op.kwargs and op.kwargs["out"] is not None):
+        raise NotImplementedError
+    if op.sizes and rule not in TAKE_SIZES and any(size.is_padded for size in op.sizes):
+        raise NotImplementedError
+    kwargs = {{"axis": "dim", "keepdims": "keepdim"}.get(k, k): v for k, v in op.kwargs.items()}
+    kwargs.pop("out", None)
+    return rule(op, *op.args, **kwargs)
+
+
+@cache
+def _rule_by_tag(name: str) -> Callable[..., Any] | None:
+    """torch tags the operators that treat each entry by itself."""
+    packet: Any = getattr(torch.ops.aten, name, None)
+    overloads = packet.overloads() if hasattr(packet, "overloads") else ()
+    is_pointwise = any(torch.Tag.pointwise in getattr(packet, each).tags for each in overloads)
+    return RULES["add"] if is_pointwise else None
+
+
+def _as_it_is(op: Operation, layout: Layout) -> Any:
+    y = op.run()
+    is_converted = op.name in ("to", "type_as", "view_as", "reshape_as", "expand_as")
+    is_fresh = op.name.startswith("new_") or (is_converted and not layout_of(op.args[0]))
+    return y if is_fresh else op.result(y, layout)
+
+
+def _as_stock(op: Operation) -> Any:
+    if not op.layout.scope.is_tried or op.is_in_place:
+        return op.run()
+    return op.run(lambda x: x.row_layout.spoil(x) if layout_of(x) else x)
+
+
+def run_by_row(op: Operation) -> Any:
+    """Run an operator on each row alone. Its result on the padded batch tells the axes."""
+    target = op.args[0] if op.is_in_place else None
+    before = None if target is None else target.clone()
+    stock = _as_stock(op)
+    like = stock if target is None else target
+    if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(like)):
+        return stock
+    try:
+        rows = {id(x): x.row_layout.split(before if x is target else x) for x in op.ragged}
+        results = [_run_row(op, rows, row, before) for row in range(len(op.layout.rows))]
+        y = joined_like(results, like, op.layout, op.ragged[0].shape)
+    except _ERRORS as error:
+        if is_out_of_memory(error):
+            raise
+        why = str(error) if isinstance(error, NotByRowError) else describe(error)[:120]
+        return _lose(op, stock, f"cannot run row by row ({why})")
+    if target is not None:
+        op.result(target.copy_(y), y.row_layout)
+        return stock
+    return y
+
+
+def _run_row(op: Operation, rows: dict[int, list[Tensor]], row: int, before: Any) -> Any:
+    target = []
+
+    def alone(value: Any) -> Any:
+        if isinstance(value, PaddedSize):
+            return op.for_rows(value)[row]
+        is_target = before is not None and value is op.args[0]
+        if layout_of(value) and value.row_layout.axes:
+            value = rows[id(value)][row if value.row_layout.batch else 0]
+        elif is_target:
+            raise NotByRowError("it writes to a tensor that has no lengths")
+        if is_target:
+            target.append(value := value.clone())
+        return value
+
+    y = op.run(alone)
+    return target[0] if target else y
+
+
+def _lose(op: Operation, y: Any, reason: str) -> Any:
+    loss = op.layout.scope.lose(f"`{op.name}` {reason}")
+    layout = Layout(op.layout.scope, loss=loss)
+    if op.is_in_place and not isinstance(op.args[0], torch.nn.Parameter):
+        adopt(op.args[0], layout)
+        return y
+    return op.result(y, layout)
+
+
+def _differentiate(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Start a backward pass with ragged tensors still in force, as a checkpoint's pass needs."""
+    args, kwargs = list(args), dict(kwargs)
+    holder, key = (args, 1) if function is torch.autograd.grad else (kwargs, "inputs")
+    inputs: Any = holder[key]  # type: ignore[index]
+    if any(isinstance(x, Ragged) for x in tree_leaves(inputs)):
+        if kwargs.get("materialize_grads"):  # This needs the tensors themselves.
+            with as_plain_tensors():
+                return function(*args, **kwargs)
+        with as_plain_tensors():
+            edges = map(torch.autograd.graph.get_gradient_edge, tree_leaves(inputs))
+            holder[key] = tuple(edges)  # type: ignore[index]
+    with torch.enable_grad():  # Or the plain views would have no history.
+        args, kwargs = plain((args, kwargs))
+    return function(*args, **kwargs)
+
+
+for _module in pkgutil.iter_modules(rules.__path__, f"{rules.__name__}."):
+    importlib.import_module(_module.name)
+Ragged.run_operator = staticmethod(never_compiled(run_operator))

@@ -1,0 +1,92 @@
+"""Put the lengths that a caller passes onto the tensors that they belong to."""
+
+from contextlib import suppress
+from typing import Any
+
+from robust_sb.core.frames import Frames
+from robust_sb.ragged.arguments import Arguments
+from robust_sb.ragged.given import Given, given_in
+from robust_sb.ragged.layout import Layout
+from robust_sb.ragged.notices import UNOWNED, Scope, Site
+from robust_sb.ragged.relative import are_own, as_shares, layout_for
+from robust_sb.ragged.signatures import Call
+from robust_sb.ragged.tensor import begin, layout_of, plain
+from robust_sb.ragged.trial import Mode, trial
+from robust_sb.ragged.watch import Watch
+
+
+def with_given_lengths(
+    module: Any, site: Site, function: Any, watch: Watch, names: tuple[str, ...], call: Call
+) -> Call:
+    """``call``, in which explicit lengths have taken the place of any that a tensor carried."""
+    for given in given_in(names, call):
+        x, layout = plain(given.owner), layout_of(given.owner)
+        readings = list(given.readings())
+        scope = layout.scope if layout else Scope(site.notices)
+        if layout and not layout.loss and given.is_relative and are_own(given.lengths, layout):
+            frames = layout.frames(x)
+        elif carried := layout and layout.frames(x):
+            axes = carried.dim, carried.batch_dim
+            frames = next((each for each in readings if (each.dim, each.batch_dim) == axes), None)
+            if frames and frames.tolist() != carried.tolist():
+                call = _marked(names, call, given, Layout.of(x, frames, scope, layout.rows), frames)  # type: ignore[union-attr]
+                continue
+            frames = frames and carried
+        elif layout and layout.times:
+            continue
+        else:
+            frames = _reading_that_runs(module, function, watch, names, call, given, readings)
+            layout = layout_for(x, frames, scope) if frames else None
+        if layout and frames:
+            call = _marked(names, call, given, layout, frames)
+    return call
+
+
+def _marked(names: Any, call: Call, given: Given, layout: Layout, frames: Frames) -> Call:
+    """Relative lengths become exact too, for code that masks by them."""
+    x = begin(given.owner, layout)
+    lengths = None
+    if given.is_relative and layout.times and given.lengths.max() <= 1 + 1e-6:
+        exact = frames.relative(plain(x)).to(given.lengths.device, given.lengths.dtype)
+        lengths = as_shares(exact, layout)
+
+    def new(name: str | None, value: Any) -> Any:
+        if name == given.name and lengths is not None and value is given.lengths:
+            return lengths
+        return x if value is given.owner else value
+
+    args = (new(names[i] if i < len(names) else None, value) for i, value in enumerate(call[0]))
+    return tuple(args), {name: new(name, value) for name, value in call[1].items()}
+
+
+def _reading_that_runs(
+    module: Any, function: Any, watch: Watch, names: Any, call: Call, given: Given, readings: Any
+) -> Frames | None:
+    """Time is the axis along which a row can be cut, and still run. That is tried only once."""
+    x = plain(given.owner)
+    if readings[0].are_all(x.size(readings[0].dim)):
+        return readings[0]
+    key = given.name, x.dim()
+    if key not in watch.time_dims:
+        found = (each for each in readings if _runs(module, function, names, call, given, each))
+        first = next(found, None)
+        if first is None and watch.time_dims.setdefault((key, "failures"), 0) < 3:
+            watch.time_dims[key, "failures"] += 1  # Its rows may all have been too short.
+            return None
+        watch.time_dims[key] = first and (first.dim, first.batch_dim)
+    return next((r for r in readings if (r.dim, r.batch_dim) == watch.time_dims[key]), None)
+
+
+def _runs(module: Any, function: Any, names: Any, call: Call, given: Given, frames: Frames) -> bool:
+    x = plain(given.owner)
+    padded = [(n, row) for row, n in enumerate(frames.tolist()) if n < x.size(frames.dim)]
+    if not padded:
+        return False
+    layout = Layout.of(x, frames, Scope(UNOWNED))
+    arguments = Arguments(*_marked(names, call, given, layout, frames), layout)
+    for choice in arguments.choices():
+        with trial(module, Mode.EVAL), suppress(Exception):
+            args, kwargs = arguments.row(max(padded)[1], choice)
+            function(*args, **kwargs)
+            return True
+    return False

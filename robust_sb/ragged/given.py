@@ -1,0 +1,148 @@
+"""Lengths that a caller passes in its own way: relative floats, integer counts or a padding mask.
+
+Both an argument's name and its values must say that it holds lengths, and it must be clear which
+tensor they belong to. A vector of gains or labels is therefore never taken for lengths.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from robust_sb.compat.torch_internals import constant_under_compile
+from robust_sb.core.frames import Frames
+from robust_sb.core.lengths import on_host
+from robust_sb.ragged.signatures import Call, forward_parameters
+from robust_sb.ragged.tensor import layout_of, plain
+
+_LENGTHS = re.compile(
+    r"(?:(?:num|n)_?(?:frames|samples)|lens?|lengths?|counts|sizes|mask)$|^(?:lens?|lengths?)_"
+)
+_FILLERS = re.compile(r"(^|_)(padding|pad|attention|attn|rel|relative|abs|valid|frame|seq)(?=_|$)")
+_OF_TARGETS = re.compile(r"^(tok|tgt|target|label|text|txt|out|dec|phn|phon|char|word|[yo]s?$)")
+_MAIN = re.compile(r"^(xs?|src|inputs?|wavs?|sig|audio|speech|feat\w*|noisy|mix\w*)$")
+
+
+class Given(NamedTuple):
+    """The argument called ``name`` holds the lengths of the tensor ``owner``."""
+
+    name: str
+    lengths: Tensor
+    owner: Tensor
+
+    @property
+    def is_relative(self) -> bool:
+        return self.lengths.dim() == 1 and self.lengths.is_floating_point()
+
+    def readings(self) -> Iterator[Frames]:
+        """The owner's frames for each pair of axes that may be batch and time, likeliest first."""
+        shape, values = plain(self.owner).shape, plain(self.lengths)
+        dims = [1, len(shape) - 1, *range(2, len(shape) - 1)]
+        axes = [(dim, 0) for dim in dict.fromkeys(dims)] + [(0, 1)]
+        found = []
+        for dim, batch_dim in axes:
+            if shape[batch_dim] == len(values) and (
+                counts := _counts(values, shape[dim], len(shape))
+            ):
+                found.append((not counts.is_close, Frames(counts.each, dim, batch_dim)))
+        return (frames for _, frames in sorted(found, key=lambda pair: pair[0]))
+
+
+class _Counts(NamedTuple):
+    each: Tensor
+    is_close: bool  # The longest row fills the axis, or the relative lengths give whole numbers.
+
+
+@cache
+def names_for_lengths(names: tuple[str, ...]) -> tuple[str, ...]:
+    """Those of a function's arguments whose name speaks of lengths or a mask."""
+    return tuple(name for name in names if _LENGTHS.search(name.lower()))
+
+
+@constant_under_compile
+def takes_lengths(kind: type) -> bool:
+    """Whether a class's ``forward`` has such an argument."""
+    return hasattr(kind, "forward") and bool(names_for_lengths(forward_parameters(kind)))
+
+
+def given_in(names: Sequence[str], call: Call) -> list[Given]:
+    """The lengths in a call of a function whose arguments have these ``names``."""
+    values = dict(zip(names, call[0], strict=False)) | call[1]
+    holders = names_for_lengths(tuple(values))
+    sequences = {
+        name: x
+        for name, x in values.items()
+        if isinstance(x, Tensor) and name not in holders and x.dim() > 1 and _is_signal(x)
+    }
+    found: list[Given] = []
+    for name in holders:
+        value = values[name]
+        if isinstance(value, list | tuple) and value and isinstance(value[0], int | float):
+            value = torch.tensor(value, device="cpu")
+        if isinstance(value, Tensor) and (value.dim() > 1) == ("mask" in name) and value.dim():
+            owner = _owner(name, sequences)
+            if owner is not None and not any(owner is other.owner for other in found):
+                given = Given(name, value, owner)
+                found += [given] if any(True for _ in given.readings()) else []
+    return found
+
+
+def counts_in_mask(mask: Tensor) -> list[int] | None:
+    """Each row's frames, if ``mask`` is ``[batch, time]`` and differs only past each row's end."""
+    shape = [size for size in mask.shape[1:] if size != 1] or [1]
+    if mask.dim() < 2 or len(shape) > 1 or not mask.numel() or mask.is_complex():
+        return None
+    rows = on_host(mask).detach().reshape(len(mask), -1)
+    own = rows == rows[:, 0].float().mode().values.to(rows.dtype)
+    counts = own.sum(1)
+    is_prefix = own.equal(torch.arange(own.size(1), device="cpu") < counts.unsqueeze(1))
+    is_causal = len(own) == own.size(1) > 2 and counts.tolist() == [*range(1, len(own) + 1)]
+    is_two_valued = len(rows[~own].unique()) <= 1
+    return counts.tolist() if is_prefix and is_two_valued and not is_causal else None
+
+
+def _is_signal(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
+def _owner(name: str, sequences: dict[str, Tensor]) -> Tensor | None:
+    stem = _FILLERS.sub("", _LENGTHS.sub("", name.lower()).strip("_")).strip("_").partition("_")[0]
+    for other, x in sequences.items():
+        if stem and other.lower().partition("_")[0].rstrip("s") == stem.rstrip("s"):
+            return x
+    if _OF_TARGETS.search(stem):
+        return None
+    tests = (
+        lambda other, x: (layout := layout_of(x)) and layout.times,
+        lambda other, x: x.dim() > 2,
+        lambda other, x: _MAIN.search(other.lower()),
+    )
+    for test in tests:
+        if len(set(map(id, sequences.values()))) > 1:
+            sequences = {other: x for other, x in sequences.items() if test(other, x)} or sequences
+    return next(iter(sequences.values())) if len(set(map(id, sequences.values()))) == 1 else None
+
+
+def _counts(values: Tensor, size: int, rank: int) -> _Counts | None:
+    """What ``values`` come to on an axis of ``size``, if they can be lengths along it."""
+    if values.dim() > 1:
+        counts = counts_in_mask(values) if values[0].numel() == size else None
+        return None if counts is None else _Counts(torch.tensor(counts, device="cpu"), True)
+    values = on_host(values).detach()
+    if values.dtype == torch.bool or not (values >= 0).all():
+        return None
+    if values.is_floating_point() and values.max() <= 1 + 1e-6:
+        exact = values.double() * size
+        is_whole = bool(((exact - exact.round()).abs() < max(1e-3, size * 2e-7)).all())
+        # Lengths of a waveform are whole numbers. Two axes could also be pooled features.
+        return (
+            _Counts(exact.round().long().clamp(max=size), is_whole)
+            if is_whole or rank > 2
+            else None
+        )
+    if values.max() > size or (values % 1).any():
+        return None
+    return _Counts(values.long(), bool(values.max() == size))

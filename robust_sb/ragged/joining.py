@@ -1,0 +1,159 @@
+"""Put the results of single rows together as a ragged batch. The axes are read off their shapes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from robust_sb.compat.torch_internals import tree_flatten, tree_leaves, tree_unflatten
+from robust_sb.core.padding import extend
+from robust_sb.ragged.layout import Axis, Layout
+from robust_sb.ragged.tensor import mark, plain
+
+SQUEEZED = -1  # The batch axis is the first, and a single row has lost it.
+
+
+class Clues:
+    """What the rows' results do not show. This base is for a function that is known to be plain."""
+
+    def batch_dim(self, number: int, parts: Sequence[Tensor]) -> int | None:
+        """The batch axis of the output with this ``number``, or None if it has none."""
+        return 0 if parts[0].dim() and len(set(map(len, parts))) == 1 else None
+
+    def is_sum(self, number: int, mean: Tensor) -> bool:
+        """Whether that output is a scalar that grows with the rows, as opposed to a mean."""
+        return False
+
+
+class NotByRowError(RuntimeError):
+    """The results of single rows do not make a batch."""
+
+
+def joined_like(results: list[Any], like: Any, layout: Layout, source: Sequence[int]) -> Any:
+    """One operator's results, in the shapes of ``like``, which it gave on the padded batch.
+
+    ``layout`` and ``source`` are the layout and the shape of its input.
+    """
+    models, spec = tree_flatten(like)
+    columns = _columns(results)[0]
+    if len(columns) != len(models):
+        raise NotByRowError("the number of its results depends on the length")
+    joined = []
+    for model, parts in zip(models, columns, strict=True):
+        if isinstance(model, Tensor):
+            batch = layout.batch and _batch_like(parts, model.shape, layout.batch, source)
+            model = _join(parts, layout, batch, model.shape)
+        joined.append(model)
+    return tree_unflatten(joined, spec)
+
+
+def joined(results: list[Any], layout: Layout, clues: Clues) -> Any:
+    """A function's results. None stands for an empty row, which gets zeros.
+
+    Lists and dicts that hold no tensor, such as transcripts, are put end to end. What has no batch
+    axis, and is no scalar, is the longest row's.
+    """
+    ran = [row for row, result in enumerate(results) if result is not None]
+    columns, spec = _columns([results[row] for row in ran])
+    counts = layout.times[0].counts if layout.times else [0] * len(results)
+    longest = max(range(len(ran)), key=lambda i: counts[ran[i]])
+    outputs = []
+    for number, parts in enumerate(columns):
+        if not isinstance(parts[0], Tensor):
+            outputs.append(_joined_text(parts, longest))
+        elif (dim := clues.batch_dim(number, parts)) is None and parts[0].dim():
+            outputs.append(parts[longest])
+        elif dim is None:
+            total = torch.stack(parts).sum()
+            mean = total / len(parts) if total.is_floating_point() else parts[longest]
+            outputs.append(total if clues.is_sum(number, mean) else mean)
+        else:
+            if dim == SQUEEZED:
+                dim, parts = 0, [part.unsqueeze(0) for part in parts]
+            by_row = dict(zip(ran, parts, strict=True))
+            empty = _empty_like(parts, dim)
+            parts = [by_row.get(row, empty) for row in range(len(results))]
+            batch = Axis(dim, len(parts), parts[0].size(dim))
+            outputs.append(_join(parts, layout, batch, _padded_shape(parts, layout)))
+    return tree_unflatten(outputs, spec)
+
+
+def flattened(output: Any) -> tuple[list[Any], Any]:
+    """The leaves of an output. A list or dict that holds no tensor is one leaf."""
+    return tree_flatten(output, is_leaf=_is_text)
+
+
+def _is_text(value: Any) -> bool:
+    is_container = isinstance(value, list | Mapping)
+    return is_container and not any(isinstance(leaf, Tensor) for leaf in tree_leaves(value))
+
+
+def _columns(results: list[Any]) -> tuple[list[list[Any]], Any]:
+    flat = [flattened(plain(result)) for result in results]
+    if len({len(leaves) for leaves, _ in flat}) > 1:
+        raise NotByRowError("the number of its results depends on the length")
+    columns = [list(column) for column in zip(*(leaves for leaves, _ in flat), strict=True)]
+    for column in columns:
+        if len({part.dim() if isinstance(part, Tensor) else None for part in column}) > 1:
+            raise NotByRowError("the rank of its result depends on the length")
+    return columns, flat[0][1]
+
+
+def _joined_text(parts: list[Any], longest: int) -> Any:
+    if isinstance(parts[0], list) and all(len(part) == 1 for part in parts):
+        return [part[0] for part in parts]
+    if isinstance(parts[0], dict) and any(part.keys() != parts[0].keys() for part in parts):
+        return {key: value for part in parts for key, value in part.items()}
+    return parts[longest]
+
+
+def _batch_like(
+    parts: Sequence[Tensor], shape: Sequence[int], before: Axis, source: Sequence[int]
+) -> Axis:
+    if parts[0].dim() != len(shape):
+        raise NotByRowError("its result has no axis for the rows")
+    dims = [d for d, n in enumerate(shape) if all(p.size(d) * len(parts) == n for p in parts)]
+    simple = [dim for dim in dims if shape[dim] == len(parts)]
+    if simple:
+        return Axis(before.dim if before.dim in simple else simple[0], len(parts))
+    for dim in dims:
+        if shape[dim] == source[before.dim]:  # It is still folded as it was.
+            return before._replace(dim=dim)
+    raise NotByRowError("its result has no axis for the rows")
+
+
+def _empty_like(parts: Sequence[Tensor], batch_dim: int) -> Tensor:
+    sizes = zip(*(part.shape for part in parts), strict=True)
+    return parts[0].new_zeros([seen[0] if len(set(seen)) == 1 else 0 for seen in sizes])
+
+
+def _padded_shape(parts: Sequence[Tensor], layout: Layout) -> list[int]:
+    """An axis on which each row kept its count gets the input's size. Others fit the longest."""
+    known = {tuple(axis.counts): axis.size for axis in layout.times}
+    sizes = zip(*(part.shape for part in parts), strict=True)
+    return [known.get(seen, max(seen)) if max(seen) > 1 else max(seen) for seen in sizes]
+
+
+def _join(
+    parts: Sequence[Tensor], layout: Layout, batch: Axis | None, shape: Sequence[int]
+) -> Tensor:
+    if parts[0].dim() != len(shape):
+        raise NotByRowError("the rank of its result depends on the length")
+    times = []
+    for dim, size in enumerate(shape):
+        counts = [part.size(dim) for part in parts]
+        if (batch and dim == batch.dim) or set(counts) == {size}:
+            continue
+        if max(counts) > size:
+            raise NotByRowError("a row alone gives more than the padded batch does")
+        same = [axis.frames for axis in layout.times if axis.counts == counts]
+        times.append(Axis(dim, size, 1, same[0]) if same else Axis.ragged(dim, size, counts))
+        parts = [extend(part, dim, size) for part in parts]
+    y = parts[0]
+    if batch:
+        folded = [part.unflatten(batch.dim, (-1, 1, batch.step)) for part in parts]
+        y = torch.cat(folded, batch.dim + 1).flatten(batch.dim, batch.dim + 2)
+    if y.dim() == 0:
+        return y
+    return mark(y, Layout(layout.scope, layout.rows, batch if len(parts) > 1 else None, (*times,)))

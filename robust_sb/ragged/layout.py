@@ -1,0 +1,222 @@
+"""Which entries of a padded tensor belong to which row, and which of them are padding."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from robust_sb.core.frames import Frames
+from robust_sb.ragged.notices import Loss, Scope
+
+
+class Axis(NamedTuple):
+    """The batch axis of a tensor, or with ``frames`` one of its ragged axes.
+
+    A reshape can fold several axes into one dimension. Entry ``i`` of dimension ``dim`` is then at
+    place ``i // step % size`` of this axis.
+    """
+
+    dim: int
+    size: int
+    step: int = 1
+    frames: Frames | None = None
+
+    @staticmethod
+    def ragged(dim: int, size: int, counts: Iterable[int]) -> "Axis":
+        """An axis that has its dimension to itself, on which the rows have ``counts`` entries."""
+        return Axis(dim, size, 1, Frames(torch.tensor(list(counts), device="cpu")))
+
+    @property
+    def counts(self) -> list[int]:
+        assert self.frames is not None
+        return self.frames.tolist()
+
+    @property
+    def is_padded(self) -> bool:
+        return min(self.counts, default=self.size) < self.size
+
+    def recounted(self, size: int, counts: Iterable[int]) -> "Axis":
+        """This axis after an operator. Equal counts keep their ``Frames``, and so their masks."""
+        counts = list(counts)
+        if counts == self.counts:
+            return Axis(self.dim, size, 1, self.frames)
+        return Axis.ragged(self.dim, size, counts)
+
+    def fills_its_dim(self, x: Tensor) -> bool:
+        """Whether nothing else is folded into its dimension of ``x``."""
+        return self.step == 1 and self.size == x.size(self.dim)
+
+    def places(self, x: Tensor) -> Tensor:
+        """Each entry's place on this axis, on the host, in a shape that broadcasts to ``x``."""
+        places = torch.arange(x.size(self.dim), device="cpu") // self.step % max(self.size, 1)
+        return places.view(-1, *[1] * (x.dim() - self.dim - 1))
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """What a ragged tensor knows about itself. With no axis, it only knows of no padding.
+
+    Attributes
+    ----------
+    rows : tuple of int
+        Each row's number in the batch that it came from. A single row needs no batch axis.
+    loss : Loss or None
+        Set if the tensor may hold padding whose place is no longer known.
+    """
+
+    scope: Scope
+    rows: tuple[int, ...] = ()
+    batch: Axis | None = None
+    times: tuple[Axis, ...] = ()
+    loss: Loss | None = None
+
+    @staticmethod
+    def of(x: Tensor, frames: Frames, scope: Scope, rows: tuple[int, ...] = ()) -> "Layout":
+        """The layout of ``x`` from the form that lengths take inside our layers."""
+        batch = Axis(frames.batch_dim, len(frames)) if len(frames) > 1 else None
+        has_time = frames.dim != frames.batch_dim and frames.dim < x.dim()
+        times = (Axis(frames.dim, x.size(frames.dim), 1, frames),) if has_time else ()
+        rows = rows if len(rows) == len(frames) else tuple(range(len(frames)))
+        return Layout(scope, rows, batch, times)
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return (self.batch, *self.times) if self.batch else self.times
+
+    @property
+    def is_padded(self) -> bool:
+        return any(axis.is_padded for axis in self.times)
+
+    def frames(self, x: Tensor) -> Frames | None:
+        """The reverse of ``of``. None unless there is one ragged axis, and nothing is folded."""
+        if len(self.times) != 1 or not all(axis.fills_its_dim(x) for axis in self.axes):
+            return None
+        dim, frames = self.times[0].dim, self.times[0].frames
+        if self.batch is None and (dim == 0 or x.size(0) != 1):
+            return None
+        return frames and frames.along(dim, self.batch.dim if self.batch else 0)
+
+    def on(self, dims: Iterable[int]) -> list[Axis]:
+        """The axes that lie in these dimensions."""
+        dims = set(dims)
+        return [axis for axis in self.axes if axis.dim in dims]
+
+    def with_times(self, times: Iterable[Axis]) -> "Layout":
+        return Layout(self.scope, self.rows, self.batch, tuple(times))
+
+    def swapped(self, old: Axis, new: Axis | None) -> "Layout":
+        """This layout with another ragged axis in place of ``old``, or with none."""
+        return self.with_times(filter(None, (new if t is old else t for t in self.times)))
+
+    def moved(self, to: Callable[[int], int | None]) -> "Layout":
+        """The layout once each dimension has gone ``to`` another, or to None if it is gone."""
+
+        def move(axis: Axis) -> Axis | None:
+            return None if (dim := to(axis.dim)) is None else Axis(dim, *axis[1:])
+
+        batch = self.batch and move(self.batch)
+        if self.batch and not batch:
+            return Layout(self.scope)
+        return Layout(self.scope, self.rows, batch, tuple(filter(None, map(move, self.times))))
+
+    def shifted(self, by: int) -> "Layout":
+        """The layout once ``by`` dimensions have been put in front, as broadcasting does."""
+        return self.moved(lambda dim: dim + by) if by else self
+
+    def taking(self, places: Sequence[int], dim: int | None) -> "Layout":
+        """The layout of the rows at these places in the batch, which then lie along ``dim``."""
+        times = (Axis.ragged(t.dim, t.size, (t.counts[i] for i in places)) for t in self.times)
+        times = (new._replace(step=old.step) for new, old in zip(times, self.times, strict=True))
+        batch = Axis(dim, len(places)) if dim is not None and len(places) != 1 else None
+        return Layout(self.scope, tuple(self.rows[i] for i in places), batch, tuple(times))
+
+    def within(self, scope: Scope) -> "Layout":
+        return replace(self, scope=scope)
+
+    def by_row(self, values: Tensor, x: Tensor) -> Tensor:
+        """Spread one value for each row into a shape that broadcasts to ``x``."""
+        return values[self.batch.places(x)] if self.batch else values[0]
+
+    def padding(self, x: Tensor, times: Iterable[Axis] | None = None, least: int = 0) -> Tensor:
+        """True on the padding of ``x``, along ``times`` or all ragged axes. It has ``x``'s rank.
+
+        A row counts as having at ``least`` this many entries.
+        """
+        masks = [self._padding(x, axis, least, x.device) for axis in times or self.times]
+        return reduce(or_, masks)
+
+    def host_padding(self, x: Tensor) -> Tensor:
+        """``padding`` in main memory, where reading it waits for no device."""
+        return reduce(or_, [self._padding(x, axis, 0, torch.device("cpu")) for axis in self.times])
+
+    def fill(
+        self, x: Tensor, value: Any = 0, times: Iterable[Axis] | None = None, least: int = 0
+    ) -> Tensor:
+        """``x`` with ``value`` in its padding. It selects, so NaN there cannot spread."""
+        padded = [axis for axis in (self.times if times is None else times) if axis.is_padded]
+        return x.masked_fill(self.padding(x, padded, least), value) if padded else x
+
+    def spoil(self, x: Tensor) -> Tensor:
+        """``x`` with a value in its padding that no result should equal by chance."""
+        return self.fill(x, 0.7319) if x.is_floating_point() else x
+
+    def drop_gradient(self, y: Any) -> None:
+        """Have the backward pass put zeros in the padding of the gradient of ``y``."""
+        if y.grad_fn is None or not self.is_padded:
+            return
+        padding, place = self.padding(y), y.output_nr
+
+        def drop(gradients: Sequence[Any]) -> tuple[Any, ...]:
+            return tuple(
+                part.masked_fill(padding, 0) if i == place and part is not None else part
+                for i, part in enumerate(gradients)
+            )
+
+        y.grad_fn.register_prehook(drop)
+
+    def split(self, x: Tensor) -> list[Tensor]:
+        """Each row as it would be alone: with a batch axis of size 1, and no padding."""
+        is_simple = self.batch is not None and self.batch.fills_its_dim(x)
+        # One split, since the gradient of each slice would be as large as the whole batch.
+        parts = x.split(1, self.batch.dim) if self.batch and is_simple else [x] * len(self.rows)
+        dims = {axis.dim for axis in (self.times if is_simple else self.axes)}
+        rows = []
+        for row, part in enumerate(parts):
+            for dim in dims:
+                part = self._own_part(part, dim, row)
+            rows.append(part)
+        return rows
+
+    def take(self, x: Tensor, axis: Axis, index: Tensor) -> Tensor:
+        """Pick entries along a ragged ``axis``, by a host index of shape ``[rows, entries]``."""
+        shape = [*x.shape[: axis.dim], index.size(1), *x.shape[axis.dim + 1 :]]
+        entries = torch.arange(index.size(1), device="cpu")
+        entries = entries.view(-1, *[1] * (x.dim() - axis.dim - 1))
+        index = index[self.batch.places(x) if self.batch else 0, entries]
+        return x.gather(axis.dim, index.to(x.device).expand(shape))
+
+    def _own_part(self, x: Tensor, dim: int, row: int) -> Tensor:
+        first, *others = self.on([dim])
+        if first.frames and not others and first.fills_its_dim(x):
+            return x.narrow(dim, 0, min(first.counts[row], first.size))
+        keep = torch.ones(x.size(dim), dtype=torch.bool, device="cpu")
+        for axis in (first, *others):
+            places = axis.places(x).flatten()
+            keep &= places < axis.counts[row] if axis.frames else places == row
+        return x.index_select(dim, keep.nonzero().squeeze(1).to(x.device))
+
+    def _padding(self, x: Tensor, axis: Axis, least: int, device: torch.device) -> Tensor:
+        assert axis.frames is not None
+
+        def make() -> Tensor:
+            counts = torch.tensor(axis.counts, device="cpu").clamp(min=least)
+            mask = axis.places(x) >= self.by_row(counts, x)
+            return mask.view(*[1] * (x.dim() - mask.dim()), *mask.shape).to(device)
+
+        batch = self.batch and (self.batch, x.size(self.batch.dim))
+        key = "ragged", axis[:3], x.size(axis.dim), batch, x.dim(), least, device
+        return axis.frames.cached(key, make)

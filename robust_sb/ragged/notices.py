@@ -1,0 +1,224 @@
+"""What a running model says about itself: each thing once, with the place and a remedy."""
+
+import logging
+import os
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+from robust_sb.compat.torch_internals import constant_under_compile, is_in_backward
+from robust_sb.core.lengths import is_capturing
+
+logger = logging.getLogger(__name__)
+
+_LENGTHS_ARE_MOOT = ContextVar("lengths are moot", default=False)
+_SAID_WHILE_COMPILING: set[tuple[str, str]] = set()
+_INNER_FOLDERS = tuple(f"{Path(f).parent}{os.sep}" for f in (torch.__file__, Path(__file__).parent))
+_MOVE_IT = (
+    "Move this code into the forward of a converted module, which can run row by row. If it "
+    "handles the padding by itself, put the new lengths on its result with robust_sb.carry."
+)
+
+
+class InexactError(RuntimeError):
+    """Under ``strict``, a row may not get what it gets alone. The message names the place."""
+
+
+class Notices:
+    """What one model has said. If it is ``strict``, what is not exact raises instead."""
+
+    strict = False
+    inexact: str | None = None  # The first place where a row may differ from itself alone.
+
+    def __init__(self, said: set[str] | None = None, strict: bool = False) -> None:
+        self.said = set() if said is None else said
+        self.strict = strict
+        self.token = uuid.uuid4().hex
+
+    def say(self, topic: str, message: str) -> bool:
+        """Log a warning and return True, unless this model has already spoken on ``topic``."""
+        if torch.compiler.is_compiling():
+            _say_while_compiling(self.token, topic, message)
+        elif topic not in self.said:
+            self.said.add(topic)
+            logger.warning("%s", message)
+            return True
+        return False
+
+    def say_inexact(self, topic: str, message: str) -> bool:
+        """``say`` that a row may differ from itself alone."""
+        if self.strict:
+            raise InexactError(message)
+        if not torch.compiler.is_compiling():
+            self.inexact = self.inexact or topic
+        return self.say(topic, message)
+
+
+UNOWNED = Notices()  # For tensors that have been through no model yet.
+
+
+class Loss(NamedTuple):
+    """Where a tensor's lengths were lost, and whether that has just been said."""
+
+    place: str
+    message: str
+    was_said: bool
+
+
+class Scope:
+    """Where ragged tensors are: in a recipe's own code, or inside an audited call.
+
+    Attributes
+    ----------
+    lengths : list of float, or None
+        The relative lengths that the batch began with.
+    doubts : dict or None
+        Inside an audited call, what may have made it inexact, with the places.
+    is_short : bool
+        Whether an operator has met a row that is too short for it.
+    is_tried : bool
+        Whether this is an audit's own run, in which reading the padding must show.
+    """
+
+    def __init__(self, notices: Notices, lengths: list[float] | None = None) -> None:
+        self.notices, self.lengths = notices, lengths
+        self.doubts: dict[str, None] | None = None
+        self.is_short = self.is_tried = self._is_open = False
+
+    @contextmanager
+    def audited(self, notices: Notices) -> Iterator["Scope"]:
+        """The scope of a call from this one, which an audit answers for."""
+        inner = Scope(notices, self.lengths)
+        inner.doubts, inner._is_open = {}, True
+        try:
+            yield inner
+        finally:
+            inner._is_open = False
+
+    @property
+    def is_audited(self) -> bool:
+        """A module may keep a tensor past its call. Only a checkpoint then runs that call again."""
+        return self._is_open or (self.doubts is not None and is_in_backward())
+
+    def doubt(self, reason: str) -> None:
+        """The result may not be each row's own. An audit will tell, or else the user is told."""
+        self._report(reason, "so a row may get another result than it gets alone.")
+
+    def lose(self, reason: str) -> Loss:
+        """``doubt``, for a result whose lengths are no longer known."""
+        return self._report(reason, "so it runs on the padded batch and the lengths are lost.")
+
+    def _report(self, reason: str, effect: str) -> Loss:
+        place = f"{_line()}, where {reason}"
+        message = f"At {place}, {effect} {_MOVE_IT}"
+        if self.is_audited and self.doubts is not None:
+            self.doubts[place] = None
+            return Loss(place, message, False)
+        return Loss(place, message, self.notices.say_inexact(place, message))
+
+
+def is_inner(frame: FrameType) -> bool:
+    """Whether ``frame`` runs torch's code or ours."""
+    return frame.f_code.co_filename.startswith(_INNER_FOLDERS)
+
+
+def _line() -> str:
+    """The innermost line that is neither torch's nor ours."""
+    frame = sys._getframe()
+    while frame.f_back and is_inner(frame):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+class Site:
+    """A module's place in its model. It is ``exact`` if it was converted with ``length_aware``."""
+
+    def __init__(self, path: str, notices: Notices, exact: bool) -> None:
+        self.path = path
+        self.notices = notices
+        self.exact = exact
+
+    def child(self, name: str) -> "Site":
+        """The site of the child called ``name``."""
+        return Site(f"{self.path}.{name}" if self.path else name, self.notices, self.exact)
+
+    def label(self, module: object) -> str:
+        """The path and the class, for a message."""
+        name = type(module).__name__
+        return f"{self.path} ({name})" if self.path else name
+
+    def say(self, topic: str, message: str) -> None:
+        """Log a warning, unless the same model has already spoken on ``topic``."""
+        self.notices.say(topic, message)
+
+    def say_inexact(self, module: object, topic: str, message: str) -> None:
+        """Say that a row may differ from itself alone in ``module``, with which it begins."""
+        label = self.label(module)
+        self.notices.say_inexact(f"{label}: {topic}", f"{label} {message}")
+
+    def say_shared_statistics(self, module: object) -> None:
+        """Say that ``module`` makes each row depend on the others even in eval mode."""
+        self.say_inexact(
+            module,
+            "shared statistics",
+            "takes statistics from the whole batch even in eval mode, so a row's result depends on "
+            "its batch mates. Use running, global or sentence statistics.",
+        )
+
+    def say_captured(self, module: object) -> None:
+        """Say that ``module`` gets no lengths in a graph."""
+        self.say_inexact(
+            module,
+            "captured",
+            "is traced by export, compile or script, where a tensor carries no lengths, so it may "
+            "read the padding. Run it eagerly, or mask the padding in its forward.",
+        )
+
+    def say_no_lengths(self, module: object, x: torch.Tensor) -> None:
+        """Say that ``module`` has to take the padding of ``x``, if there is any, for speech."""
+        if is_capturing() or x.dim() < 2 or len(x) < 2 or are_lengths_moot():
+            return
+        self.notices.say_inexact(
+            "no lengths",
+            f"{self.label(module)} is length-aware but got {len(x)} rows and no lengths, so it "
+            "takes any padding for speech. Pass the lengths, or put them on the input with "
+            "robust_sb.carry(x, lengths).",
+        )
+
+    def say_lost(self, scope: Scope, loss: Loss) -> None:
+        """Say why this model's input has no lengths, unless the user has just been told."""
+        if scope.is_audited or are_lengths_moot():
+            return
+        if loss.was_said and not self.notices.strict:
+            self.notices.said.add(loss.place)
+        else:
+            self.notices.say_inexact(loss.place, loss.message)
+
+
+def are_lengths_moot() -> bool:
+    """Whether this is within ``lengths_are_moot``."""
+    return _LENGTHS_ARE_MOOT.get()
+
+
+@contextmanager
+def lengths_are_moot() -> Iterator[None]:
+    """Within this, modules get input that has no padding or whose result is thrown away."""
+    token = _LENGTHS_ARE_MOOT.set(True)
+    try:
+        yield
+    finally:
+        _LENGTHS_ARE_MOOT.reset(token)
+
+
+@constant_under_compile  # It then runs while the graph is traced, and breaks no graph.
+def _say_while_compiling(token: str, topic: str, message: str) -> None:
+    if (token, topic) not in _SAID_WHILE_COMPILING:
+        _SAID_WHILE_COMPILING.add((token, topic))
+        logger.warning("%s", message)

@@ -1,0 +1,258 @@
+"""One call of a torch operator on ragged tensors, and the table of rules that run such calls."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from itertools import zip_longest
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from robust_sb.ragged.layout import Axis, Layout
+from robust_sb.ragged.sizes import PaddedSize, for_rows
+from robust_sb.ragged.tensor import Ragged, adopt, layout_of, mark
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+RULES: dict[str, Callable[..., Any]] = {}
+TAKE_SIZES: set[Callable[..., Any]] = set()
+
+_AUGMENTED = {
+    f"__i{name}__": name
+    for name in "add sub mul truediv div floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
+}
+
+
+class NoRuleError(NotImplementedError):
+    """A rule does not cover these arguments, so the operator runs row by row."""
+
+
+class LostError(Exception):
+    """The operator has to run on the padded batch. The message completes "`name` ..."."""
+
+
+def rule(names: str, takes_sizes: bool = False) -> Callable[[Rule], Rule]:
+    """Enter a function as the rule for these operators, in each spelling and also in place.
+
+    It is called with the ``Operation`` and then the operator's own arguments, on which torch's
+    functions work as on plain tensors. Unless it ``takes_sizes``, a call that has a ``PaddedSize``
+    among its arguments goes row by row instead.
+    """
+
+    def enter(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names.split(), function))
+        if takes_sizes:
+            TAKE_SIZES.add(function)
+        return function
+
+    return enter
+
+
+def require(condition: Any) -> None:
+    """Leave the rule unless ``condition`` holds."""
+    if not condition:
+        raise NoRuleError
+
+
+class Operation:
+    """The operator with its arguments.
+
+    Attributes
+    ----------
+    tensors, sizes : list
+        The tensors and the ``PaddedSize`` values among the arguments.
+    ragged : list
+        The tensors that have a layout, those with a ragged axis first.
+    """
+
+    def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.function, self.args, self.kwargs = function, args, kwargs
+        self.name, is_in_place = _name_of(function)
+        self.is_in_place = is_in_place or bool(kwargs.get("inplace"))
+        self.tensors: list[Tensor] = []
+        self.sizes: list[PaddedSize] = []
+        self._collect(args)
+        if kwargs:
+            self._collect(kwargs.values())
+        self.ragged: list[Any] = [x for x in self.tensors if layout_of(x)]
+        if len(self.ragged) > 1:
+            self.ragged.sort(key=lambda x: _rank(x.row_layout))
+
+    @property
+    def layout(self) -> Layout:
+        return self.ragged[0].row_layout
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether any row would give the operator other arguments alone."""
+        return any(x.row_layout.is_padded for x in self.ragged) or any(
+            size.is_padded for size in self.sizes
+        )
+
+    def layout_of(self, x: Any) -> Layout:
+        """The layout of an argument, which has no axes if the argument is plain."""
+        return layout_of(x) or Layout(self.layout.scope)
+
+    def for_rows(self, value: Any) -> Sequence[Any]:
+        return for_rows(value, self.layout.rows)
+
+    def run(self, change: Callable[[Any], Any] | None = None) -> Any:
+        """The operator's own result, with ``change`` applied to each tensor and size."""
+        if change is None:
+            return self.function(*self.args, **self.kwargs)
+        changed: dict[int, Any] = {}
+
+        def visit(value: Any) -> Any:
+            if isinstance(value, Tensor | PaddedSize):
+                if id(value) not in changed:  # An argument that is given twice stays one object.
+                    changed[id(value)] = change(value)
+                return changed[id(value)]
+            if isinstance(value, slice):
+                return slice(*map(visit, (value.start, value.stop, value.step)))
+            if isinstance(value, tuple | list):
+                return (list if isinstance(value, list) else tuple)(map(visit, value))
+            return value
+
+        kwargs = {key: visit(value) for key, value in self.kwargs.items()}
+        return self.function(*map(visit, self.args), **kwargs)
+
+    def run_filled(self, value: Any = 0) -> Any:
+        """``run`` with ``value`` in the padding of each ragged argument."""
+        return self.run(lambda x: x.row_layout.fill(x, value) if layout_of(x) else x)
+
+    def run_sharing(self, layout: Layout, must_fill: bool = False, value: Any = 0) -> Any:
+        """``run`` for an operator whose gradient sums over frames, such as that of a weight.
+
+        Zero times NaN is NaN, so the padding needs both finite values and no gradient.
+        """
+        if must_fill or (torch.is_grad_enabled() and any(x.requires_grad for x in self.tensors)):
+            return self.result(self.run_filled(value), layout, is_shared=True)
+        return self.result(self.run(), layout)
+
+    def result(self, y: Any, layout: Layout, is_shared: bool = False) -> Any:
+        """Give ``layout`` to each tensor in ``y``. With ``is_shared``, see ``run_sharing``."""
+        if isinstance(y, tuple | list):
+            return type(y)([self.result(part, layout, is_shared) for part in y])
+        if not isinstance(y, Tensor) or y.layout != torch.strided:
+            return y
+        if is_shared:
+            layout.drop_gradient(y)
+        if self.is_in_place and y is self.args[0]:
+            is_marked = isinstance(y, Ragged) or (layout.times and not _is_weight(y))
+            return adopt(y, layout) if is_marked else y
+        if y.dim() == 0:
+            return y
+        for x in self.tensors:
+            if y is x:
+                return y if layout_of(y) is layout else mark(y, layout)
+        return adopt(y, layout)
+
+    def merged(self, layouts: Iterable[Layout], longest: bool = False) -> Layout:
+        """The layout of what is made of tensors with these, whose dimensions are aligned.
+
+        Where their counts differ, each row gets the fewest, or the ``longest``.
+        """
+        known = [layout for layout in layouts if layout.axes]
+        known = [layout for layout in known if layout.times] or known
+        if not known:
+            return Layout(self.layout.scope)
+        first = max(known, key=lambda layout: len(layout.rows))
+        if all(layout is first for layout in known):
+            return first
+        times: dict[tuple[int, ...], Axis] = {}
+        for layout in known:
+            if layout.batch is None:
+                layout = layout.taking([0] * len(first.rows), None)
+            elif layout.batch != first.batch:
+                if first.times:
+                    raise LostError("pairs each row with the others")
+                return Layout(first.scope)
+            for axis in layout.times:
+                other = times.setdefault(axis[:3], axis)
+                if other.frames is not axis.frames and other.counts != axis.counts:
+                    self.doubt("joins tensors whose rows have other lengths")
+                    counts = map(max if longest else min, other.counts, axis.counts)
+                    times[axis[:3]] = Axis.ragged(axis.dim, axis.size, counts)._replace(
+                        step=axis.step
+                    )
+        scope = next((each.scope for each in known if each.scope.is_audited), first.scope)
+        return Layout(scope, first.rows, first.batch, tuple(times.values()))
+
+    def doubt(self, reason: str) -> None:
+        """Go on, but the result may not be each row's own. ``reason`` completes "`name` ..."."""
+        self.layout.scope.doubt(f"`{self.name}` {reason}")
+
+    def may_move_frames(self) -> None:
+        """Leave the rule, unless an audit will show whether it was right to move frames.
+
+        Code that handles padding itself moves its mask in the same way as its frames, so outside
+        an audited call they have to stay where stock puts them.
+        """
+        if self.is_padded and not self.layout.scope.is_audited:
+            raise LostError("moves frames along time")
+
+    def _collect(self, values: Iterable[Any]) -> None:
+        for value in values:
+            if isinstance(value, Tensor):
+                self.tensors.append(value)
+            elif isinstance(value, PaddedSize):
+                self.sizes.append(value)
+            elif isinstance(value, tuple | list):
+                self._collect(value)
+            elif isinstance(value, slice):
+                self._collect((value.start, value.stop, value.step))
+
+
+def broadcast_shape(tensors: Iterable[Tensor]) -> list[int]:
+    """torch's function for this takes longer than most operators. The operator checks the sizes."""
+    sizes = zip_longest(*(reversed(x.shape) for x in tensors), fillvalue=1)
+    return [max(each) if min(each) else 0 for each in sizes][::-1]
+
+
+def dims_of(dim: Any, x: Tensor) -> list[int]:
+    """The dimensions of ``x`` that a ``dim`` argument names. None and ``()`` name all."""
+    named = [dim] if isinstance(dim, int) else list(dim or range(x.dim()))
+    return [each % x.dim() for each in named]
+
+
+def without(layout: Layout, dims: Sequence[int]) -> Layout:
+    """The layout once ``dims`` have been removed."""
+    return layout.moved(lambda dim: None if dim in dims else dim - sum(d < dim for d in dims))
+
+
+def only_time(layout: Layout, x: Tensor, dim: int) -> Axis:
+    """The ragged axis that has dimension ``dim`` to itself. Leaves the rule if there is none."""
+    found = layout.on([dim])
+    require(len(found) == 1 and found[0].frames and found[0].fills_its_dim(x))
+    return found[0]
+
+
+def _rank(layout: Layout) -> tuple[bool, ...]:
+    return (
+        not layout.times,
+        not layout.loss,
+        not layout.batch,
+        not layout.rows,
+        not layout.scope.is_audited,
+    )
+
+
+def _is_weight(x: Tensor) -> bool:
+    return isinstance(x, torch.nn.Parameter)
+
+
+def _name_of(function: Any) -> tuple[str, bool]:
+    name = getattr(function, "__name__", "")
+    if name == "__get__":  # An attribute, written in C or as a property.
+        owner = function.__self__
+        name = getattr(owner, "fget", owner).__name__
+    return _plain_name(name)
+
+
+@cache
+def _plain_name(name: str) -> tuple[str, bool]:
+    """One name for ``add``, ``add_``, ``__add__`` and ``__iadd__``, and whether it is in place."""
+    name = name.partition(".")[0]
+    if name in _AUGMENTED:
+        return _AUGMENTED[name], True
+    return name.strip("_"), name == "__setitem__" or (name[-1:] == "_" and name[-2:] != "__")

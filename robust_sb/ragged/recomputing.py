@@ -1,0 +1,35 @@
+"""Keep layouts through activation checkpointing.
+
+A checkpoint saves its inputs for the backward pass. Where hooks pack saved tensors, as a second
+checkpoint or ``save_on_cpu`` does, torch gives them back plain, and the recomputation would read
+the padding.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+from torch import Tensor
+
+from robust_sb.compat.torch_internals import tree_leaves, tree_map, wrap_checkpointed_functions
+from robust_sb.ragged.tensor import Ragged, mark
+
+
+@cache
+def keep_layouts_in_checkpoints() -> None:
+    """From now on. A checkpoint that gets no ragged tensor is left as it is."""
+    wrap_checkpointed_functions(_remembering)
+
+
+def _remembering(function: Callable[..., Any], arguments: Any) -> Callable[..., Any]:
+    tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+    marks = [(x.row_layout, x.shares) if isinstance(x, Ragged) else (None,) for x in tensors]
+    return partial(_with_marks, function, marks) if any(m[0] for m in marks) else function
+
+
+def _with_marks(function: Callable[..., Any], marks: Any, /, *args: Any, **kwargs: Any) -> Any:
+    rest = iter(marks)
+    args, kwargs = tree_map(
+        lambda leaf: mark(leaf, *next(rest)) if isinstance(leaf, Tensor) else leaf, (args, kwargs)
+    )
+    return function(*args, **kwargs)

@@ -1,0 +1,146 @@
+"""Putting lengths on a tensor, reading them, and keeping a batch's relative lengths exact."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from robust_sb.core.frames import Frames
+from robust_sb.core.lengths import as_tensor, on_host
+from robust_sb.ragged.layout import Layout
+from robust_sb.ragged.notices import UNOWNED, Notices, Scope
+from robust_sb.ragged.operation import Operation
+from robust_sb.ragged.recomputing import keep_layouts_in_checkpoints
+from robust_sb.ragged.sizes import for_rows
+from robust_sb.ragged.tensor import Ragged, adopt, begin, layout_of, mark, plain
+
+COPIES = "to cpu cuda clone detach data contiguous pin_memory float double half bfloat16 type_as"
+_MOVES = frozenset(
+    """getitem unbind cat concat concatenate stack repeat repeat_interleave unsqueeze squeeze view
+    reshape flatten index_select chunk split""".split()  # noqa: SIM905
+)
+
+
+def carry(x: Tensor, lengths: Any, dim: int = 1, *, strict: bool = False) -> Tensor:
+    """Put relative ``lengths`` on a padded batch, whose time axis is ``dim``.
+
+    They then go through any operator and module, and each row gets what it gets alone. Where that
+    cannot be done, a warning names the line. With ``strict``, that is an ``InexactError``.
+
+    Example
+    -------
+    >>> x = carry(torch.ones(2, 10, 2), [1.0, 0.3])
+    >>> lengths_of(x[:, ::2]) * 5, plain(x.sum(1))
+    (tensor([5., 2.]), tensor([[10., 10.],
+            [ 3.,  3.]]))
+    """
+    return carry_both(x, lengths, Notices(strict=True) if strict else UNOWNED, dim)[0]
+
+
+def carry_both(
+    x: Tensor, lengths: Any, notices: Notices = UNOWNED, dim: int = 1
+) -> tuple[Tensor, Any]:
+    """``carry``, and the lengths in a form that stays exact for all that is made of ``x``."""
+    x, lengths = plain(x), plain(as_tensor(lengths))
+    frames = Frames.of(x, lengths, dim=dim)
+    scope = Scope(notices, None if lengths is None else on_host(lengths).tolist())
+    layout = layout_for(x, frames, scope)
+    return begin(x, layout), lengths if lengths is None else as_shares(lengths, layout)
+
+
+def layout_for(x: Tensor, frames: Frames, scope: Scope, rows: tuple[int, ...] = ()) -> Layout:
+    """The layout of a tensor that has had none. With no padding, its axes need no following."""
+    if frames.dim >= x.dim() or frames.are_all(x.size(frames.dim)):
+        return Layout(scope)
+    keep_layouts_in_checkpoints()
+    return Layout.of(x, frames, scope, rows)
+
+
+def as_shares(lengths: Tensor, layout: Layout) -> Tensor:
+    """Mark ``lengths`` as those of the rows of ``layout``."""
+    rows = layout.rows or tuple(range(len(lengths)))
+    return mark(lengths, Layout(layout.scope, rows), torch.arange(len(lengths), device="cpu"))
+
+
+def lengths_of(x: Tensor) -> Tensor:
+    """The relative lengths that ``x`` carries, which round to exact frame counts."""
+    layout = layout_of(x)
+    if layout is None or layout.loss:
+        cause = f"They were lost at {layout.loss.place}." if layout and layout.loss else ""
+        raise ValueError(
+            f"This tensor carries no lengths. {cause or 'It never had any.'} Put them on with "
+            "robust_sb.carry."
+        )
+    if not layout.times:
+        return torch.ones(len(layout.rows) if layout.batch else len(x), device=x.device)
+    axis = min(layout.times, key=lambda axis: axis.dim)
+    assert axis.frames is not None
+    return axis.frames.along(0).relative(plain(x).new_empty(axis.size, 0))
+
+
+def are_own(lengths: Any, layout: Layout) -> bool:
+    """Whether relative ``lengths`` are the ones that the batch began with.
+
+    Recipes pass the waveform's lengths to every later stage, where they are often a frame off. The
+    tensor's own counts then apply. Any other lengths are taken at their word.
+    """
+    if isinstance(lengths, Ragged) and lengths.shares is not None:
+        return True
+    first = layout.scope.lengths
+    if first is None or max(layout.rows, default=0) >= len(first):
+        return False
+    own = [first[row] for row in layout.rows] or first
+    given = on_host(plain(lengths)).flatten().tolist()
+    return len(given) == len(own) and all(
+        abs(a - b) < 1e-7 for a, b in zip(given, own, strict=True)
+    )
+
+
+def taken_off(x: Tensor, lengths: Any) -> tuple[Tensor, Any]:
+    """A plain ``[batch, time, ...]`` tensor, and ``lengths`` made exact if they are its own."""
+    layout = layout_of(x)
+    frames = layout and layout.frames(plain(x))
+    if layout and frames and frames.dim == 1 and lengths is not None and are_own(lengths, layout):
+        lengths = frames.relative(plain(x))
+    return plain(x), plain(lengths)
+
+
+def run_on_lengths(op: Operation) -> Any:
+    """An operator whose only ragged arguments are relative lengths.
+
+    SpeechBrain finds frame counts as ``lengths * x.size(1)``, and that product is made exact.
+    """
+    y = op.run()
+    given = [x for x in op.tensors if isinstance(x, Ragged)]
+    if not given or not isinstance(y, Tensor | tuple):
+        return y
+    lengths: Any = given[0]
+    layout = lengths.row_layout
+    if op.is_in_place:
+        if op.args[0] is lengths:  # Its values are no longer the batch's.
+            adopt(lengths, Layout(layout.scope))
+    elif op.name in ("mul", "rmul") and op.sizes and isinstance(y, Tensor):
+        rows = tuple(layout.rows[place] for place in lengths.shares.flatten().tolist())
+        if set(rows) <= set(op.sizes[0].rows):
+            counts = torch.tensor(for_rows(op.sizes[0], rows), device="cpu")
+            return counts.view(y.shape).to(y)
+    elif op.name in COPIES.split() and op.args[0] is lengths and isinstance(y, Tensor):
+        return mark(y, layout, lengths.shares) if y.is_floating_point() else y
+    elif op.name in _MOVES and all(x.row_layout.rows == layout.rows for x in given):
+        is_unmixed = op.name in ("getitem", "index_select") or len(given) == len(op.tensors)
+        return _moved(op, y, layout) if is_unmixed else y
+    return y
+
+
+def _moved(op: Operation, y: Any, layout: Layout) -> Any:
+    """Repeat the operator on the entries' places, to see where each went."""
+
+    def place(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return value.cpu() if getattr(value, "shares", None) is None else value.shares  # type: ignore[attr-defined]
+
+    places = op.run(place)
+    if isinstance(y, Tensor):
+        return mark(y, layout, places)
+    return tuple(mark(part, layout, own) for part, own in zip(y, places, strict=True))

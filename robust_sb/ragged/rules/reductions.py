@@ -1,0 +1,194 @@
+"""Operators that work along a dimension. Over time, they see each row's own frames only."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from robust_sb.ragged.layout import Axis, Layout
+from robust_sb.ragged.operation import (
+    Operation,
+    broadcast_shape,
+    dims_of,
+    only_time,
+    require,
+    rule,
+    without,
+)
+from robust_sb.ragged.rules.pointwise import aligned, pointwise
+
+# The value that leaves each reduction as it is.
+_NEUTRAL = (
+    dict.fromkeys(["sum", "nansum", "any", "count_nonzero"], 0)
+    | dict.fromkeys(["prod", "all"], 1)
+    | dict.fromkeys(["max", "amax", "argmax", "logsumexp"], -math.inf)
+    | dict.fromkeys(["min", "amin", "argmin"], math.inf)
+)
+# Operators with no rule over time: the place of ``dim`` among the arguments, and its default.
+_ALONG = (
+    dict.fromkeys(["median", "nanmedian", "nanmean", "aminmax"], (1, None))
+    | dict.fromkeys(["sort", "argsort", "mode", "glu"], (1, -1))
+    | dict.fromkeys(["topk", "kthvalue", "diff"], (2, -1))
+    | dict.fromkeys(["fft_fft", "fft_ifft", "fft_rfft", "fft_irfft"], (2, -1))
+    | {"quantile": (2, None), "normalize": (2, 1), "cosine_similarity": (2, 1)}
+    | {"gumbel_softmax": (4, -1)}
+)
+
+
+def reduced(op: Operation, y: Any, x: Tensor, dims: Sequence[int], layout: Layout) -> Any:
+    """Mark what is left of ``x`` once ``dims`` are reduced. Without the rows it is plain."""
+    if layout.batch and layout.batch.dim in dims:
+        return y
+    is_kept = (y if isinstance(y, Tensor) else y[0]).dim() == x.dim()
+    gone = layout.moved(lambda dim: None if dim in dims else dim)
+    return op.result(y, gone if is_kept else without(layout, dims))
+
+
+def crossed(layout: Layout, dims: Sequence[int]) -> list[Axis]:
+    """The padded axes that a reduction over ``dims`` would read. Across rows, that is all."""
+    is_across = layout.batch is not None and layout.batch.dim in dims
+    return [axis for axis in layout.times if (is_across or axis.dim in dims) and axis.is_padded]
+
+
+def own_count(layout: Layout, x: Tensor, dims: Sequence[int], times: Sequence[Axis]) -> Tensor:
+    """How many own entries a sum over ``dims`` adds up, and at least 1. It keeps ``x``'s rank."""
+
+    def count() -> Tensor:
+        own = ~layout.with_times(times).host_padding(x)
+        others = math.prod(x.size(dim) // own.size(dim) for dim in dims)
+        return (own.sum(list(dims), keepdim=True) * others).clamp(min=1).float().to(x.device)
+
+    key = "count", layout.batch, *((t[:3], *t.counts) for t in times), x.shape, *dims, x.device
+    return times[0].frames.cached(key, count)  # type: ignore[union-attr]
+
+
+def widened(x: Tensor) -> Tensor:
+    """Sums and squares can pass the range of half precision."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _neutral(value: float, x: Tensor) -> Any:
+    if x.is_floating_point() or math.isfinite(value):
+        return value
+    if x.dtype == torch.bool:
+        return value > 0
+    return torch.iinfo(x.dtype).max if value > 0 else torch.iinfo(x.dtype).min
+
+
+@rule(" ".join(_NEUTRAL))
+def _reduce(op: Operation, input: Tensor, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if len(op.tensors) > 1:  # The maximum of two tensors.
+        return pointwise(op)
+    layout, dims, value = op.layout, dims_of(dim, input), _NEUTRAL[op.name]
+    times = crossed(layout, dims)
+    if (
+        times
+        and op.name in ("max", "min", "argmax", "argmin")
+        and (dim is not None or "arg" in op.name)
+    ):
+        require(len(dims) == 1)  # An index counts from the row's start only on such an axis.
+        only_time(layout, input, dims[0])
+    # An empty row takes its first entry, since an infinite result would spread.
+    least = int(math.isinf(value) and not (layout.batch and layout.batch.dim in dims))
+    if least and any(0 in axis.counts for axis in times):
+        input = layout.fill(input)
+    filled = layout.fill(input, _neutral(value, input), times, least)
+    return reduced(op, op.run(lambda _: filled), input, dims, layout)
+
+
+@rule("mean")
+def _mean(op: Operation, input: Tensor, dim: Any = None, keepdim: bool = False, **how: Any) -> Any:
+    layout, dims = op.layout, dims_of(dim, input)
+    if not (times := crossed(layout, dims)):
+        return reduced(op, op.run(), input, dims, layout)
+    dtype = how.get("dtype") or input.dtype
+    require(dtype.is_floating_point or dtype.is_complex)
+    wide = torch.promote_types(dtype, torch.float32)
+    total = layout.fill(input, 0, times).sum(dims, keepdim=True, dtype=wide)
+    y = (total / own_count(layout, input, dims, times)).to(dtype)
+    return reduced(op, y if keepdim else y.squeeze(dims), input, dims, layout)
+
+
+@rule("var std var_mean std_mean")
+def _spread(
+    op: Operation,
+    input: Tensor,
+    dim: Any = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    correction: float | None = None,
+) -> Any:
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+    layout, dims = op.layout, dims_of(dim, input)
+    if not (times := crossed(layout, dims)):
+        return reduced(op, op.run(), input, dims, layout)
+    x, count = widened(input), own_count(layout, input, dims, times)
+    mean = layout.fill(x, 0, times).sum(dims, keepdim=True) / count
+    # A row of one frame gets 0, where it has NaN alone. The norm's gradient at 0 is finite too.
+    divisor = (count - (int(unbiased) if correction is None else correction)).clamp(min=1)
+    norm = torch.linalg.vector_norm(layout.fill(x - mean, 0, times), dim=dims, keepdim=True)
+    y = norm.square() / divisor if op.name.startswith("var") else norm / divisor.to(norm).sqrt()
+    y, mean = (part if keepdim else part.squeeze(dims) for part in (y, mean))
+    y = y if input.is_complex() else y.to(input.dtype)
+    y = (y, mean.to(input.dtype)) if op.name.endswith("mean") else y
+    return reduced(op, y, input, dims, layout)
+
+
+@rule("norm linalg_norm linalg_vector_norm")
+def _norm(op: Operation, input: Tensor, p: Any = None, dim: Any = None, *_: Any, **how: Any) -> Any:
+    layout, dims, p = op.layout, dims_of(dim, input), how.get("ord", p)
+    if times := crossed(layout, dims):
+        is_of_matrices = op.name == "linalg_norm" and len(dims) == 2
+        require(p in (None, "fro") or (p >= 0 and not is_of_matrices))
+    return reduced(op, op.run(lambda x: layout.fill(x, 0, times)), input, dims, layout)
+
+
+@rule("softmax log_softmax softmin special_softmax special_log_softmax")
+def _softmax(op: Operation, input: Tensor, dim: int, *_: Any, **__: Any) -> Any:
+    layout, dims = op.layout, [dim % input.dim()]
+    if not (times := crossed(layout, dims)):
+        return op.result(op.run(), layout)
+    lowest = math.inf if op.name == "softmin" else -math.inf
+    if len(times) < len(layout.times) or any(0 in axis.counts for axis in times):
+        input = layout.fill(input)  # A query in the padding may have had all its keys masked.
+    y = op.run(lambda _: layout.fill(input, lowest, times, least=1))
+    return op.result(layout.fill(y) if "log" in op.name else y, layout, is_shared=True)
+
+
+@rule("cumsum cumprod cummax cummin logcumsumexp")
+def _scan(op: Operation, input: Tensor, dim: int, **_: Any) -> Any:
+    dim %= input.dim()
+    if not op.layout.on([dim]):
+        return op.result(op.run(), op.layout)
+    only_time(op.layout, input, dim)
+    if op.is_in_place:
+        return op.result(op.run(), op.layout, is_shared=True)
+    return op.run_sharing(op.layout)
+
+
+@rule(" ".join(_ALONG))
+def _along(op: Operation, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    place, default = _ALONG[op.name]
+    dim = kwargs.get("dim", args[place - 1] if len(args) >= place else default)
+    require(op.name == "cosine_similarity" or len(op.tensors) == 1)
+    shape = broadcast_shape(op.tensors)
+    layout = op.merged(aligned(op.layout_of(x), x, shape) for x in op.tensors)
+    dims = dims_of(dim, input.expand(shape))
+    if dim is None and layout.is_padded and not kwargs.get("keepdim"):
+        return op.run(lambda x: x[~layout.padding(x).expand(shape)])
+    require(not layout.on(dims))
+    if len(op.tensors) > 1:
+        return op.run_sharing(without(layout, dims), value=1)
+    y = op.run()
+    is_kept = (y if isinstance(y, Tensor) else y[0]).dim() == input.dim()
+    return op.result(y, layout if is_kept else without(layout, dims))
+
+
+@rule("tril triu")
+def _triangle(op: Operation, input: Tensor, *_: Any, **__: Any) -> Any:
+    for axis in op.layout.on([input.dim() - 2, input.dim() - 1]):
+        only_time(op.layout, input, axis.dim)
+    return op.result(op.run(), op.layout)

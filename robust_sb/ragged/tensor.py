@@ -1,0 +1,96 @@
+"""The ragged tensor: a padded batch that knows its rows' lengths.
+
+It is an ordinary tensor with another class and a ``Layout``, so autograd, in-place edits and
+threads need nothing of us. ``dispatch`` runs each operator on it. Our own layers take it off.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from robust_sb.compat.torch_internals import as_plain_tensors, tree_leaves, tree_map
+from robust_sb.ragged.layout import Layout
+
+
+class Ragged(Tensor):
+    """See the module. ``mark`` makes one, and ``plain`` takes the mark off.
+
+    If ``shares`` is set, this is not a batch but its relative lengths. ``shares`` then holds each
+    entry's place among the layout's rows.
+    """
+
+    row_layout: Layout
+    shares: Tensor | None = None
+    run_operator: ClassVar[Callable[..., Any]]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return Ragged.run_operator(func, args, kwargs or {})
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return plain(self).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        twin = plain(self).detach().clone().requires_grad_(self.requires_grad)
+        return adopt(twin, self.row_layout, self.shares)
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return repr(plain(self))
+
+
+def adopt(x: Any, layout: Layout, shares: Tensor | None = None) -> Tensor:
+    """Make ``x`` itself ragged. It must be a new tensor, or one that is being changed in place."""
+    if not isinstance(x, Ragged):
+        x.__class__ = _ragged_class(x.__class__)
+    x.row_layout, x.shares = layout, shares
+    return x
+
+
+def mark(x: Tensor, layout: Layout | None, shares: Tensor | None = None) -> Tensor:
+    """A view of ``x`` that has ``layout``."""
+    if layout is None or x.layout != torch.strided:
+        return x
+    with as_plain_tensors():
+        return adopt(x.view_as(x), layout, shares)
+
+
+def begin(x: Tensor, layout: Layout) -> Tensor:
+    """``mark`` for a tensor that comes from plain code, which gets no gradient from the padding."""
+    with as_plain_tensors():
+        layout.drop_gradient(x := mark(x, layout))
+    return x
+
+
+def layout_of(value: Any) -> Layout | None:
+    """The layout of a ragged batch. None for anything else, also for relative lengths."""
+    return value.row_layout if isinstance(value, Ragged) and value.shares is None else None
+
+
+def plain(value: Any) -> Any:
+    """``value`` with a plain view in place of each ragged tensor in it."""
+    if isinstance(value, Ragged):
+        with as_plain_tensors():
+            return value.view_as(value)
+    if not isinstance(value, Tensor) and any(isinstance(v, Ragged) for v in tree_leaves(value)):
+        return tree_map(lambda leaf: plain(leaf) if isinstance(leaf, Ragged) else leaf, value)
+    return value
+
+
+def holds_ragged(value: Any) -> bool:
+    """Whether there is a ragged batch in nested tuples, lists and dicts. Dynamo can trace this."""
+    if isinstance(value, Tensor):
+        return isinstance(value, Ragged) and value.shares is None
+    if isinstance(value, (tuple, list, Mapping)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            if holds_ragged(item):
+                return True
+    return False
+
+
+@cache
+def _ragged_class(kind: type) -> type:
+    """Tensors of other backends are subclasses already, and must stay so."""
+    return Ragged if kind is Tensor else type(Ragged.__name__, (Ragged, kind), {})

@@ -1,0 +1,132 @@
+"""The call of a module that has no class of ours, with ragged tensors or lengths of its own."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DataParallel
+
+from robust_sb.compat.torch_internals import (
+    as_plain_tensors,
+    call_directly,
+    is_compiled,
+    tree_leaves,
+    tree_map,
+    wrapped_by,
+)
+from robust_sb.core.frames import Frames
+from robust_sb.ragged.arguments import leading_layout
+from robust_sb.ragged.explicit import with_given_lengths
+from robust_sb.ragged.ladder import descend
+from robust_sb.ragged.layout import Layout
+from robust_sb.ragged.notices import Site
+from robust_sb.ragged.relative import as_shares, lengths_of
+from robust_sb.ragged.rules.norms import on_own_entries
+from robust_sb.ragged.signatures import given_lengths, parameters, unwrap
+from robust_sb.ragged.tensor import adopt, holds_ragged, layout_of, mark, plain
+from robust_sb.ragged.watch import watch_of
+from robust_sb.swap import routes
+from robust_sb.swap.replicas import across_replicas
+
+
+def call_foreign(
+    module: Any, site: Site, args: Any, kwargs: Any, method: str, is_outermost: bool
+) -> Any:
+    """With no ragged argument, the result is plain too, and has zeros in its padding."""
+    function, names = _direct(module, method)
+    is_carried = holds_ragged((args, kwargs))
+    if routes.rule_of(type(module)) == routes.AUGMENTER and method == "forward":
+        is_ours = type(module).__module__.startswith("robust_sb.")  # These read the lengths.
+        return _augment(module, function, args, kwargs, is_ours)
+    if not (is_carried and leading_layout((args, kwargs)).scope.is_audited):
+        given = args, kwargs
+        watch = watch_of(module, method)
+        args, kwargs = with_given_lengths(module, site, function, watch, names, given)
+        if not is_carried:
+            if holds_ragged((args, kwargs)) and leading_layout((args, kwargs)).is_padded:
+                return tree_map(_zeroed, call_foreign(module, site, args, kwargs, method, False))
+            if is_outermost and args and not holds_ragged((args, kwargs)) and _is_signal(args[0]):
+                site.say_no_lengths(module, args[0])
+            return function(*given[0], **given[1])
+    if isinstance(module, DataParallel):
+        return across_replicas(module, args, kwargs)
+    if isinstance(module, torch.nn.Module) and is_compiled(module):
+        return _compiled(module, site, args, kwargs)
+    if isinstance(module, torch.nn.SyncBatchNorm) and module.training:
+        if (layout := layout_of(args[0])) and layout.is_padded:
+            with as_plain_tensors():
+                return adopt(on_own_entries(function, args[0], layout), layout)
+        return mark(function(plain(args[0])), layout)
+    return descend(module, site, function, args, kwargs, method)
+
+
+def _direct(module: Any, method: str) -> tuple[Any, tuple[str, ...]]:
+    if method != "forward":
+        function = partial(getattr(type(module), method), module)
+        return function, parameters(getattr(type(module), method))[1:]
+    is_module = isinstance(module, torch.nn.Module)
+    return partial(call_directly, module) if is_module else module, parameters(module)
+
+
+def _is_signal(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.is_floating_point()
+
+
+def _zeroed(leaf: Any) -> Any:
+    layout = layout_of(leaf)
+    return (
+        layout.fill(plain(leaf))
+        if layout and _is_signal(leaf)
+        else plain(leaf)
+        if isinstance(leaf, Tensor)
+        else leaf
+    )
+
+
+def _augment(module: Any, function: Any, args: Any, kwargs: Any, is_ours: bool) -> Any:
+    """An augmenter's draws are meant to span the batch. As on stock, the relative lengths hold."""
+    x = next((leaf for leaf in tree_leaves((args, kwargs)) if layout_of(leaf)), None)
+    if x is None:
+        return function(*args, **kwargs)
+    layout, frames = x.row_layout, x.row_layout.frames(plain(x))
+    output = plain(
+        function(*args, **kwargs) if is_ours else function(*plain(args), **plain(kwargs))
+    )
+    y, lengths = output if isinstance(output, tuple) else (output, None)
+    if lengths is not None:
+        before = given_lengths(module, args, kwargs)
+        is_same = before is not None and y.shape == plain(x).shape and lengths.equal(plain(before))
+        if not is_same or layout.loss:
+            layout = Layout.of(y, Frames.of(y, lengths.clamp(max=1)), layout.scope, layout.rows)
+        return mark(y, layout), as_shares(lengths, layout)
+    if layout.times and y.shape != plain(x).shape:
+        frames = frames and Frames.of(y, lengths_of(x), dim=frames.dim)
+        layout = Layout.of(y, frames, layout.scope, layout.rows) if frames else Layout(layout.scope)
+    return mark(y, layout)
+
+
+def _compiled(wrapper: Any, site: Site, args: Any, kwargs: Any) -> Any:
+    """A graph holds no ragged tensor. One of ours takes counts, and any other is passed over."""
+    inner, layout = unwrap(wrapper), layout_of(args[0]) if args else None
+    frames = layout and layout.frames(x := plain(args[0]))
+    if not leading_layout((args, kwargs)).times:
+        output = call_directly(wrapper, *plain(args), **plain(kwargs))
+        layout = leading_layout((args, kwargs))
+        layout = Layout(layout.scope, loss=layout.loss)
+        return tree_map(lambda y: mark(y, layout) if _is_signal(y) and y.dim() > 1 else y, output)
+    if not (
+        layout
+        and frames
+        and routes.route(inner, frames.dim) == routes.OURS
+        and routes.is_all_ours(inner, frames.dim)
+    ):
+        label = site.label(inner)
+        site.say(f"{label}: compiled", f"{label} runs uncompiled on batches that carry lengths.")
+        return wrapped_by(wrapper)(*args, **kwargs)  # type: ignore[misc]
+    # It would be compiled anew for each object that holds other counts.
+    output = call_directly(wrapper, *plain(args), **plain(kwargs), num_frames=frames.on(x.device))
+    after = frames.map(partial(routes.output_frames, inner))
+    y, *rest = output if isinstance(output, tuple) else (output,)
+    y = mark(y, Layout.of(y, after, layout.scope, layout.rows))
+    return (y, *rest) if isinstance(output, tuple) else y
