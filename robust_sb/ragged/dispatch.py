@@ -35,6 +35,10 @@ def run_operator(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     """What ``Ragged.__torch_function__`` does."""
     if function in _BACKWARD:
         return _differentiate(function, args, kwargs)
+    if isinstance(out := kwargs.get("out"), Tensor):
+        y = run_operator(function, args, {k: v for k, v in kwargs.items() if k != "out"})
+        with as_plain_tensors():
+            return run_operator(Tensor.copy_, (out.resize_(y.shape), y), {})
     with as_plain_tensors():
         op = Operation(function, args, kwargs)
         if op.name in _BLIND:
@@ -60,7 +64,9 @@ def run_operator(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
 
 def _by_rule(op: Operation) -> Any:
     rule = RULES.get(op.name) or _rule_by_tag(op.name)
-    if rule is None or ("out" in op.kwargs and op.kwargs["out"] is not None):
+    if op.kwargs.get("out") is not None:
+        raise LostError("writes to several tensors that have no lengths")
+    if rule is None:
         raise NotImplementedError
     if op.sizes and rule not in TAKE_SIZES and any(size.is_padded for size in op.sizes):
         raise NotImplementedError
@@ -100,6 +106,8 @@ def run_by_row(op: Operation) -> Any:
     if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(like)):
         return stock
     try:
+        if len({x.row_layout.rows for x in op.ragged if x.row_layout.axes}) > 1:
+            raise NotByRowError("its arguments hold other rows")
         rows = {id(x): x.row_layout.split(before if x is target else x) for x in op.ragged}
         results = [_run_row(op, rows, row, before) for row in range(len(op.layout.rows))]
         y = joined_like(results, like, op.layout, op.ragged[0].shape)

@@ -35,7 +35,8 @@ def call_foreign(
 ) -> Any:
     """With no ragged argument, the result is plain too, and has zeros in its padding."""
     function, names = _direct(module, method)
-    is_carried = holds_ragged((args, kwargs))
+    # In a container of another type, a ragged tensor goes in as it does into a recipe's own code.
+    is_carried = _can_see_ragged((args, kwargs))
     if routes.rule_of(type(module)) == routes.AUGMENTER and method == "forward":
         is_ours = type(module).__module__.startswith("robust_sb.")  # These read the lengths.
         return _augment(module, function, args, kwargs, is_ours)
@@ -44,7 +45,7 @@ def call_foreign(
         watch = watch_of(module, method)
         args, kwargs = with_given_lengths(module, site, function, watch, names, given)
         if not is_carried:
-            if holds_ragged((args, kwargs)) and leading_layout((args, kwargs)).is_padded:
+            if _can_see_ragged((args, kwargs)) and leading_layout((args, kwargs)).is_padded:
                 return tree_map(_zeroed, call_foreign(module, site, args, kwargs, method, False))
             if is_outermost and args and not holds_ragged((args, kwargs)) and _is_signal(args[0]):
                 site.say_no_lengths(module, args[0])
@@ -67,6 +68,10 @@ def _direct(module: Any, method: str) -> tuple[Any, tuple[str, ...]]:
         return function, parameters(getattr(type(module), method))[1:]
     is_module = isinstance(module, torch.nn.Module)
     return partial(call_directly, module) if is_module else module, parameters(module)
+
+
+def _can_see_ragged(call: Any) -> bool:
+    return any(map(layout_of, tree_leaves(call)))
 
 
 def _is_signal(x: Any) -> bool:

@@ -146,6 +146,7 @@ BY_RULE = {
     "into zeros": into_zeros,
     "mean": lambda x, w: x - x.mean(1, keepdim=True) / 2,
     "mean of all": lambda x, w: x - x.mT.flatten(1).mean(1).view(-1, 1, 1),
+    "out": lambda x, w: x * torch.amax(x.detach(), 1, True, out=x.new_empty(0)).tanh(),
     "sum": lambda x, w: x + x.sum((1, 2), keepdim=True) / 50,
     "extremes": lambda x, w: x * x.max(1, True).values + x.amin(1, True) + x.logsumexp(1, True),
     "spread": lambda x, w: x / (x.var(1, False, True) + 1) + x.std((1, 2), keepdim=True),

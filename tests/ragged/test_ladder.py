@@ -3,6 +3,7 @@
 import copy
 import random
 import threading
+from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -229,6 +230,7 @@ def test_a_dict_and_any_method_take_a_ragged_tensor(function):
     stock, (x, lengths) = Coder(function), batch(4)
     model, ragged = aware(copy.deepcopy(stock)), carry(x, lengths)
     given = {"x": [ragged]}
+    assert_rows_equal_alone(model(UserDict(given))["y"][0], stock.encode, x)
     for y in model(given)["y"][0], model.forward(given)["y"][0], model.other(ragged).states:
         assert_rows_equal_alone(y, stock.encode, x)
 

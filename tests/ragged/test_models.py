@@ -1,7 +1,5 @@
 """Foreign models are exact, stay batched, and train with no padding in any statistic."""
 
-import copy
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -20,7 +18,8 @@ def built(name):
     for norm in stock.modules():
         if isinstance(norm, torch.nn.modules.batchnorm._BatchNorm):
             norm.running_mean.normal_()
-    return case, stock, robust_sb.convert(copy.deepcopy(stock), length_aware=True, strict=True)
+    (ours := case.build()).load_state_dict(stock.state_dict())
+    return case, stock, robust_sb.convert(ours, length_aware=True, strict=True)
 
 
 def padded(case, counts, size, fill):

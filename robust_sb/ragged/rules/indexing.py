@@ -18,6 +18,7 @@ ALL = slice(None)
 @rule("getitem", takes_sizes=True)
 def _get(op: Operation, x: Tensor, index: Any) -> Any:
     if layout_of(x) is None:  # A table, and a ragged index.
+        (index,) = index if isinstance(index, tuple) else (index,)
         require(isinstance(index, Tensor) and index.dtype != torch.bool)
         return op.run_sharing(op.layout, must_fill=True)
     y, layout = _picked(op, x, index, op.run)

@@ -22,7 +22,7 @@ from robust_sb.ragged.rules.pointwise import aligned, pointwise
 # The value that leaves each reduction as it is.
 _NEUTRAL = (
     dict.fromkeys(["sum", "nansum", "any", "count_nonzero"], 0)
-    | dict.fromkeys(["prod", "all"], 1)
+    | dict.fromkeys(["prod", "all", "is_all_true"], 1)
     | dict.fromkeys(["max", "amax", "argmax", "logsumexp"], -math.inf)
     | dict.fromkeys(["min", "amin", "argmin"], math.inf)
 )

@@ -74,8 +74,9 @@ def _refolded(
             raise LostError("splits the batch or a ragged axis")
         return Layout(layout.scope)
     if layout.is_padded and set(free) - {axis.dim for axis in found}:
-        for axis in (a for a in found if a.frames and a.dim not in free and asked[a.dim]):
-            op.doubt(f"gives a ragged axis the fixed size {after[axis.dim]}")
+        fixed = {axis.dim for axis in found if axis.frames and asked[axis.dim]} - set(free)
+        for dim in fixed - {axis.dim for axis in found if not axis.frames}:
+            op.doubt(f"gives a ragged axis the fixed size {after[dim]}")
     times = [_unfolded(axis, found) for axis in found if axis.frames]
     return Layout(layout.scope, layout.rows, found[0] if layout.batch else None, tuple(times))
 
