@@ -45,7 +45,7 @@ def operators(_: float) -> None:
             counts = [size * case.scale for size in Batch.even(16, 60, 0.75).sizes]
             x, found = case.input(counts[0], 16), []
             for model in stock, length_aware(stock):
-                for _ in range(3):  # The third call has no audit.
+                for _ in range(2):  # The second call has no audit.
                     with models.FloatOperators() as counted:
                         case.run(model, x, counts, model is not stock)
                 found.append(counted.count)
@@ -58,6 +58,9 @@ def wrapper(seconds: float) -> None:
     inner = length_aware(transformer("branchformer", 512, 512, 4, 8, 3072))
     outer = robust_sb.convert(Wrapper(copy.deepcopy(inner)), length_aware=True)
     batch, rows = Batch.even(12, 200, 0.6, 512), []
+    tiny = step(outer, Batch.even(2, 20, 0.75, 512), CPU, False)
+    for _ in range(81):  # The next audit is then 162 calls away. ``audits`` times those.
+        tiny()
     for label, train in {"Forward": False, "Training step": True}.items():
         steps = {"bare": step(inner, batch, CPU, train), "wrapped": step(outer, batch, CPU, train)}
         rows.append([label, race(steps, CPU, seconds, rounds=21)["wrapped"]])
@@ -69,7 +72,7 @@ def audits(_: float) -> None:
     ladder: Any = importlib.import_module("robust_sb.ragged.ladder")
     classifier = importlib.import_module("tests.ragged.models").Classifier(80, 128)
     models = {
-        "ResNet": ResNet(80, channels=[8, 8, 16, 16], block_sizes=[1] * 4),
+        "ResNet": ResNet(80, channels=[4, 4, 8, 8], block_sizes=[1] * 4),
         "Convolution, batch norm and BiLSTM": classifier,
     }
     audit, spent, rows = ladder._Call._audit, [], []
@@ -85,7 +88,7 @@ def audits(_: float) -> None:
         spent.clear()
         with patch.object(ladder._Call, "_audit", timed):
             for _ in range(STEPS):
-                sizes = torch.randint(20, 200, (16,)).tolist()
+                sizes = torch.randint(20, 120, (16,)).tolist()
                 optimizer.zero_grad()
                 model(robust_sb.carry(*Batch(sizes, (80,)).tensors(CPU))).square().mean().backward()
                 optimizer.step()

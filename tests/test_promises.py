@@ -132,8 +132,7 @@ def test_forward_with_lengths_gives_each_row_its_own_output_and_length(name, dev
 def test_a_model_that_gets_lengths_says_nothing_but_its_fallback(name, caplog):
     case = CASES[name]
     case.run(case.pair(length_aware=True)[1], *case.batch())
-    said = [line for line in caplog.messages if "SpeechBrain needs" not in line]
-    assert ["row by row" in line for line in said] == [True] * case.by_row
+    assert [line for line in caplog.messages if "SpeechBrain needs" not in line] == []
 
 
 @pytest.mark.parametrize("name", [n for n in INVARIANT if CASES[n].run in TAKE_LENGTHS])

@@ -94,7 +94,6 @@ class Case:
     frame: tuple = (8,)  # The shape of one frame.
     run: Callable = with_lengths
     time_dim: int = 1
-    by_row: bool = False  # Whether a padded batch runs row by row.
     sizes: tuple = (37, 1, 2, 3, 4, 5, 6, 9, 15, 16, 17, 30, 31)  # Round each pad and stride.
 
     def build(self, package="robust_sb", **options):
@@ -264,11 +263,9 @@ DOCUMENTED = {
     ),
     "FastSpeech2": Case(MODELS + "FastSpeech2.FastSpeech2", FASTSPEECH, run=speak),
     "HifiganGenerator": Case(
-        MODELS + "HifiGAN.HifiganGenerator", HIFIGAN, run=carried_last, time_dim=2, by_row=True
+        MODELS + "HifiGAN.HifiganGenerator", HIFIGAN, run=carried_last, time_dim=2
     ),
-    "SepformerWrapper": Case(
-        MODELS + "dual_path.SepformerWrapper", SEPFORMER, (), carried, by_row=True
-    ),
+    "SepformerWrapper": Case(MODELS + "dual_path.SepformerWrapper", SEPFORMER, (), carried),
 }
 
 # The rows of that page's table of models that `convert` serves with no class of ours.

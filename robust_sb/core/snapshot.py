@@ -8,7 +8,7 @@ import random
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from types import CellType
 from typing import Any
@@ -24,31 +24,39 @@ from robust_sb.core.reach import held_by, is_users, reachable
 CONTAINERS = (dict, list, set, deque)
 
 
-@contextmanager
-def preserved(*roots: Any, with_weights: bool = True) -> Iterator[list[torch.nn.Module]]:
-    """Restore ``roots``, all that they hold and the global random state on exit.
+class Snapshot:
+    """The state of ``roots``, of all that they hold and of the global random generators.
 
-    The log is held back meanwhile, as the real run will write it. Yields the modules found. A trial
-    that trains nothing saves a copy of the model by leaving out the weights and optimisers.
+    A trial that trains nothing saves a copy of the model by leaving out the weights and optimisers.
     """
-    parts = [part for _, part in reachable(roots, held_by if with_weights else _held_for_forward)]
-    if not with_weights:
-        parts = [
-            part for part in parts if not isinstance(part, torch.nn.Parameter) or is_lazy(part)
-        ]
-    undo = [step for part in parts for step in _undo_steps(part)]
-    undo += [
-        partial(set_random_state, random_state()),
-        partial(logging.disable, logging.root.manager.disable),
-    ]
-    logging.disable(max(logging.ERROR, logging.root.manager.disable))
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield [part for part in parts if isinstance(part, torch.nn.Module)]
-    finally:
-        for step in undo:
-            step()
+
+    def __init__(self, *roots: Any, with_weights: bool = True) -> None:
+        inside = held_by if with_weights else _held_for_forward
+        parts = [part for _, part in reachable(roots, inside)]
+        if not with_weights:
+            parts = [p for p in parts if not isinstance(p, torch.nn.Parameter) or is_lazy(p)]
+        self.modules = [part for part in parts if isinstance(part, torch.nn.Module)]
+        self._undo = [step for part in parts for step in _undo_steps(part)]
+        self._undo.append(partial(set_random_state, random_state()))
+
+    @contextmanager
+    def restored(self) -> Iterator[list[torch.nn.Module]]:
+        """Go back to it on exit. The log is held back meanwhile, as the real run will write it."""
+        level = logging.root.manager.disable
+        logging.disable(max(logging.ERROR, level))
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                yield self.modules
+        finally:
+            for step in self._undo:
+                step()
+            logging.disable(level)
+
+
+def preserved(*roots: Any) -> AbstractContextManager[list[torch.nn.Module]]:
+    """Restore ``roots`` on exit, and yield the modules that they hold."""
+    return Snapshot(*roots).restored()
 
 
 def random_state() -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ from robust_sb.ragged.comparison import Pair, Parting, first_parting, pairs
 from robust_sb.ragged.joining import flattened
 from robust_sb.ragged.notices import Notices
 from robust_sb.ragged.tensor import plain
-from robust_sb.ragged.trial import Mode, trial
+from robust_sb.ragged.trial import Mode, trials
 
 
 @dataclass
@@ -69,7 +69,7 @@ class Audit:
         of_module: bool = True,
     ) -> None:
         self.function, self.arguments, self.of_module = function, arguments, of_module
-        self.trial = partial(trial, root, mode)
+        self.trial = trials(root, mode)
         self.finding = Finding()
 
     def run(self, rows: int = 2) -> Finding:

@@ -61,7 +61,6 @@ class _Call:
         self.module, self.site, self.function = module, site, function
         self.arguments, self.watch = arguments, watch_of(module, method)
         self.scope = arguments.layout.scope
-        self.unaudited: str | None = None
 
     def run(self) -> Any:
         """A padded call."""
@@ -179,14 +178,14 @@ class _Call:
             if not reason:
                 self.watch.obstacle = "its output has no axis for the rows"
         elif finding.is_random or not (reason and is_too_short(RuntimeError(reason))):
-            self.unaudited = reason
+            self.watch.unaudited = reason
 
     def _say_what_is_unchecked(self) -> None:
         label = self.site.label(self.module)
-        if self.unaudited:
-            message = f"{label} stays batched, but cannot be audited: {self.unaudited}."
+        if self.watch.unaudited:
+            message = f"{label} stays batched, but cannot be audited: {self.watch.unaudited}."
             self.site.say(f"{label}: unaudited", message)
-        is_due = self.watch.calls & (self.watch.calls - 1) == 0
+        is_due = self.watch.is_scheduled
         if is_due and not _is_training(self.module) and holds_batch_statistics(self.module):
             self.site.say_shared_statistics(self.module)
 

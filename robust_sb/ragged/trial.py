@@ -1,9 +1,10 @@
 """Run a model and leave no trace: no gradient, draw, statistic, counter, hook or collective."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from enum import Enum
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from robust_sb.compat.torch_internals import refusing_collectives, without_observers
 from robust_sb.core.ranks import alone, world_size
 from robust_sb.core.reach import is_users
-from robust_sb.core.snapshot import preserved
+from robust_sb.core.snapshot import Snapshot
 from robust_sb.ragged.notices import lengths_are_moot
 from robust_sb.ragged.statistics import fill_in_statistics
 
@@ -35,13 +36,22 @@ class CollectiveError(RuntimeError):
     """The model tried to talk to the other processes during a trial."""
 
 
-@contextmanager
-def trial(root: Any, mode: Mode) -> Iterator[list[torch.nn.Module]]:
+def trial(root: Any, mode: Mode) -> AbstractContextManager[list[torch.nn.Module]]:
     """Yields the modules that ``root`` holds. On exit, all but their weights is as it was."""
+    return trials(root, mode)()
+
+
+def trials(root: Any, mode: Mode) -> Callable[[], AbstractContextManager[list[torch.nn.Module]]]:
+    """``trial`` for several runs in a row, which share one snapshot."""
+    return partial(_trial, cache(partial(Snapshot, root, with_weights=False)), mode)
+
+
+@contextmanager
+def _trial(snapshot: Callable[[], Snapshot], mode: Mode) -> Iterator[list[torch.nn.Module]]:
     with ExitStack() as stack:
         if _TURN.acquire(timeout=_PATIENCE):
             stack.callback(_TURN.release)
-        modules = stack.enter_context(preserved(root, with_weights=False))
+        modules = stack.enter_context(snapshot().restored())
         stack.enter_context(without_observers(modules))
         stack.enter_context(torch.no_grad())
         stack.enter_context(lengths_are_moot())

@@ -30,12 +30,15 @@ class Watch:
         Why the module cannot take a ragged tensor.
     obstacle : str or None
         Why it cannot run row by row either.
+    unaudited : str or None
+        Why the last audit had nothing to compare.
     """
 
     def __init__(self, cause: str | None = None) -> None:
         self.lock = threading.RLock()
         self.cause = cause
         self.obstacle: str | None = None
+        self.unaudited: str | None = None
         self.calls, self.shortest = 0, 0
         self.mixes_rows = self.mixes_rows_in_training = self.is_random_in_training = False
         self.is_silent: bool | None = None  # Whether it makes no collective call.
@@ -46,18 +49,23 @@ class Watch:
         self.time_dims: dict[Any, Any] = {}
 
     def is_due(self, counts: list[int]) -> bool:
-        """Count a padded call. Audits come at calls 1, 2, 4, 8 and so on, and for a short row."""
+        """Count a padded call. Audits come at calls 1, 3, 9, 27 and so on, and for a short row."""
         self.calls += 1
         shortest = min(filter(None, counts), default=0)
-        is_due = self.calls & (self.calls - 1) == 0 or 0 < 2 * shortest <= self.shortest
+        is_due = self.is_scheduled or 0 < 2 * shortest <= self.shortest
         if is_due and shortest:
             self.shortest = min(shortest, self.shortest or shortest)
         return is_due
 
     @property
+    def is_scheduled(self) -> bool:
+        """Whether the number of padded calls is a power of 3."""
+        return self.calls > 0 and 3**40 % self.calls == 0
+
+    @property
     def rows_to_try(self) -> int:
         """Some code is wrong only at some lengths, so the first audit tries more of them."""
-        return 8 if self.calls <= 1 else 2
+        return 8 if self.calls <= 1 else 3
 
     def hindrance(self, module: Any) -> str | None:
         """Why ``module`` cannot run row by row in its present mode."""

@@ -79,14 +79,9 @@ def _is_signal(x: Any) -> bool:
 
 
 def _zeroed(leaf: Any) -> Any:
-    layout = layout_of(leaf)
-    return (
-        layout.fill(plain(leaf))
-        if layout and _is_signal(leaf)
-        else plain(leaf)
-        if isinstance(leaf, Tensor)
-        else leaf
-    )
+    if (layout := layout_of(leaf)) is None:
+        return leaf
+    return layout.fill(plain(leaf)) if _is_signal(leaf) else plain(leaf)
 
 
 def _augment(module: Any, function: Any, args: Any, kwargs: Any, is_ours: bool) -> Any:

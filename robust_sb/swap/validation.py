@@ -43,7 +43,7 @@ def forward(
         return method(*args, **kwargs)
     with _step(brain):
         _audit_if_due(brain, notices, method, args, kwargs)
-        return method(*args, **kwargs)
+        return _saying_if_unaudited(brain, notices, method(*args, **kwargs))
 
 
 def evaluate(
@@ -59,7 +59,7 @@ def evaluate(
         if arguments is None and is_inexact:  # Rows of one length may depend on each other too.
             arguments = Arguments.of_a_brain(args, kwargs, must_be_padded=False)
         if arguments is None or not is_inexact:
-            return method(*args, **kwargs)
+            return _saying_if_unaudited(brain, notices, method(*args, **kwargs))
         if not watch.cause:
             notices.say(
                 "by utterance",
@@ -71,7 +71,8 @@ def evaluate(
             args, kwargs = arguments.row(row, choice)
             with alone() if row else nullcontext():  # Each process makes one step's collectives.
                 losses.append(method(*args, **kwargs))
-        return plain(joined(losses, arguments.layout, Clues()))
+        loss = plain(joined(losses, arguments.layout, Clues()))
+        return _saying_if_unaudited(brain, notices, loss)
 
 
 @contextmanager
@@ -130,7 +131,6 @@ def _audit_if_due(
     arguments, watch = Arguments.of_a_brain(args, kwargs), watch_of(brain)
     if arguments is None:
         return None
-    problem = None
     if watch.cause is None and watch.is_due(arguments.counts):
         audit = Audit(partial(_noting, watch, notices, function), brain, arguments, of_module=False)
         finding = audit.run(watch.rows_to_try)
@@ -138,6 +138,7 @@ def _audit_if_due(
         problem = "it draws at random even in eval mode" if finding.is_random else finding.obstacle
         if finding.gap is None:
             problem = problem or "it returns no tensor with a row for each utterance"
+        watch.unaudited = problem
         if finding.is_random:
             watch.obstacle = watch.obstacle or "that no audit can check code that draws at random"
         elif finding.row is not None:
@@ -153,8 +154,12 @@ def _audit_if_due(
             "test run one utterance at a time, so their scores are right, but training reads the "
             "padding there. Move that code into a module, which can run row by row.",
         )
-    elif problem:
-        notices.say(
-            f"{name}: unaudited", f"{name} stays batched, but cannot be audited: {problem}."
-        )
     return arguments
+
+
+def _saying_if_unaudited(brain: Any, notices: Notices, result: Any) -> Any:
+    """Only once the real call has returned, since an error in it may be the recipe's own."""
+    watch, name = watch_of(brain), f"{type(brain).__name__}.compute_forward"
+    if watch.unaudited and not watch.cause:
+        notices.say(f"{name}: unaudited", f"{name} cannot be audited: {watch.unaudited}.")
+    return result

@@ -139,7 +139,7 @@ def test_audits_grow_rare_and_still_find_what_is_wrong_at_some_lengths_only():
     model = aware(Apply(sometimes))
     for _ in range(100):
         model(carry(*batch(4)))
-    assert shortest.runs == 107
+    assert shortest.runs == 105
     x, lengths = batch(4, sizes=(20, 3))
     assert_rows_equal_alone(model(carry(x, lengths)), sometimes, x, (20, 3))
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from speechbrain.utils import distributed
 
 from robust_sb import cli
 
@@ -60,6 +61,7 @@ def _fork(words, script, name, folder, environment):
         os.chdir(folder)
         os.environ.update(environment)
         logging.root.handlers.clear()
+        distributed.MAIN_PROC_ONLY = 0  # In SpeechBrain 1.0.0, an earlier test's error raises it.
         if words is PYTHON:
             sys.argv, sys.path[:0] = [str(script), name], [str(FOLDER)]
             runpy.run_path(str(script), run_name="__main__")
