@@ -43,8 +43,8 @@ def differences(run, alone, x, counts, weights, tolerance=1e-6):
     y = run(robust_sb.carry(x, torch.tensor(counts) / x.size(1)))
     try:
         found = (robust_sb.lengths_of(y) * y.size(1)).round().long().tolist()
-    except ValueError:
-        return ["lengths"]
+    except ValueError:  # With no lengths, every frame has to be the row's own.
+        found = [y.size(1)] * len(counts)
     if found != [part.size(1) for part in expected]:
         return ["lengths"]
     own = [plain(y)[row : row + 1, : found[row]] for row in rows]
