@@ -71,6 +71,7 @@ class Audit:
         self.function, self.arguments, self.of_module = function, arguments, of_module
         self.trial = trials(root, mode)
         self.finding = Finding()
+        self._spoils = True  # Whether the batch runs with junk in its padding.
 
     def run(self, rows: int = 2) -> Finding:
         """Try up to this many ``rows`` from the shortest up, or all if an operator has doubts."""
@@ -113,6 +114,9 @@ class Audit:
         finding.gap = max((p.gap for p in compared if not p.is_relative_lengths), default=None)
         if differing:
             finding.row, finding.is_random = differing[0], self._is_random()
+        elif finding.doubts and self._spoils:  # An output that saturates may hide the junk.
+            self._spoils = False
+            return self.run(rows)
         return finding
 
     def parting(self) -> Parting:
@@ -127,8 +131,8 @@ class Audit:
             args, kwargs = self.arguments.copy()
             return self.function(*args, **kwargs)
         with self.arguments.layout.scope.audited(Notices()) as scope:
-            scope.is_tried = True
-            args, kwargs = self.arguments.copy(scope, spoil=True)
+            scope.is_tried = self._spoils
+            args, kwargs = self.arguments.copy(scope, spoil=self._spoils)
             output = self.function(*args, **kwargs)
         self.finding.doubts, self.finding.is_short = list(scope.doubts or ()), scope.is_short
         return output

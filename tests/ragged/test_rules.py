@@ -70,3 +70,7 @@ def test_an_instance_norms_running_statistics_are_the_mean_of_the_rows_own():
     moments = [torch.stack(torch.var_mean(row[:n], 0)) for row, n in zip(x, counts, strict=True)]
     found = torch.stack([norm.running_var, norm.running_mean])
     torch.testing.assert_close(found, torch.stack(moments).mean(0))
+
+
+def test_a_leak_that_a_saturated_output_hides_from_junk_is_found_in_the_real_padding():
+    assert verdict(4748)[0] == "exact"
