@@ -55,7 +55,7 @@ class Tally:
 @torch.no_grad()
 def compare(model: Any, transcribe: Transcribe, files: list[Path]) -> dict[str, Tally]:
     """Stock alone, stock in batches, and a converted copy in the same batches."""
-    ours = robust_sb.convert(copy.deepcopy(model), length_aware=True)
+    ours = robust_sb.convert(copy.deepcopy(model))
     alone, batched, exact = Tally(), Tally(), Tally()
     for each in model, ours:  # The first call reads the weights from disk.
         transcribe(each, torch.zeros(1, SAMPLE_RATE), torch.ones(1))

@@ -14,6 +14,7 @@ with upstream.explaining_imports():
     from robust_sb.swap import catalogue
     from robust_sb.swap.conversion import convert, plan_conversion
     from robust_sb.swap.entry import forward_with_lengths
+    from robust_sb.swap.policy import convert_as_trained
     from robust_sb.swap.silence import PadWithSilence
 
     catalogue.load()
@@ -29,6 +30,7 @@ __all__ = [
     "PadWithSilence",
     "carry",
     "convert",
+    "convert_as_trained",
     "forward_with_lengths",
     "lengths_of",
     "min_input_length",

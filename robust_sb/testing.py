@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robust_sb.compat.torch_internals import is_intercepted
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import along, as_tensor, frame_mask, to_lengths, to_num_frames
 from robust_sb.ragged.comparison import Pair, first_parting, pairs
@@ -22,6 +21,7 @@ from robust_sb.ragged.signatures import (
 )
 from robust_sb.ragged.tensor import plain
 from robust_sb.ragged.trial import Mode, trial
+from robust_sb.swap.defaults import choices_in, is_any_on
 
 Run = Callable[[Any, Tensor, Tensor], Any]
 
@@ -122,7 +122,7 @@ def _run_by_signature(model: Any, x: Tensor, lengths: Tensor, time_dim: int) -> 
     if "attention_mask" in names:
         return call(x, attention_mask=frames.mask(x).long(), **kwargs)
     if lengths_argument(names) is None:
-        is_aware = any(is_intercepted(m) or getattr(m, "length_aware", 0) for m in model.modules())
+        is_aware = is_any_on(choices_in(model))
         return call(carry(x, lengths, time_dim) if is_aware else x, **kwargs)
     args, kwargs = with_lengths(call, (x,), kwargs, lengths)
     return call(*args, **kwargs)

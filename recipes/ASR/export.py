@@ -13,12 +13,14 @@ from hyperpyyaml import resolve_references
 from ruamel.yaml import YAML
 from speechbrain.utils.checkpoints import DEFAULT_SAVE_HOOKS, get_default_hook
 
+from robust_sb.swap.policy import Policy
 from robust_sb.utils.checkpoints import RUN
 
 logger = logging.getLogger(__name__)
 
 ORIGIN = "origin.json"
 TEMPLATES = Path(__file__).parent / "inference"
+STOCK_CONTAINER = "encoder: !new:speechbrain.nnet.containers.LengthsCapableSequential\n"
 KEPT = (
     "sample_rate",
     "blank_index",
@@ -51,8 +53,8 @@ def claim_destination(hparams: Mapping[str, Any]) -> None:
                 _set_origin(folder, checkpoint.meta)
 
 
-def export(hparams: Mapping[str, Any], hparams_file: str, overrides: str) -> None:
-    """Save the weights, the tokenizer and the YAML's layers, with no path or training setting."""
+def export(hparams: Mapping[str, Any], hparams_file: str, overrides: str, policy: Policy) -> None:
+    """Save the weights, the tokenizer, the YAML's layers and the policy of the test."""
     folder = Path(hparams["pretrained_folder"])
     best, origin = hparams["checkpointer"].find_checkpoint(min_key="WER").meta, _origin(folder)
     is_outdone = origin and origin[RUN] == best.get(RUN) and origin["WER"] >= best["WER"]
@@ -65,6 +67,7 @@ def export(hparams: Mapping[str, Any], hparams_file: str, overrides: str) -> Non
         return
     folder.mkdir(parents=True, exist_ok=True)
     _set_origin(folder, best)
+    policy.record(folder)
     shutil.copyfile(hparams["tokenizer_file"], folder / "tokenizer.ckpt")
     for name in ("model", "normalize"):
         get_default_hook(hparams[name], DEFAULT_SAVE_HOOKS)(hparams[name], folder / f"{name}.ckpt")
@@ -75,7 +78,29 @@ def export(hparams: Mapping[str, Any], hparams_file: str, overrides: str) -> Non
     yaml.dump({key: _uncommented(resolved[key]) for key in KEPT if key in resolved}, layers)
     template = TEMPLATES / ("joint.yaml" if "seq_lin" in hparams else "ctc.yaml")
     text = f"{layers.getvalue()}\n{template.read_text(encoding='utf-8')}"
+    text = _with_policy(text, policy, hparams)
     (folder / "hyperparams.yaml").write_text(text, encoding="utf-8")
+
+
+def _with_policy(text: str, policy: Policy, hparams: Mapping[str, Any]) -> str:
+    """Have SpeechBrain's own interfaces treat a batch as the test stage did."""
+    has_ours = "!new:robust_sb." in text
+    container = "encoder: !new:robust_sb.nnet.containers.LengthsCapableSequential\n"
+    if policy.length_aware:
+        container += "    length_aware: carry\n"
+        text = text.replace("!name:speechbrain.decoders.ctc_", "!name:robust_sb.decoders.ctc_")
+    if policy.silence:
+        samples = round(policy.silence * hparams["sample_rate"])
+        container += f"    silence: !new:robust_sb.PadWithSilence [{samples}]\n"
+    if policy.length_aware or policy.silence:
+        text = text.replace(STOCK_CONTAINER, container)
+    # Flags or the checkpoints may have set other values than the layers have in the YAML.
+    written = hparams if has_ours else {"length_aware": False, "fallback": "zeros"}
+    settings = {"length_aware": policy.length_aware, "fallback": policy.fallback}
+    lines = [f"    {k}: {v}\n" for k, v in settings.items() if v not in (None, written.get(k))]
+    if lines:
+        text += "\npolicy: !apply:robust_sb.convert\n    model: !ref <modules>\n" + "".join(lines)
+    return text
 
 
 def _origin(folder: Path) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from data import SPLITS, add_pipelines, read_split, transcripts
 from export import claim_destination, export
 from model import Recognizer
 from robust_sb import min_input_length, preflight
+from robust_sb.running.remembering import keep_policy
 from robust_sb.running.sharding import prepare_to_exit
 from robust_sb.utils.checkpoints import SETTINGS
 from robust_sb.utils.hparams import resolve_extends
@@ -120,6 +121,7 @@ def main(argv: list[str]) -> ASR:
 
     modules, checkpointer = {"recognizer": recognizer}, hparams["checkpointer"]
     brain = ASR(modules, hparams["optimizer"], hparams, run_opts, checkpointer)
+    policy = keep_policy(brain, argv)
     if hparams["preflight"] and not brain.test_only:
         preflight(brain, train, valid, test)
     brain.fit(hparams["epoch_counter"], train, valid)
@@ -130,7 +132,7 @@ def main(argv: list[str]) -> ASR:
         )
     brain.evaluate(test, min_key="WER")
     if not brain.debug:  # Such a model would replace a real one, or stand in its way.
-        run_on_main(export, args=[hparams, hparams_file, overrides])
+        run_on_main(export, args=[hparams, hparams_file, overrides, policy])
     if if_main_process():
         show_results(brain)
     prepare_to_exit()

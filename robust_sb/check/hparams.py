@@ -2,9 +2,11 @@
 
 import io
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from hyperpyyaml import load_hyperpyyaml
 from hyperpyyaml.core import recursive_update
@@ -100,10 +102,13 @@ class Hparams:
 
     def value(self, key: str) -> Any:
         """A plain setting, or None if it is absent, an object or still a placeholder."""
-        tags = [tag for _, tag in self._tags(self.needs([key]))]
-        if key not in self or self.is_object(key) or not _PLACEHOLDERS.isdisjoint(tags):
+        if key not in self or self.is_object(key) or self.placeholders(key):
             return None
         return self.build([key])[key]
+
+    def placeholders(self, key: str) -> set[str]:
+        """The keys that this one needs, and that still have to be filled in."""
+        return {name for name, tag in self._tags(self.needs([key])) if tag in _PLACEHOLDERS}
 
     def build(self, keys: list[str]) -> dict[str, Any]:
         """Build these keys and what they refer to, with any ``robust_sb.convert`` of them."""
@@ -127,7 +132,10 @@ class Hparams:
         try:
             YAML().dump(tree, stream)
             stream.seek(0)
-            return load_hyperpyyaml(stream)
+            # A recipe's own modules lie beside its YAML, or beside the script in the folder above.
+            folder = Path(self.path).resolve().parent
+            with patch.object(sys, "path", [*sys.path, str(folder), str(folder.parent), ""]):
+                return load_hyperpyyaml(stream)
         except Exception as error:
             names = ", ".join(keys)
             raise ModelError(f"Cannot build {names} of {self.path}. {describe(error)}") from error

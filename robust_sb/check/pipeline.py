@@ -23,10 +23,10 @@ from robust_sb.check.result import CheckError, ModelError
 from robust_sb.compat.torch_internals import children
 from robust_sb.core import diagnosis
 from robust_sb.ragged.signatures import encoder_of
+from robust_sb.swap.policy import USUAL_RATE
 
 _FEATURE_KEYS = ("compute_features", "normalize", "mean_var_norm", "mean_var_norm_input")
 _MODEL_KEYS = ("CNN", "Transformer", "enc", "encoder", "embedding_model")
-USUAL_RATE = 16000
 USUAL_KEYS = (*_FEATURE_KEYS, *_MODEL_KEYS, "model")
 
 

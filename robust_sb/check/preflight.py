@@ -25,6 +25,7 @@ from robust_sb.core.snapshot import preserved
 from robust_sb.corpus.loaders import is_loader
 from robust_sb.nnet import losses
 from robust_sb.ragged.statistics import fill_in_statistics
+from robust_sb.swap.policy import settled_by_the_command
 
 logger = logging.getLogger(__name__)
 
@@ -146,6 +147,7 @@ def rehearse(
 
     With ``is_last`` no run follows, so nothing is put back and streams are read too.
     """
+    settled_by_the_command(brain)  # In the trial it would find no checkpoint, and be undone.
     for ends_training in (True,) if is_last else (False, True):
         trial = _Trial(brain, screen, is_last)
         with (

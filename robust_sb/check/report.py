@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -138,7 +139,9 @@ def _findings(result: Result) -> Iterator[str]:
 def _advice(result: Result) -> Iterator[str]:
     after = result.min_samples_after_changes
     if result.yaml_changes:
-        yield f"To lower the minimum to {_size(result, after)}, change {result.hparams}:"
+        yield f"To lower the minimum to {_size(result, after)}, start the recipe with"
+        yield f"  robust-sb run train.py {shlex.quote(result.hparams)}"
+        yield f"To keep your command instead, change {result.hparams}:"
     for change in result.yaml_changes:
         yield "  at the end" if change.line is None else f"  line {change.line}"
         if change.old is not None:

@@ -9,10 +9,12 @@ from robust_sb.check.advice import yaml_changes
 from robust_sb.check.coverage import left_out
 from robust_sb.check.data import DataCheck
 from robust_sb.check.hparams import Hparams
-from robust_sb.check.pipeline import USUAL_RATE, FrameRate, Pipeline, find_keys, stated_rate
+from robust_sb.check.manifests import own_manifests
+from robust_sb.check.pipeline import FrameRate, Pipeline, find_keys, stated_rate
 from robust_sb.check.result import CheckError, Finding, ModelError, Result
 from robust_sb.core.snapshot import preserved
 from robust_sb.corpus.errors import shorten
+from robust_sb.swap.policy import USUAL_RATE
 
 
 def run_check(
@@ -25,9 +27,11 @@ def run_check(
 ) -> Result:
     """Check ``manifests`` against the modules under ``keys``, or under the usual keys if None.
 
+    With no manifest, it takes the YAML's own.
     ``tokenizer`` is ``"char"`` or a SentencePiece model file. ``options`` go to ``DataCheck``.
     A model that cannot be measured is a finding, and the data is checked without it.
     """
+    manifests, notes = (manifests, []) if manifests else own_manifests(hparams)
     tokenize = _load_tokenizer(tokenizer) if tokenizer else None
     try:
         keys = find_keys(hparams) if keys is None else keys
@@ -39,8 +43,11 @@ def run_check(
         result, tokenize, frame_rate = _without_model(hparams, shorten(str(error))), None, None
         options["check_rate"] = stated_rate(hparams) is not None
 
+    result.notes += notes
     known = {"data_root": hparams.value("data_root") or hparams.value("data_folder")}
     known["data_folder"] = hparams.value("data_folder")
+    if not options.get("read_audio", True):  # No path is opened, so any folder will do.
+        known = {name: value or name for name, value in known.items()}
     replacements = {name: value for name, value in known.items() if value} | dict(replacements)
     options["text_key"] = options.get("text_key") or hparams.value("text_key")
     check = DataCheck(result, replacements, tokenize, frame_rate, **options)

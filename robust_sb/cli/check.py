@@ -38,9 +38,10 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     add(
         "--manifest",
         action="append",
-        required=True,
+        default=[],
         metavar="FILE",
-        help="a CSV, JSON or NeMo manifest; repeat it for several",
+        help="a CSV, JSON or NeMo manifest; repeat it for several "
+        "(default: the training, validation and test manifests that the YAML names)",
     )
     add(
         "--pipeline",

@@ -14,6 +14,7 @@ from robust_sb.running.compare.trials import run_trials
 from robust_sb.running.compare.utterances import BATCH_SIZE, Utterances
 from robust_sb.running.compare.workspace import with_trained_brain
 from robust_sb.running.script import RecipeError
+from robust_sb.swap.policy import PolicyError
 from robust_sb.utils.checkpoints import CheckpointError
 
 OURS = ("--batch-size", "--sample", "--silence", "--plot", "--json")
@@ -42,7 +43,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         "--silence",
         type=options.seconds,
         metavar="SECONDS",
-        help="the duration to which that policy extends clips (default: stock's minimum)",
+        help="what that policy extends clips to (default: as recorded, or stock's minimum)",
     )
     add("--plot", type=Path, metavar="FILE.png", help="save the scores as bars (needs matplotlib)")
     add("--json", action="store_true", help="print one JSON object")
@@ -58,6 +59,13 @@ def handle(args: argparse.Namespace, unclaimed: list[str]) -> int:
         return run_trials(brain, utterances, keys, args.silence)
 
     try:
+        for word in *unclaimed, *args.arguments:
+            flag = word.partition("=")[0]
+            # After the script, --fallback may be a key of its YAML.
+            if flag in ("--length-aware", "--no-length-aware") or (
+                flag == "--fallback" and word in unclaimed
+            ):
+                raise RecipeError(f"compare tries every policy, so leave out {flag}.")
         options.check_recipe(args, unclaimed, OURS)
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise RecipeError("compare runs in one process. Start it without torchrun.")
@@ -66,7 +74,7 @@ def handle(args: argparse.Namespace, unclaimed: list[str]) -> int:
             args.plot = args.plot.absolute()
         with contextlib.redirect_stdout(sys.stderr):  # Recipes print.
             result = with_trained_brain(args.script, args.arguments, work)
-    except (RecipeError, CheckpointError) as error:
+    except (RecipeError, CheckpointError, PolicyError) as error:
         return options.fail(error)
     recipe = [str(args.script), *args.arguments]
     print(report.as_json(result) if args.json else report.as_text(result, recipe))

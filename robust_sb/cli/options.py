@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.util
-import math
 import sys
 from collections.abc import Collection
 from itertools import pairwise
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from robust_sb.core.diagnosis import printable
 from robust_sb.running.script import RecipeError
+from robust_sb.swap.policy import LONGEST_SILENCE
 
 
 def add_recipe(parser: argparse.ArgumentParser) -> None:
@@ -57,10 +57,13 @@ def plot_file(path: Path, error: type[Exception]) -> None:
         raise error("--plot needs matplotlib: pip install 'robust-sb[plot]'.")
 
 
-def seconds(text: str) -> float:
+def seconds(text: str, may_be_zero: bool = False) -> float:
     """An argument that is a duration."""
-    if not (math.isfinite(value := float(text)) and 0 < value <= 60):
-        raise argparse.ArgumentTypeError(f"takes seconds, above 0 and up to 60, not {text}")
+    if not (0 < (value := float(text)) <= LONGEST_SILENCE or (may_be_zero and value == 0)):
+        least = "from 0" if may_be_zero else "above 0 and"
+        raise argparse.ArgumentTypeError(
+            f"takes seconds, {least} up to {LONGEST_SILENCE}, not {text}"
+        )
     return value
 
 

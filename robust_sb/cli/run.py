@@ -1,15 +1,16 @@
 """``robust-sb run``: its options and its exit status."""
 
 import argparse
+from functools import partial
 
 from robust_sb.check.preflight import PreflightError
 from robust_sb.cli import options
 from robust_sb.ragged.notices import InexactError
 from robust_sb.running.dry_run import dry_run
 from robust_sb.running.launch import launch
-from robust_sb.running.policy import Policy
 from robust_sb.running.script import RecipeError
 from robust_sb.swap.conversion import FALLBACKS
+from robust_sb.swap.policy import Policy, PolicyError
 
 OURS = (
     *("--length-aware", "--no-length-aware", "--strict", "--fallback", "--silence"),
@@ -33,15 +34,15 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         "--length-aware",
         action=argparse.BooleanOptionalAction,
         help="give each utterance the result it gets alone, or keep SpeechBrain's arithmetic "
-        "(default: as the YAML's classes have it)",
+        "(default: what the checkpoints record, and length-aware for a new run)",
     )
-    add("--strict", action="store_true", help="with --length-aware, stop where that cannot be had")
+    add("--strict", action="store_true", help="stop where a row may differ from itself alone")
     add("--fallback", choices=FALLBACKS, help="padding for input too short to reflect (zeros)")
     add(
         "--silence",
-        type=options.seconds,
+        type=partial(options.seconds, may_be_zero=True),
         metavar="SECONDS",
-        help="extend shorter waveforms to this duration",
+        help="extend shorter waveforms to this duration (0: not at all)",
     )
     either = run.add_mutually_exclusive_group().add_argument
     either("--dry-run", action="store_true", help="try each split's worst batches, and stop")
@@ -56,13 +57,13 @@ def handle(args: argparse.Namespace, unclaimed: list[str]) -> int:
     policy = Policy(args.fallback, args.length_aware, args.silence, args.strict or None)
     try:
         options.check_recipe(args, unclaimed, OURS)
-        if args.strict and not args.length_aware:
+        if args.strict and args.length_aware is False:
             raise RecipeError("--strict needs --length-aware, whose promise it enforces.")
         if args.dry_run:
             dry_run(args.script, args.arguments, policy)
         else:
             launch(args.script, args.arguments, policy, args.preflight)
-    except RecipeError as error:
+    except (RecipeError, PolicyError) as error:
         return options.fail(error)
     except InexactError as error:
         return options.fail(

@@ -256,6 +256,11 @@ def is_intercepted(module: Module) -> bool:
     return "_call_impl" in vars(module)
 
 
+def interceptor_of(module: Any) -> Any:
+    """The handler that ``intercept_calls`` gave ``module``, with its arguments. Else ``None``."""
+    return getattr(module, "__dict__", {}).get("_call_impl")
+
+
 def release_calls(module: Module) -> None:
     """Undo ``intercept_calls``."""
     vars(module).pop("_call_impl", None)

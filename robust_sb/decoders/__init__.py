@@ -1,6 +1,6 @@
 """Searchers and scorers that give each row of a batch its own hypothesis, at any length."""
 
-from robust_sb.decoders.ctc import CTCBeamSearcher, CTCPrefixBeamSearcher
+from robust_sb.decoders.ctc import CTCBeamSearcher, CTCPrefixBeamSearcher, ctc_greedy_decode
 from robust_sb.decoders.scorer import CTCScorer
 from robust_sb.decoders.seq2seq import (
     S2SRNNBeamSearcher,
@@ -19,4 +19,5 @@ __all__ = [
     "S2STransformerBeamSearcher",
     "S2STransformerGreedySearcher",
     "TransducerBeamSearcher",
+    "ctc_greedy_decode",
 ]

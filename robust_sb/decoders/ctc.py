@@ -43,6 +43,11 @@ class _CTCSearch(Robust, stock.CTCBaseSearcher):
         return [decode(row[:, :count], None, lm_start_state)[0] for row, count in rows]
 
 
+def ctc_greedy_decode(probabilities: Tensor, seq_lens: Tensor, blank_id: int = -1) -> Any:
+    """Stock's. If ``probabilities`` carries exact lengths, the waveform's give way to them."""
+    return stock.ctc_greedy_decode(*taken_off(probabilities, seq_lens), blank_id)
+
+
 @drop_in
 class CTCBeamSearcher(_CTCSearch, stock.CTCBeamSearcher):
     """SpeechBrain's ``CTCBeamSearcher``, which never loses a row's last frame to float error.

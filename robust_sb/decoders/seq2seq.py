@@ -25,6 +25,7 @@ from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import to_lengths
 from robust_sb.ragged.notices import lengths_are_moot
 from robust_sb.ragged.relative import taken_off
+from robust_sb.ragged.tensor import holds_ragged
 from robust_sb.swap.conversion import Robust, apply_options
 from robust_sb.swap.registry import drop_in
 
@@ -56,6 +57,7 @@ class _Search(Robust, stock.S2SBaseSearcher):
 
     def forward(self, enc_states: Tensor, wav_len: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Search ``[batch, time, features]`` states with relative lengths; returns as stock."""
+        self._is_exact = self.length_aware or (self._is_unset and holds_ragged(enc_states))
         enc_states, wav_len = taken_off(enc_states, wav_len)
         batch_size, time = enc_states.shape[:2]
         frames = Frames.of(enc_states, wav_len)
@@ -77,7 +79,7 @@ class _Search(Robust, stock.S2SBaseSearcher):
 
     def _steps(self, ratio: float) -> Tensor:
         """``ratio`` of the frames that set each row's limits: its own, or the longest row's."""
-        counts = self._counts if self.length_aware else [max(self._counts)] * len(self._counts)
+        counts = self._counts if self._is_exact else [max(self._counts)] * len(self._counts)
         return self._num_frames.new_tensor([int(count * ratio) for count in counts])
 
     def _warn_if_cut(self, cut: Tensor) -> None:

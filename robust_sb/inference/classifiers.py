@@ -14,6 +14,7 @@ class EncoderClassifier(Interface, stock.EncoderClassifier):
     """Stock's, with ``fallback`` and ``length_aware``."""
 
     _first_module = "compute_features"
+    _min_samples = 0  # A policy's silence.
 
     def encode_batch(
         self, wavs: Tensor, wav_lens: Tensor | None = None, normalize: bool = False

@@ -29,7 +29,7 @@ class _Extractor(Composite):
         num_frames: Counts | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        """As stock. If ``length_aware``, ``lengths`` or sample counts end each row."""
+        """As stock, but ``lengths`` or sample counts end each row."""
         samples = self._frames(wav, lengths, num_frames)
         if samples is None:
             return self._stock_forward(wav, **kwargs)

@@ -17,7 +17,7 @@ from robust_sb.core.padding import (
 )
 from robust_sb.ragged.relative import taken_off
 from robust_sb.ragged.statistics import holds_batch_statistics
-from robust_sb.ragged.tensor import plain
+from robust_sb.ragged.tensor import holds_ragged, plain
 from robust_sb.swap.batch_norm import normalise, on_own_rows
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.layer import Composite, Layer
@@ -141,7 +141,7 @@ class _Light(_Recurrent, Composite):
         lengths: Tensor | None = None,
         num_frames: Counts | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """As stock. If ``length_aware``, relative ``lengths`` or ``num_frames`` end each row."""
+        """As stock, but relative ``lengths`` or ``num_frames`` end each row."""
         self._require_frames(x)
         if torch.jit.is_scripting():
             self._refuse_scripted_counts(x, lengths, num_frames)
@@ -169,7 +169,8 @@ class AttentionalRNNDecoder(Robust, stock.AttentionalRNNDecoder):
 
     def forward(self, inp_tensor: Tensor, enc_states: Tensor, wav_len: Tensor) -> Any:
         """As stock."""
+        is_exact = self.length_aware or (self._is_unset and holds_ragged(enc_states))
         inp_tensor, (enc_states, wav_len) = plain(inp_tensor), taken_off(enc_states, wav_len)
-        if self.length_aware:  # Stock weighs the padding by 0, which would keep a NaN there.
+        if is_exact:  # Stock weighs the padding by 0, which would keep a NaN there.
             enc_states = Frames.of(enc_states, wav_len).fill(enc_states)
         return super().forward(inp_tensor, enc_states, as_tensor(wav_len, enc_states))

@@ -12,8 +12,12 @@ from robust_sb.core.lengths import (
     is_capturing,
 )
 from robust_sb.ragged.notices import lengths_are_moot
+from robust_sb.ragged.relative import carry_both
+from robust_sb.ragged.signatures import given_lengths
+from robust_sb.ragged.tensor import holds_ragged
 from robust_sb.swap import routes
-from robust_sb.swap.conversion import Robust, apply_options
+from robust_sb.swap.conversion import apply_options
+from robust_sb.swap.defaults import ON, choice_of
 from robust_sb.swap.following import answer, follow_all, output_frames, told
 from robust_sb.swap.layer import Composite
 from robust_sb.swap.packed import in_groups
@@ -62,7 +66,8 @@ class LengthsCapableSequential(Chain, stock.LengthsCapableSequential):
     """Stock's container, which also tells the exact lengths of its output.
 
     Its layers are converted in place. If ``length_aware`` is not given, it is on when it is on in
-    one of them. Time is axis 1 of the input.
+    one of them. Time is axis 1 of the input. With ``length_aware="carry"``, the output also
+    carries its lengths, so that our decoders are exact inside stock's interfaces.
 
     Example
     -------
@@ -74,18 +79,30 @@ class LengthsCapableSequential(Chain, stock.LengthsCapableSequential):
     tensor([11.,  6.])
     """
 
+    _carries = False
+
     def __init__(self, *layers: Any, input_shape: Any = None, **kwargs: Any) -> None:
-        if any(isinstance(a, Robust) and a.length_aware for a in (*layers, *kwargs.values())):
-            kwargs.setdefault("length_aware", True)
+        asked = kwargs.get("length_aware")
+        if asked == "carry" or (
+            asked is None and ON in map(choice_of, (*layers, *kwargs.values()))
+        ):
+            kwargs["length_aware"] = True
         super().__init__(*layers, input_shape=input_shape, **kwargs)
+        self._carries = asked == "carry"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._carries and self.length_aware and args and "num_frames" not in kwargs:
+            lengths = given_lengths(self, args, kwargs)
+            if not (lengths is None or is_capturing() or holds_ragged(args)):
+                args = (carry_both(args[0], lengths, self._site.notices)[0], *args[1:])
+        return super().__call__(*args, **kwargs)
 
     def append(self, *args: Any, **kwargs: Any) -> None:
         """As stock, and convert the new layer."""
         with lengths_are_moot():  # Stock runs a dummy batch to learn the new layer's input shape.
             super().append(*args, **kwargs)
         if "fallback" in vars(self):  # The constructor converts its own layers, once it is done.
-            settings = {"fallback": self.fallback, "length_aware": self.length_aware}
-            apply_options(self, {}, defaults=settings)
+            apply_options(self, {}, None if self._is_unset else self.length_aware, self.fallback)
 
     def follows_lengths(self) -> bool:
         """Whether ``forward`` carries exact counts: it does if any layer asks for them."""
@@ -107,7 +124,10 @@ class LengthsCapableSequential(Chain, stock.LengthsCapableSequential):
         return answer(in_groups(self, self._run, x, frames, len(x) * x.size(1) / 2), num_frames)
 
     def _takes_frames(self) -> bool:
-        return hasattr(self, "_site") and self.follows_lengths()
+        return hasattr(self, "_site") and any(map(routes.uses_lengths, (self, *self.values())))
+
+    def _is_aware(self) -> bool:
+        return self.follows_lengths()
 
     def _follow(self, frames: Frames, x: Tensor, **kwargs: Any) -> tuple[Any, Frames]:
         if self._takes_frames():

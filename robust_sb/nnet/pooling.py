@@ -48,7 +48,7 @@ class _WindowPooling(Layer):
     def forward(
         self, x: Tensor, lengths: Tensor | None = None, num_frames: Counts | None = None
     ) -> Tensor:
-        """As stock. If ``length_aware``, relative ``lengths`` or ``num_frames`` end each row."""
+        """As stock, but relative ``lengths`` or ``num_frames`` end each row."""
         self._require_frames(x)
         dim = self._axis
         needed = max(self._window - 2 * self._margin - (self._step - 1 if self._ceil else 0), 1)
@@ -165,7 +165,8 @@ class StatisticsPooling(Layer, stock.StatisticsPooling):
         wide = x.to(torch.promote_types(x.dtype, torch.float32))  # Squares can pass fp16's range.
         mean = frames.mean(wide)
         statistics = []
-        if self.return_mean and self.length_aware and not self.training:
+        is_exact = self.length_aware or (self._is_unset and num_frames is not None)
+        if self.return_mean and is_exact and not self.training:
             statistics.append(mean + 5 * self.eps)
         elif self.return_mean:
             statistics.append(mean + self._get_gauss_noise(mean.size(), mean.device).to(mean.dtype))

@@ -34,7 +34,7 @@ class STFT(Layer, stock.STFT):
     def forward(
         self, x: Tensor, lengths: Tensor | None = None, num_frames: Counts | None = None
     ) -> Tensor:
-        """As stock. If ``length_aware``, relative ``lengths`` or ``num_frames`` end each row."""
+        """As stock, but relative ``lengths`` or ``num_frames`` end each row."""
         geometry = self._geometry()
         needed = frames_for_stock(geometry)
         if torch.jit.is_scripting():
@@ -65,7 +65,7 @@ class Filterbank(Layer, stock.Filterbank):
     def forward(
         self, spectrogram: Tensor, lengths: Tensor | None = None, num_frames: Counts | None = None
     ) -> Tensor:
-        """As stock. If ``length_aware``, relative ``lengths`` or ``num_frames`` end each row."""
+        """As stock, but relative ``lengths`` or ``num_frames`` end each row."""
         return super().forward(spectrogram, lengths, num_frames)
 
     def _run(self, x: Tensor, frames: Frames) -> Tensor:

@@ -1,7 +1,9 @@
 """Convert a script's Brains late, since recipes load, adapt and replace modules until they fit."""
 
+import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,53 +12,71 @@ from speechbrain.decoders.seq2seq import S2SBaseSearcher
 from torch.nn import Module
 
 from robust_sb.corpus.loaders import Relay
+from robust_sb.running import remembering, resuming
 from robust_sb.running.beneath import Layer, notes_on
 from robust_sb.running.console import say
-from robust_sb.running.policy import Policy
 from robust_sb.running.script import RecipeError
 from robust_sb.swap.batches import waveform_names
 from robust_sb.swap.plan import ConversionReport, plan_conversion, walk
+from robust_sb.swap.policy import Policy, settled_by
 from robust_sb.swap.registry import REGISTRY
 
 SHOWN = 6
 
 
 class Converter:
-    """Applies ``policy`` when a Brain is first fitted, evaluated or run in a script's loop."""
+    """Applies a policy when a Brain is first fitted, evaluated or run in a script's loop.
 
-    def __init__(self, policy: Policy) -> None:
-        self.policy = policy
+    ``flags`` are the command's options, and ``arguments`` the script's own.
+    """
+
+    def __init__(self, flags: Policy, arguments: Sequence[str]) -> None:
+        self.overrides = remembering.overridden_in(arguments)
+        self.flags, self.started = flags.over(self.overrides), time.time()
         self.layer = Layer(
             fit=self._convert_first,
             evaluate=self._convert_first,
             on_fit_start=self._on_fit_start,
             on_evaluate_start=self._on_evaluate_start,
-            **{"_fit_train": _require_waveforms} if policy.silence else {},
+            **{"_fit_train": _require_waveforms} if flags.silence else {},
         )
+
+    @contextmanager
+    def beneath_all(self) -> Iterator[None]:
+        """Within this, every Brain is converted."""
+        with self.layer.beneath_all(), settled_by(self.convert):
+            yield
 
     def on_built(self, brain: Brain) -> None:
         """Have the first ``compute_forward`` convert, should nothing else come before it."""
         if "compute_forward" not in vars(brain):
             brain.compute_forward = partial(_convert_and_forward, self, brain)
 
-    def convert(self, brain: Brain) -> None:
-        """Convert, unless that has been done and no module has been added since."""
+    def convert(self, brain: Brain) -> Policy:
+        """Convert, unless that has been done and no module added since. Returns the policy."""
         if getattr(vars(brain).get("compute_forward"), "func", None) is _convert_and_forward:
             del brain.compute_forward
         notes, parts = notes_on(brain), [p for _, p in walk(brain) if isinstance(p, Module)]
         is_first = "converted" not in notes
         if not is_first and set(map(id, parts)) <= notes["converted"]:
-            return
+            return notes["policy"]
+        if is_first:
+            resuming.verify_checkpoints(brain)  # A damaged checkpoint's record does not count.
+            notes["policy"] = remembering.settle(
+                brain, self.flags, always_record=self.overrides != Policy(), started=self.started
+            )
+        policy: Policy = notes["policy"]
         report = plan_conversion(brain)
         searchers = [p for p in parts if isinstance(p, S2SBaseSearcher) and type(p) in REGISTRY]
-        self.policy.apply(brain)
-        if not self.policy.length_aware:
+        policy.apply(brain)
+        if not policy.length_aware:
             for searcher in searchers:  # Stock's step limit, wherever that is above 0.
                 searcher.min_step_limit = 1
         notes["converted"] = set(map(id, parts))
         if is_first or report.changed:
             for line in self._summary(brain, report):
                 say(line)
+        return policy
 
     def _convert_first(
         self, stock: Callable[..., Any], brain: Brain, *args: Any, **kwargs: Any
@@ -74,7 +94,7 @@ class Converter:
         self, stock: Callable[..., Any], brain: Brain, *args: Any, **kwargs: Any
     ) -> Any:
         result = self._convert_first(stock, brain, *args, **kwargs)
-        if self.policy.length_aware:
+        if notes_on(brain)["policy"].length_aware:
             brain.step = 0  # Stock counts a checkpoint's steps as test batches with a loss of 0.
         return result
 
@@ -83,10 +103,7 @@ class Converter:
         yield f"Made robust in {type(brain).__name__}: {_some(counts) or 'nothing'}."
         if names := [f"{path} ({name})" for path, name in report.unrecognised.items()]:
             yield f"Not recognised, so these may fail on short input: {_some(names)}."
-        if self.policy.length_aware:
-            yield "Length-aware: each batch carries its lengths through the model."
-        if self.policy.silence:
-            samples = self.policy.min_samples(brain)
+        if samples := notes_on(brain)["policy"].min_samples(brain):
             yield f"Waveforms under {samples} samples are extended with silence."
 
 

@@ -22,17 +22,17 @@ from robust_sb.running.console import say
 from robust_sb.running.converting import Converter
 from robust_sb.running.gaps import gaps
 from robust_sb.running.launch import splits_of_fit
-from robust_sb.running.policy import Policy
 from robust_sb.running.script import RecipeError, Stop, run_script
+from robust_sb.swap.policy import Policy
 
 
-def dry_run(script: Path, arguments: Sequence[str], policy: Policy) -> None:
+def dry_run(script: Path, arguments: Sequence[str], flags: Policy) -> None:
     """Run the script up to its first ``evaluate``, and put its files back as they were.
 
     After ``fit`` the script believes that it has a trained model. So it is stopped before it runs
     that model, writes a file, starts a program or opens a connection.
     """
-    run, converter = _DryRun(), Converter(policy)
+    run, converter = _DryRun(), Converter(flags, arguments)
 
     def on_built(brain: sb.Brain) -> None:
         run.journal.keeps_new_files = False
@@ -43,7 +43,7 @@ def dry_run(script: Path, arguments: Sequence[str], policy: Policy) -> None:
         run.journal.recording(),
         resuming.suspended(),
         Layer(fit=run.fit, evaluate=run.evaluate).beneath_all(),
-        converter.layer.beneath_all(),
+        converter.beneath_all(),
         register_optimizer_step_pre_hook(run.before_a_step),
         run.guards,
     ):
@@ -56,7 +56,7 @@ def dry_run(script: Path, arguments: Sequence[str], policy: Policy) -> None:
         run.guards.close()
         run.is_rehearsing = True
         if run.audited and run.error is None:
-            run.gaps = list(gaps(*run.audited, policy))
+            run.gaps = list(gaps(*run.audited, converter.convert(run.audited[0])))
     if run.error is not None:
         raise run.error
     if not run.tried:

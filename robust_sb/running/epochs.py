@@ -25,6 +25,7 @@ from robust_sb.core.ranks import alone, gather, rank, world_size
 from robust_sb.running.changes import Changes
 from robust_sb.running.console import say
 from robust_sb.running.place import recall_the_count
+from robust_sb.running.remembering import record_in
 from robust_sb.running.settings import changes, optimizer_settings
 from robust_sb.utils.private import PrivateCheckpoint
 
@@ -141,6 +142,8 @@ class Epochs:
     def _save(self, epoch: int) -> None:
         def write() -> None:
             self.private.save_recoverables()
+            if if_main_process():
+                record_in(self.private.path, self.brain.checkpointer)
             with open(self.private.changes(rank()), "wb") as file:
                 self.changes.dump(file)  # type: ignore[union-attr]
 

@@ -13,9 +13,9 @@ from robust_sb.check.rehearsal import sandboxed
 from robust_sb.core.ranks import alone
 from robust_sb.ragged.arguments import Arguments
 from robust_sb.ragged.audit import Audit
-from robust_sb.running.policy import Policy
 from robust_sb.swap import validation
 from robust_sb.swap.brain import PreparesBatches, mix_in
+from robust_sb.swap.policy import Policy
 
 
 def gaps(brain: Brain, split: Split, policy: Policy) -> Iterator[str]:

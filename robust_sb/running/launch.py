@@ -14,18 +14,18 @@ from robust_sb.running.bad_audio import SCREENING, screen_of
 from robust_sb.running.beneath import Layer
 from robust_sb.running.console import say
 from robust_sb.running.converting import Converter
-from robust_sb.running.policy import Policy
 from robust_sb.running.script import NoBrainError, run_script
+from robust_sb.swap.policy import Policy
 from robust_sb.utils.private import PRIVATE, remove
 
 logger = logging.getLogger(__name__)
 
 
 def launch(
-    script: Path, arguments: Sequence[str], policy: Policy, with_preflight: bool = False
+    script: Path, arguments: Sequence[str], flags: Policy, with_preflight: bool = False
 ) -> None:
     """Run the script to its end."""
-    converter = Converter(policy)
+    converter = Converter(flags, arguments)
 
     def on_built(brain: Brain) -> None:
         resuming.verify_checkpoints(brain)
@@ -36,7 +36,7 @@ def launch(
         resuming.RESUMING.beneath_all(),
         SCREENING.beneath_all(),
         Layer(**{"fit": _preflight_first} if with_preflight else {}).beneath_all(),
-        converter.layer.beneath_all(),
+        converter.beneath_all(),
     ):
         try:
             run_script(script, arguments, on_built)

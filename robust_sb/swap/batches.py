@@ -66,16 +66,20 @@ def with_silence(batch: Any, min_samples: int) -> Any:
     """``batch``, with each waveform extended to ``min_samples``. The silence counts as speech."""
 
     def change(name: str, field: PaddedData) -> PaddedData:
-        x, lengths = plain(field)
-        if not is_waveform(name, x):
+        if not is_waveform(name, field.data):
             return field
-        frames = Frames.of(x, lengths)
-        if min(frames.tolist()) >= min_samples:
-            return field
-        x = extend(frames.fill(x), 1, min_samples)
-        return PaddedData(x, frames.map(lambda counts: counts.clamp(min=min_samples)).relative(x))
+        return PaddedData(*extended(field.data, field.lengths, min_samples))
 
     return change_fields(batch, change)
+
+
+def extended(wavs: Tensor, lengths: Any, min_samples: int) -> tuple[Tensor, Any]:
+    """Padded waveforms and their relative lengths, once each has at least ``min_samples``."""
+    frames = Frames.of(plain(wavs), plain(lengths))
+    if min(frames.tolist()) >= min_samples:
+        return wavs, lengths
+    x = extend(frames.fill(plain(wavs)), 1, min_samples)
+    return x, frames.map(lambda counts: counts.clamp(min=min_samples)).relative(x)
 
 
 def waveform_names(batch: Any) -> list[str]:

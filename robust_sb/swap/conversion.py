@@ -9,13 +9,21 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from speechbrain import Brain
 
-from robust_sb.compat.torch_internals import intercept_calls, release_calls
+from robust_sb.compat.torch_internals import intercept_calls, interceptor_of, release_calls
 from robust_sb.compat.upstream import check_class
 from robust_sb.ragged.notices import Notices, Site
+from robust_sb.swap import defaults
 from robust_sb.swap.brain import PreparesBatches, mix_in
 from robust_sb.swap.entry import intercepted, intercepted_method
-from robust_sb.swap.plan import ConversionReport, foreign_modules, hparams_of, plan_conversion, walk
-from robust_sb.swap.registry import DEFAULTS, REGISTRY, drop_in, robust_function
+from robust_sb.swap.plan import (
+    ConversionReport,
+    foreign_modules,
+    hparams_of,
+    is_pipeline,
+    plan_conversion,
+    walk,
+)
+from robust_sb.swap.registry import OPTIONS, REGISTRY, drop_in, robust_function
 
 __all__ = ["REGISTRY", "ConversionReport", "Robust", "convert", "drop_in", "plan_conversion"]
 
@@ -38,6 +46,7 @@ class Robust:
     _stock_forward: ClassVar[Any]
     # Set where ``forward`` has stock's lengths argument, and takes a ragged tensor off by itself.
     _takes_it_off: ClassVar[bool] = False
+    _is_unset = False  # Whether nobody has chosen ``length_aware``. See ``defaults.UNSET``.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         options = _take_options(kwargs)
@@ -56,13 +65,17 @@ class Robust:
         """The constructor of a searcher, which must not convert the model that is being trained."""
         options = _take_options(kwargs)
         self._build(*args, **kwargs)
-        notices = Notices(strict=options.pop("strict", False))
-        self._configure(**DEFAULTS | options)
-        self._place("", notices)
+        (choice,) = defaults.choices([self], options.get("length_aware"))
+        self._choose(choice, options.get("fallback", FALLBACKS[0]))
+        self._place("", Notices(strict=options.get("strict", False)))
 
     def _build(self, *args: Any, **kwargs: Any) -> None:
         _check_upstream(type(self))
         super().__init__(*args, **kwargs)
+
+    def _choose(self, choice: str, fallback: str) -> None:
+        vars(self).update({defaults.CHOICE: choice, "_is_unset": choice == defaults.UNSET})
+        self._configure(fallback, defaults.is_any_on([choice]))
 
     def _configure(self, fallback: str, length_aware: bool) -> None:
         self.fallback = fallback
@@ -74,7 +87,7 @@ class Robust:
 
     def _place(self, path: str, notices: Notices) -> None:
         self._path: str = path or type(self).__name__
-        self._site = Site(path, notices, self.length_aware)
+        self._site = Site(path, notices, self.length_aware or self._is_unset)
 
     def _say_once(self, topic: str, message: str) -> None:
         """Log a warning, unless a layer of the same model has already spoken on ``topic``."""
@@ -82,23 +95,29 @@ class Robust:
 
 
 def convert(
-    model: T, fallback: str = "zeros", length_aware: bool = False, strict: bool = False
+    model: T,
+    fallback: str | None = None,
+    length_aware: bool | None = None,
+    strict: bool | None = None,
 ) -> T:
     """Make a built model robust in place, and return it.
 
     Parameters, hooks and ``state_dict`` keys stay as they are. What changed is logged, with a
-    warning for what was not recognised; ``plan_conversion`` gives the same as data.
+    warning for what was not recognised; ``plan_conversion`` gives the same as data. An option that
+    you leave out stays as it was.
 
     Arguments
     ---------
-    model : module, ``Pretrained`` interface, ``Brain``, or a dict or list of them
+    model : module, ``Pretrained`` interface, ``Brain``, transformers pipeline, or a dict or list
         Layers that are robust already take the new settings too. Of a Brain, the modules and the
         features, searchers and losses in its ``hparams`` are converted. With ``length_aware``, its
         batches then carry their lengths.
     fallback : str
-        ``"zeros"`` or ``"replicate"``: the padding for input too short to reflect.
+        ``"zeros"``, the default, or ``"replicate"``: the padding for input too short to reflect.
     length_aware : bool
-        Give each utterance the result that it gets alone, whatever its batch.
+        Give each utterance the result that it gets alone, whatever its batch. Unset, that holds for
+        interfaces and pretrained models. Other modules keep stock's arithmetic on stock's
+        arguments, and use the lengths that come by ``carry`` or in an argument that we add.
     strict : bool
         With ``length_aware``, raise ``InexactError`` instead of warning where that fails.
 
@@ -108,9 +127,9 @@ def convert(
     >>> convert(Conv1d(8, 31, in_channels=4))(torch.ones(2, 1, 4)).shape
     torch.Size([2, 1, 8])
     """
-    options = {"fallback": fallback, "length_aware": length_aware, "strict": strict}
-    check_options(options)
-    if not isinstance(model, (torch.nn.Module, Brain, Mapping, list, tuple, Robust, *REGISTRY)):
+    options = _take_options({"fallback": fallback, "length_aware": length_aware, "strict": strict})
+    kinds = torch.nn.Module, Brain, Mapping, list, tuple, Robust, *REGISTRY
+    if not (isinstance(model, kinds) or is_pipeline(model)):
         raise TypeError(
             f"convert needs a built module or Brain, or a dict or list of them, but got {model!r}. "
             "In YAML, build it with !new: and pass it with !ref."
@@ -126,42 +145,49 @@ def convert(
 
 
 def _take_options(kwargs: dict[str, Any]) -> dict[str, Any]:
-    options = {name: kwargs.pop(name) for name in (*DEFAULTS, "strict") if name in kwargs}
+    """Remove our options from ``kwargs``, and return those that are set."""
+    options = {name: kwargs.pop(name, None) for name in (*OPTIONS, "strict")}
     check_options(options)
-    return options
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def check_options(options: dict[str, Any]) -> None:
     """Raise ``ValueError`` for an unknown ``fallback`` or ``length_aware``."""
-    settings = DEFAULTS | options
-    if settings["fallback"] not in FALLBACKS:
-        raise ValueError(f"fallback must be 'zeros' or 'replicate', not {settings['fallback']!r}.")
-    if settings["length_aware"] not in (True, False):
-        raise ValueError(f"length_aware must be True or False, not {settings['length_aware']!r}.")
+    fallback, length_aware = map(options.get, OPTIONS)
+    if fallback not in (*FALLBACKS, None):
+        raise ValueError(f"fallback must be 'zeros' or 'replicate', not {fallback!r}.")
+    if length_aware not in (True, False, None):
+        raise ValueError(f"length_aware must be True or False, not {length_aware!r}.")
 
 
-def apply_options(model: Any, options: dict[str, Any], defaults: dict[str, Any] = DEFAULTS) -> None:
-    """Swap classes. Where ``options`` is silent, robust layers keep their setting and new ones get
-    ``defaults``."""
-    parts = list(walk(model))
-    for kind in {type(part) for _, part in parts}:  # Before anything is changed.
+def apply_options(
+    model: Any, options: dict[str, Any], unset: bool | None = None, fallback: str = FALLBACKS[0]
+) -> None:
+    """Swap classes. Where ``options`` is silent, each part keeps what it has.
+
+    One that has nothing yet gets ``fallback``, and is length-aware as ``unset`` says.
+    """
+    found = list(walk(model))
+    parts, by_path = [part for _, part in found], dict(found)
+    for kind in set(map(type, parts)):  # Before anything is changed.
         _check_upstream(kind)
-    was_strict = isinstance(model, Robust) and "_site" in vars(model) and model._site.notices.strict
+    was_strict = any(notices.strict for notices in map(_notices_of, parts) if notices)
     notices = Notices(strict=options.get("strict", was_strict))
-    settings = {name: value for name, value in options.items() if name in DEFAULTS}
-    for path, part in parts:
+    chosen = defaults.choices(parts, options.get("length_aware"), unset)
+    for (path, part), choice in zip(found, chosen, strict=True):
         if type(part) in REGISTRY:
             part.__class__ = REGISTRY[type(part)]
         if isinstance(part, Robust):
-            current = {name: vars(part).get(name, value) for name, value in defaults.items()}
-            part._configure(**current | settings)
+            part._choose(choice, options.get("fallback", vars(part).get("fallback", fallback)))
             part._place(path, notices)
-        if isinstance(part, torch.nn.Module) and options.get("length_aware") is False:
-            release_calls(part)
+            vars(part)["_is_in_stock_code"] = _is_in_stock_code(path, by_path)
+        elif defaults.is_pretrained(part):
+            vars(part)[defaults.CHOICE] = choice
+        elif is_pipeline(part) and choice != defaults.OFF:
+            _ask_for_masks(part)
         if isinstance(part, Brain):
             _convert_brain(part, options, notices)
-    if (defaults | options)["length_aware"]:
-        _open_to_lengths(model, parts, notices)
+    _open_to_lengths(model, dict(zip(map(id, parts), chosen, strict=True)), notices)
 
 
 def revert(model: Any) -> None:
@@ -178,10 +204,33 @@ def _convert_brain(brain: Any, options: dict[str, Any], notices: Notices) -> Non
     hparams.update({key: robust_function(value) for key, value in hparams.items()})
     if options.get("length_aware"):
         mix_in(brain, PreparesBatches)
-        brain._robust_sb_convert_again = partial(apply_options, brain, options)
+        brain._robust_sb_convert_again = partial(apply_options, brain, {"length_aware": True})
+    if isinstance(brain, PreparesBatches):
         brain._robust_sb_notices = notices
-    if isinstance(brain, PreparesBatches) and "length_aware" in options:
-        brain._robust_sb_carries_lengths = options["length_aware"]
+        if "length_aware" in options:
+            brain._robust_sb_carries_lengths = options["length_aware"]
+
+
+def _notices_of(part: Any) -> Notices | None:
+    state = getattr(part, "__dict__", {})
+    site = state.get("_site") or next(iter(getattr(interceptor_of(part), "args", ())), None)
+    return site.notices if isinstance(site, Site) else state.get("_robust_sb_notices")
+
+
+def _is_in_stock_code(path: str, parts: dict[str, Any]) -> bool:
+    """Whether the module that calls the one at ``path`` has SpeechBrain's ``forward``, or ours."""
+    while path:
+        path = path.rpartition(".")[0]
+        home = getattr(getattr(type(parts.get(path)), "forward", None), "__module__", "torch.")
+        if not home.startswith("torch."):
+            return home.startswith(("speechbrain.", "robust_sb."))
+    return False
+
+
+def _ask_for_masks(pipeline: Any) -> None:
+    """The extractors of base models give no attention mask, which is where the lengths are."""
+    if hasattr(pipeline.feature_extractor, "return_attention_mask"):
+        pipeline.feature_extractor.return_attention_mask = True
 
 
 def _check_upstream(kind: type) -> None:
@@ -189,11 +238,16 @@ def _check_upstream(kind: type) -> None:
         check_class(stock, REGISTRY[stock])
 
 
-def _open_to_lengths(model: Any, parts: list[tuple[str, Any]], notices: Notices) -> None:
+def _open_to_lengths(model: Any, chosen: dict[int, str], notices: Notices) -> None:
     """Intercept the calls of the modules that a ragged tensor goes into."""
     foreign = foreign_modules(model)
-    for path, part in parts:
-        if id(part) in foreign and not hasattr(type(part), "_takes_frames"):
+    for path, part in walk(model):
+        choice = chosen.get(id(part))
+        if choice == defaults.OFF and isinstance(part, torch.nn.Module):
+            release_calls(part)
+            if not (isinstance(part, Robust) or defaults.is_pretrained(part)):
+                vars(part).pop(defaults.CHOICE, None)
+        elif id(part) in foreign and not hasattr(type(part), "_takes_frames"):
             site = Site(path, notices, exact=True)
             methods = {
                 name: partial(intercepted_method, site, name)
@@ -201,3 +255,4 @@ def _open_to_lengths(model: Any, parts: list[tuple[str, Any]], notices: Notices)
                 if inspect.isfunction(inspect.getattr_static(type(part), name, None))
             }
             intercept_calls(part, partial(intercepted, site, foreign[id(part)]), **methods)
+            vars(part)[defaults.CHOICE] = choice

@@ -25,7 +25,7 @@ class Convolution(Layer):
     def forward(
         self, x: Tensor, lengths: Tensor | None = None, num_frames: Counts | None = None
     ) -> Tensor:
-        """As stock. If ``length_aware``, relative ``lengths`` or ``num_frames`` end each row."""
+        """As stock, but relative ``lengths`` or ``num_frames`` end each row."""
         if torch.jit.is_scripting():
             counts = self._scripted_counts(x, lengths, num_frames)
             if counts is None and self._stock_can_pad(x):

@@ -68,7 +68,7 @@ class EncoderPart(Composite):
             return False
         for layer in self._layers():
             is_ours = isinstance(layer, EncoderLayer) and REGISTRY.get(layer._stock) is type(layer)
-            if not (is_ours and layer.length_aware and fork.is_stock(layer, layer._mixer())):
+            if not (is_ours and layer._takes_frames() and fork.is_stock(layer, layer._mixer())):
                 return False
         is_relative = isinstance(self._mixer(), attention.RelPosMHAXL)
         if pos_embs is not None and not (is_relative and pos_embs.size(1) == 2 * x.size(1) - 1):

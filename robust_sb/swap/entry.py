@@ -21,6 +21,7 @@ from robust_sb.ragged.relative import are_own, carry, lengths_of
 from robust_sb.ragged.signatures import given_lengths, parameters, unwrap, with_lengths
 from robust_sb.ragged.tensor import begin, holds_ragged, layout_of, mark, plain
 from robust_sb.swap import routes
+from robust_sb.swap.defaults import CHOICE, UNSET
 from robust_sb.swap.following import heard, with_first
 from robust_sb.swap.foreign import call_foreign
 
@@ -28,8 +29,8 @@ from robust_sb.swap.foreign import call_foreign
 def forward_with_lengths(module: Any, x: Tensor, lengths: Any) -> tuple[Tensor, Any]:
     """Call any module on a padded batch, and return its output and that one's relative lengths.
 
-    They are exact if the module is length-aware, also inside DDP. Any other module gets no lengths
-    and they stay as they were, as in SpeechBrain's recipes.
+    They are exact for a converted module, also inside DDP, unless it has ``length_aware=False``.
+    Any other module gets no lengths and they stay as they were, as in SpeechBrain's recipes.
 
     Example
     -------
@@ -39,7 +40,7 @@ def forward_with_lengths(module: Any, x: Tensor, lengths: Any) -> tuple[Tensor, 
     tensor([1.0000, 0.4000])
     """
     inner = unwrap(module)
-    is_aware = getattr(inner, "length_aware", False)
+    is_aware = routes.uses_lengths(inner)
     if is_aware and is_capturing():  # A graph holds no ragged tensor.
         return inner.forward_with_lengths(x, lengths)
     is_aware = is_aware or is_intercepted(inner) or is_intercepted(module)
@@ -51,9 +52,11 @@ def forward_with_lengths(module: Any, x: Tensor, lengths: Any) -> tuple[Tensor, 
 
 def intercepted(site: Site, is_outermost: bool, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The call of a module that has no class of ours."""
-    if holds_ragged((args, kwargs)) or (
-        not is_capturing() and (takes_lengths(type(module)) or names_for_lengths(tuple(kwargs)))
-    ):
+    if holds_ragged((args, kwargs)):
+        return _call_foreign(module, site, args, kwargs, "forward", is_outermost)
+    if _is_unset(module):
+        return call_directly(module, *args, **kwargs)
+    if not is_capturing() and (takes_lengths(type(module)) or names_for_lengths(tuple(kwargs))):
         return _call_foreign(module, site, args, kwargs, "forward", is_outermost)
     x = args[0] if args and is_outermost else None
     if isinstance(x, Tensor) and x.is_floating_point() and routes.route(module) == routes.FOREIGN:
@@ -65,9 +68,13 @@ def intercepted(site: Site, is_outermost: bool, module: Any, /, *args: Any, **kw
 
 def intercepted_method(site: Site, name: str, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The same for a method such as ``encode``."""
-    if is_capturing() and not holds_ragged((args, kwargs)):
+    if (is_capturing() or _is_unset(module)) and not holds_ragged((args, kwargs)):
         return getattr(type(module), name)(module, *args, **kwargs)
     return _call_foreign(module, site, args, kwargs, name, False)
+
+
+def _is_unset(module: Any) -> bool:
+    return getattr(module, CHOICE, None) == UNSET
 
 
 _call_foreign = never_compiled(call_foreign)

@@ -48,11 +48,11 @@ def follow(
         return heard(layer(x, *args, **kwargs, num_frames=frames), layer, frames)
     if route == routes.CHAIN:
         return _follow_chain(layer, site, frames, x)
-    if route == routes.NORM and (site.exact or getattr(layer, "length_aware", False)):
-        if getattr(layer, "length_aware", False) and wanted == frames.dim:
+    if route == routes.NORM and (site.exact or routes.uses_lengths(layer)):
+        if routes.uses_lengths(layer) and wanted == frames.dim:
             return layer(x, num_frames=frames), frames  # Its hooks then see the padded batch.
         return follow_norm(layer, site, frames, x), frames
-    if is_capturing() or not (site.exact or getattr(unwrap(layer), "length_aware", False)):
+    if is_capturing() or not (site.exact or routes.uses_lengths(unwrap(layer))):
         return _follow_as_stock(layer, site, frames, (x, *args), kwargs)
     return _follow_ragged(layer, site, frames, (x, *args), kwargs)
 

@@ -5,6 +5,7 @@ time runs on one row after another.
 """
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -20,8 +21,10 @@ from robust_sb.ragged.notices import Scope
 from robust_sb.ragged.relative import carry_both
 from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.ragged.tensor import Ragged, layout_of, mark, plain
+from robust_sb.swap.batches import extended
 from robust_sb.swap.conversion import Robust
-from robust_sb.swap.registry import robust_class
+from robust_sb.swap.policy import Policy
+from robust_sb.swap.registry import OPTIONS, robust_class
 
 # Takes some rows of the input, and the slice that picks the same rows of its other arguments.
 RowMethod = Callable[[Tensor, slice], Any]
@@ -38,6 +41,15 @@ class Interface(Robust):
         hparams: Any
         device: Any
 
+    @classmethod
+    def from_hparams(cls, source: Any, *args: Any, **kwargs: Any) -> Any:
+        """As stock. A folder that records how its model was trained gets that policy."""
+        interface = super().from_hparams(source, *args, **kwargs)  # type: ignore[misc]
+        is_path = isinstance(source, str | Path) and interface is not None
+        if is_path and (recorded := Policy.recorded_in(Path(source))):
+            Policy(*map(kwargs.get, OPTIONS)).over(recorded).apply(interface)
+        return interface
+
     def _parts(self) -> Iterator[tuple[str, Any]]:
         for name in robust_class(self)._in_hparams:
             yield f"hparams.{name}", getattr(self.hparams, name, None)
@@ -51,6 +63,8 @@ class Interface(Robust):
         self, method: Callable[..., Any], x: Tensor, lengths: Any, *args: Any
     ) -> Any:
         """``method(x, lengths, *args)``, with the lengths on ``x`` and none left on the result."""
+        if (min_samples := getattr(self, "_min_samples", 0)) and not isinstance(x, Ragged):
+            x, lengths = extended(x, lengths, min_samples)
         if isinstance(x, Ragged) or not self._carries_lengths():
             return method(x, as_tensor(lengths), *args)
         lengths = torch.ones(len(x)) if lengths is None else as_tensor(lengths)
@@ -80,9 +94,6 @@ class Interface(Robust):
             message = "takes statistics from the padded batch. Put it in eval mode."
             self._site.say_inexact(self, "batch statistics", message)
             return self._at_any_length(method, x, slice(None), dim)
-        if len(x) > 1:
-            label = self._site.label(self)
-            self._site.say(label, f"To be exact, {label} has to run row by row on this batch.")
         frames = frames.map(lambda counts: counts.clamp(min=1))  # Each row has its own text.
         x = extend(x, dim, 1)
         layout = Layout.of(x, frames, Scope(self._site.notices))
@@ -125,6 +136,7 @@ class EncodesBatches(Interface):
     """An interface with ``encode_batch(wavs, wav_lens)``."""
 
     _first_module = "encoder"
+    _min_samples = 0  # A policy's silence.
 
     def encode_batch(self, wavs: Tensor, wav_lens: Tensor) -> Any:
         """As stock."""

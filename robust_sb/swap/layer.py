@@ -1,5 +1,6 @@
 """Base classes for robust modules that have a time axis."""
 
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, ClassVar
@@ -13,6 +14,7 @@ from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import check_rows, is_capturing, to_num_frames
 from robust_sb.core.packing import Packing
 from robust_sb.ragged.notices import Site
+from robust_sb.ragged.signatures import forward_parameters, lengths_argument
 from robust_sb.ragged.tensor import holds_ragged, layout_of, plain
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.entry import enter
@@ -26,6 +28,9 @@ class TakesFrames:
     """A module whose ``forward`` takes a ``Frames`` as ``num_frames``, and carried lengths."""
 
     length_aware: bool = False  # While stock's constructor runs a dummy input.
+    _is_unset = False
+    _adds_lengths = False  # Whether ``lengths`` is an argument of ours, which stock's lacks.
+    _is_in_stock_code = False
     _site: Site
     _time_dim = 1
     __jit_ignored_attributes__: ClassVar[list[str]] = ["_site"]
@@ -33,6 +38,15 @@ class TakesFrames:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if holds_ragged((args, kwargs)):
             return enter(self, self._site, args, kwargs)
+        if self._is_unset and self._adds_lengths and "lengths" in kwargs:
+            # Stock offers lengths to any layer that takes them, which stock's own does not.
+            if torch.compiler.is_dynamo_compiling():
+                is_offered = self._is_in_stock_code
+            else:
+                is_offered = (
+                    sys._getframe(1).f_globals.get("__name__", "").startswith("speechbrain.")
+                )
+            kwargs["lengths"] = None if is_offered else kwargs["lengths"]
         return super().__call__(*args, **kwargs)  # type: ignore[misc]
 
     def forward_with_lengths(self, x: Tensor, lengths: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -50,6 +64,10 @@ class TakesFrames:
         return follow(self, self._site, frames, x, **kwargs)
 
     def _takes_frames(self) -> bool:
+        return self.length_aware or self._is_unset
+
+    def _is_aware(self) -> bool:
+        """Whether the lengths in stock's own arguments count too."""
         return self.length_aware
 
     def _frames_of(self, x: Tensor, lengths: Any, num_frames: Any) -> Frames:
@@ -92,6 +110,7 @@ class Layer(TakesFrames, Robust):
     def _configure(self, fallback: str, length_aware: bool) -> None:
         super()._configure(fallback, length_aware)
         self._time_dim = self._find_time_dim()
+        self._adds_lengths = lengths_argument(forward_parameters(self._stock)) is None
 
     def _find_time_dim(self) -> int:
         return type(self)._time_dim
@@ -99,7 +118,7 @@ class Layer(TakesFrames, Robust):
     def forward(
         self, x: Tensor, lengths: Tensor | None = None, num_frames: Counts | None = None
     ) -> Tensor:
-        """As stock. If ``length_aware``, relative ``lengths`` or ``num_frames`` end each row."""
+        """As stock, but relative ``lengths`` or ``num_frames`` end each row."""
         if torch.jit.is_scripting():
             self._refuse_scripted_counts(x, lengths, num_frames)
             return self._stock_forward(x)
@@ -117,9 +136,10 @@ class Layer(TakesFrames, Robust):
         """The frames to work with, or None to take the batch as a whole, as stock does."""
         if not self._takes_frames():
             return None
-        if lengths is not None or num_frames is not None:
+        is_aware = self._is_aware()
+        if num_frames is not None or (lengths is not None and (is_aware or self._adds_lengths)):
             return self._frames_of(x, lengths, num_frames)
-        if is_capturing() or layout_of(x):
+        if not is_aware or is_capturing() or layout_of(x):
             return None
         if x.size(self._time_dim) > 1 and self._reads_padding():
             self._site.say_no_lengths(self, x)
@@ -131,10 +151,11 @@ class Layer(TakesFrames, Robust):
 
     def _scripted_counts(self, x: Tensor, lengths: Tensor | None, num_frames: Any) -> Tensor | None:
         """``_frames`` for TorchScript, which has only tensors."""
-        if self.length_aware and isinstance(num_frames, Tensor):
+        is_used = self.length_aware or self._is_unset
+        if is_used and isinstance(num_frames, Tensor):
             check_rows("num_frames", num_frames, x.size(0))
             return num_frames.to(x.device)
-        if self.length_aware and lengths is not None:
+        if is_used and lengths is not None:
             return to_num_frames(lengths, x.size(self._time_dim), x.size(0)).to(x.device)
         return None
 

@@ -1,5 +1,6 @@
 """What ``convert`` reaches in a model, and how each of its modules will run."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -136,12 +137,17 @@ def hparams_of(brain: Brain) -> dict[str, Any]:
     return vars(brain.hparams) if hasattr(brain, "hparams") else {}
 
 
+def is_pipeline(part: Any) -> bool:
+    """Whether it is a pipeline of transformers."""
+    return isinstance(part, getattr(sys.modules.get("transformers.pipelines.base"), "Pipeline", ()))
+
+
 def _is_holder(part: Any) -> bool:
     if isinstance(part, torch.jit.ScriptModule) or wrapped_by(part) is not None:
         return False
     if isinstance(part, torch.nn.Module):
         return type(part).forward is torch.nn.Module.forward or isinstance(part, Pretrained)
-    return isinstance(part, Brain | Mapping | list | tuple)
+    return isinstance(part, Brain | Mapping | list | tuple) or is_pipeline(part)
 
 
 def _held_by(part: Any) -> list[tuple[Any, Any]]:
@@ -152,6 +158,8 @@ def _held_by(part: Any) -> list[tuple[Any, Any]]:
         held += part.named_children()
     elif isinstance(part, Brain):
         held += [*part.modules.items(), *hparams_of(part).items()]
+    elif is_pipeline(part):
+        held += [("model", part.model)]
     elif isinstance(part, Mapping):
         held += part.items()
     elif isinstance(part, list | tuple):

@@ -6,7 +6,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any, TypeVar
 
-DEFAULTS: dict[str, Any] = {"fallback": "zeros", "length_aware": False}
+OPTIONS = ("fallback", "length_aware")  # None, their default, leaves them unset.
 REGISTRY: dict[type, type] = {}
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
 
@@ -30,8 +30,8 @@ def drop_in(cls: type[T]) -> type[T]:
             super(cls, self).__init__(*args, **kwargs)  # type: ignore[misc]
 
         ours = [
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
-            for name, default in DEFAULTS.items()
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
+            for name in OPTIONS
         ]
         theirs = inspect.signature(stock.__init__).parameters.values()
         signature = inspect.Signature(sorted([*theirs, *ours], key=lambda p: p.kind))

@@ -82,6 +82,11 @@ def takes_frames(module: Any, method: Any = None) -> bool:
     return is_ours and module._takes_frames()
 
 
+def uses_lengths(module: Any) -> bool:
+    """Whether ``module`` is of a class of ours, and has not been told to ignore lengths."""
+    return getattr(module, "length_aware", False) or getattr(module, "_is_unset", False)
+
+
 def is_all_ours(module: Any, dim: int) -> bool:
     """Whether ``module`` is exact in a graph, where nothing can get a ragged tensor."""
     found = route(module, dim)

@@ -459,3 +459,34 @@ def test_the_help_says_that_yaml_is_code(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["check", "--help"])
     assert "HyperPyYAML file is code" in " ".join(capsys.readouterr().out.split())
+
+
+def test_with_no_manifest_named_it_takes_the_yamls_own(capsys):
+    splits = (
+        "train_csv: !ref <data_folder>/data.csv\n"
+        "test_csv: [!ref <data_folder>/short.csv, !ref <data_folder>/later.csv]\n"
+        "train_log: data.csv\nnoise_annotation: noise.csv\n"
+    )
+    Path("short.csv").write_text(HEAD + row("short", 100))
+    assert main(["check", "hparams.yaml"]) == 2
+    assert "has no key such as train_csv" in capsys.readouterr().err
+    Path("hparams.yaml").write_text(BRANCHFORMER + splits)
+    assert main(["check", "hparams.yaml"]) == 2
+    assert "Pass --data_folder" in capsys.readouterr().err
+    assert main(["check", "hparams.yaml", "--data_folder=."]) == 1
+    text = capsys.readouterr().out
+    assert "Findings in 2 utterances: 1" in text and "There is no ./later.csv" in text
+    assert text.index("  robust-sb run train.py hparams.yaml") < text.index("+ CNN: !new:robust_sb")
+
+
+def test_a_module_beside_the_yaml_is_measured_and_no_audio_needs_no_folder(capsys):
+    Path("recipe").mkdir()
+    Path("recipe/own_front_end.py").write_text(
+        "import torch\n\nclass Net(torch.nn.Module):\n"
+        "    def forward(self, x):\n        return x.unfold(1, 400, 160)\n"
+    )
+    yaml = "data_folder: !PLACEHOLDER\nsample_rate: 16000\nencoder: !new:own_front_end.Net\n"
+    Path("recipe/hparams.yaml").write_text(yaml)
+    words = ["recipe/hparams.yaml", "--manifest", "data.csv", "--no-audio", "--json"]
+    assert main(["check", *words]) == 0
+    assert json.loads(capsys.readouterr().out)["min_samples"] == 400

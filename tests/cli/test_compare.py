@@ -1,6 +1,7 @@
 import json
 import logging
 import shlex
+import shutil
 
 import pytest
 from speechbrain.utils.edit_distance import accumulatable_wer_stats
@@ -8,7 +9,7 @@ from speechbrain.utils.edit_distance import accumulatable_wer_stats
 from robust_sb import cli
 from robust_sb.running.compare.metrics import Metric, Score
 from robust_sb.running.compare.result import Comparison, Trial
-from robust_sb.running.policy import Policy
+from robust_sb.swap.policy import Policy
 from tests.cli.support import LONG, command, edited, plain_python, results
 
 POLICIES = ("stock", "zeros", "replicate", "length_aware", "silence")
@@ -41,7 +42,7 @@ def test_the_scores_are_those_of_the_recipes_own_runs_and_no_file_changes(traine
     before = files(trained)
     report, rows = compare(capsys, trained, valid_search_interval=10)
     assert files(trained) == before
-    assert list(report) == ["version", "metric", "rows", "best"]
+    assert list(report) == ["version", "metric", "rows", "best", "recorded"]
     assert (report["version"], report["metric"]) == (1, "WER")
     assert list(rows) == [(p, b) for p in POLICIES for b in ("alone", "sorted", "shuffled")]
     assert [rows["stock", batching]["crashed"] for batching in ("alone", "sorted")] == [2, 2]
@@ -125,3 +126,44 @@ def test_a_lead_counts_only_if_many_utterances_share_it(gains, is_beyond_noise, 
     assert result.ranking()[0] == ("length_aware" if higher_is_better else "silence")
     assert result.lead().size == pytest.approx(gains)
     assert (result.lead().low > 0) == is_beyond_noise
+
+
+def test_a_row_with_crashes_shows_no_score_and_an_average_names_its_checkpoints(
+    trained, tmp_path, capsys
+):
+    method = "    def on_stage_start("
+    averaging = (
+        "    def on_evaluate_start(self, **keys):\n"
+        "        super().on_evaluate_start()\n"
+        "        found = self.checkpointer.find_checkpoints(**keys)\n"
+        "        mean = sb.utils.checkpoints.average_checkpoints(found, 'model')\n"
+        "        self.hparams.model.load_state_dict(mean)\n\n"
+    )
+    first = next(trained.glob("save/CKPT*"))
+    shutil.copytree(first, first.with_name("CKPT+copy"))
+    capsys.readouterr()
+    assert command("compare", trained, script=edited(tmp_path, method, averaging + method)) == 0
+    lines = capsys.readouterr().out.splitlines()
+    names = sorted(folder.name for folder in trained.glob("save/CKPT*"))
+    assert lines[0].startswith(f"Checkpoint: {len(names)} in {trained}/save, averaged")
+    assert lines[0].endswith(", ".join(names)) and lines[1] == "Trained with: not recorded"
+    assert ["stock", "alone", "-", "0", "2"] in map(str.split, lines)
+
+
+def test_the_recorded_policy_is_tried_and_the_advice_overrules_it(output, capsys):
+    assert command("run --fallback replicate --silence 0.3", output) == 0
+    logging.getLogger().handlers.clear()
+    report, rows = compare(capsys, output)
+    assert report["recorded"] == "recorded"
+    assert rows["recorded", "alone"]["score"] == pytest.approx(wer(results(output)[1]))
+    recorded = Policy("replicate", True, 0.3)
+    assert recorded.flags(recorded) == ["--length-aware", "--silence", "0.3"]
+    flags = Policy("zeros", True).flags(recorded)
+    assert command(f"run {' '.join(flags)}", output, test_only=True) == 0
+    assert "Policy: length-aware, fallback zeros. Your flags" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flag", ["--length-aware", "--no-length-aware", "--fallback=zeros"])
+def test_a_policy_is_no_option_of_compare(flag, output, capsys):
+    assert command(f"compare {flag}", output) == 2
+    assert "compare tries every policy" in capsys.readouterr().err

@@ -26,7 +26,7 @@ def test_the_recipe_that_stock_loses_in_validation_finishes(output, capsys):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_default_settings_train_stocks_weights(tmp_path, dynamic):
+def test_stocks_arithmetic_trains_stocks_weights(tmp_path, dynamic):
     line = "    options = hparams"
     sampler = (
         "    hparams['train_loader'] = {'batch_sampler': sb.dataio.sampler.DynamicBatchSampler("
@@ -35,7 +35,7 @@ def test_default_settings_train_stocks_weights(tmp_path, dynamic):
     script = edited(tmp_path, line, sampler * dynamic + line)
     settings = {"valid_samples": LONG, "number_of_epochs": 2, "script": script}
     plain_python(tmp_path / "stock", **settings)
-    assert command("run", tmp_path / "ours", **settings) == 0
+    assert command("run --no-length-aware", tmp_path / "ours", **settings) == 0
     weights = [torch.load(tmp_path / name / "rank0.pt") for name in ("ours", "stock")]
     assert_close(*weights, rtol=0, atol=1e-4)
 
@@ -47,7 +47,7 @@ def test_length_aware_validation_is_the_same_at_any_batch_size(output, caplog):
     assert command("run --length-aware", output, batch_size=8, test_only=True) == 0
     assert results(output) == [pytest.approx(loss, abs=1e-4), hyps]
     assert "no lengths" not in (output / "log.txt").read_text(encoding="utf-8")
-    assert command("run", output, batch_size=8, test_only=True) == 0
+    assert command("run --no-length-aware", output, batch_size=8, test_only=True) == 0
     assert results(output)[0] != pytest.approx(loss, abs=1e-2)
 
 
@@ -82,7 +82,7 @@ def test_strict_ends_a_run_at_the_line_that_reads_the_padding(tmp_path, output, 
     assert re.search(
         r"edited\.py:\d+, where `flip`.*leave out --strict", capsys.readouterr().err, re.S
     )
-    assert command("run --strict", output) == 2
+    assert command("run --no-length-aware --strict", output) == 2
 
 
 def test_preflight_finds_a_search_that_would_first_fail_in_epoch_ten(tmp_path, output, capsys):

@@ -216,7 +216,7 @@ def test_calls_are_intercepted_with_their_hooks_until_they_are_released():
     internals.intercept_calls(layer, doubled)
     assert_close(torch.jit.script(layer)(X), X)
     layer.register_forward_hook(lambda module, args, y: y + 1)
-    assert internals.is_intercepted(layer)
+    assert internals.is_intercepted(layer) and internals.interceptor_of(layer).func is doubled
     assert_close(layer(input=X), 4 * X)
     internals.release_calls(layer)
     assert not internals.is_intercepted(layer)

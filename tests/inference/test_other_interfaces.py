@@ -127,9 +127,7 @@ def test_a_batch_is_separated_as_one_clip_at_a_time(kind, caplog):
     for separated in ours.separate_batch(wavs, lengths), ours(carry(wavs, lengths)):
         assert_rows(separated, [stock(clip) for clip in clips])
         assert not separated[1, 130:].any()
-    assert caplog.messages == [
-        "To be exact, SepformerSeparation has to run row by row on this batch."
-    ]
+    assert caplog.messages == []
     assert ours(wavs[:2], [1 / 400, 0.0]).isfinite().sum() == 2 * 400 * 2
     ours(wavs)
     assert "got 4 rows and no lengths" in caplog.text

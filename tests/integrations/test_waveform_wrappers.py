@@ -40,8 +40,8 @@ def build(sources):
 
 
 @every_case
-def test_defaults_give_stocks_keys_and_outputs(build, case):
-    stock, ours = build("speechbrain", case), build("robust_sb", case)
+def test_without_length_awareness_it_gives_stocks_keys_and_outputs(build, case):
+    stock, ours = build("speechbrain", case), build("robust_sb", case, length_aware=False)
     assert isinstance(ours, type(stock)) and list(ours.state_dict()) == list(stock.state_dict())
     x, lengths = tiny.batch()
     assert_close(ours(x, lengths.tolist()), stock(x, lengths), rtol=0, atol=0)
@@ -50,7 +50,7 @@ def test_defaults_give_stocks_keys_and_outputs(build, case):
 @every_case
 def test_rows_equal_stock_alone_and_so_do_their_gradients(build, case, device):
     stock = build("speechbrain", case).to(device)
-    ours = build("robust_sb", case, length_aware=True).to(device)
+    ours = build("robust_sb", case).to(device)
     x, lengths = (tensor.to(device) for tensor in tiny.batch(fill=NAN))
     tiny.assert_rows_equal(ours(x, lengths), stock, x)
     assert_batch_invariant(ours, x, lengths, fill=NAN)

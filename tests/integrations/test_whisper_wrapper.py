@@ -33,8 +33,8 @@ def each_alone(function, x):
 
 
 @torch.no_grad()
-def test_defaults_give_stocks_keys_and_outputs(build):
-    stock, ours, x = build("speechbrain"), build("robust_sb"), batch()[0]
+def test_without_length_awareness_it_gives_stocks_keys_and_outputs(build):
+    stock, ours, x = build("speechbrain"), build("robust_sb", length_aware=False), batch()[0]
     assert isinstance(ours, type(stock)) and list(ours.state_dict()) == list(stock.state_dict())
     assert_close(ours(x, TOKENS), stock(x, TOKENS), rtol=0, atol=0)
 

@@ -233,6 +233,6 @@ def test_counts_for_another_batch_are_refused():
         conv(torch.zeros(2, 10, 4), num_frames=torch.tensor([5]))
 
 
-def test_lengths_change_nothing_unless_length_aware():
-    conv, x = CNN.Conv1d(2, 5, in_channels=4), torch.randn(2, 10, 4)
+def test_lengths_change_nothing_if_length_aware_is_false():
+    conv, x = CNN.Conv1d(2, 5, in_channels=4, length_aware=False), torch.randn(2, 10, 4)
     assert torch.equal(conv(x, torch.tensor([1.0, 0.5])), conv(x))

@@ -93,8 +93,9 @@ class EveryOther(torch.nn.Module):
     ],
 )
 def test_a_layer_that_cannot_be_followed_is_named(layer):
+    container = LengthsCapableSequential(layer, length_aware=False)
     with pytest.raises(ValueError, match=r"Cannot follow lengths through (EveryOther|Conv1d)"):
-        LengthsCapableSequential(layer).forward_with_lengths(torch.ones(2, 10, 4), torch.ones(2))
+        container.forward_with_lengths(torch.ones(2, 10, 4), torch.ones(2))
 
 
 def test_pooling_over_time_by_a_negative_axis_is_counted():

@@ -42,8 +42,7 @@ def test_each_row_gets_what_it_gets_alone_at_no_more_than_four_times_the_operato
     for row, count in enumerate(counts):
         alone = case.run(stock.eval(), x[row : row + 1].narrow(case.dim, 0, count), [count], False)
         assert_close(start_of(plain(y)[row : row + 1], alone), alone, rtol=1e-3, atol=1e-4)
-    case.run(ours, x, counts)  # The third call is the first without an audit.
-    with FloatOperators() as counted:
+    with FloatOperators() as counted:  # The second call has no audit.
         case.run(ours, x, counts)
     with FloatOperators() as theirs:
         case.run(stock, x, counts, False)

@@ -102,4 +102,8 @@ def test_a_converted_brain_keeps_its_name_and_pickles_and_can_be_turned_back():
     assert type(brain).__name__ == "ASR" and isinstance(brain, ASR)
     twin = pickle.loads(pickle.dumps(brain))
     assert_close(twin.evaluate_batch(copy.copy(batch), sb.Stage.VALID), exact)
-    assert_close(robust_sb.convert(brain).evaluate_batch(batch, sb.Stage.VALID), expected)
+    robust_sb.convert(brain)
+    assert_close(brain.evaluate_batch(copy.copy(batch), sb.Stage.VALID), exact)
+    assert_close(
+        robust_sb.convert(brain, length_aware=False).evaluate_batch(batch, sb.Stage.VALID), expected
+    )

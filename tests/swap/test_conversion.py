@@ -71,7 +71,7 @@ modules: !apply:robust_sb.convert
 def test_converting_again_changes_the_settings_throughout():
     model = convert(CASES["TransformerASR"].build(length_aware=True), "replicate")
     conv = model.encoder.layers[1].convolution_branch.csgu.conv
-    assert (conv.fallback, conv.length_aware) == ("replicate", False)
+    assert (conv.fallback, conv.length_aware) == ("replicate", True)
 
 
 class Mine(sb.nnet.CNN.Conv1d):

@@ -191,4 +191,4 @@ def test_converting_again_without_length_aware_leaves_nothing_on_a_module():
     block.__class__ = type("Coder", (Residual,), {"encode": Residual.forward})
     before = set(vars(block))
     assert set(vars(robust_sb.convert(block, length_aware=True))) > before | {"encode"}
-    assert set(vars(robust_sb.convert(block))) == before
+    assert set(vars(robust_sb.convert(block, length_aware=False))) == before

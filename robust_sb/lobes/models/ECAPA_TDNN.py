@@ -127,7 +127,7 @@ class AttentiveStatisticsPooling(_Masking, stock.AttentiveStatisticsPooling):
         parts = self if frames is None else self._with_frames(frames)
         if not self.global_context:
             hidden = parts.tdnn(x)
-        elif self.length_aware and self._has_plain_tdnn():
+        elif (self.length_aware or frames is not None) and self._has_plain_tdnn():
             hidden = self._with_context(x, frames, self._moments(x, even))
         else:
             context = self._moments(x, even).expand(-1, -1, x.size(2))

@@ -59,12 +59,13 @@ class _Synthesiser(Robust):
             return enter(self, self._site, (tokens, *args), kwargs)
         given = Frames.of(tokens, None, num_frames)
         tokens = given.fill(tokens, self.padding_idx)
-        frames = Frames.from_mask(tokens != self.padding_idx) if self.length_aware else None
+        is_exact = self.length_aware or (self._is_unset and num_frames is not None)
+        frames = Frames.from_mask(tokens != self.padding_idx) if is_exact else None
         output = self._stock.forward(Proxy(self, **self._children(frames)), tokens, *args, **kwargs)
         return answer(told(output, Frames(output[_MEL_LENS])), num_frames)
 
     def _takes_frames(self) -> bool:
-        return self.length_aware
+        return self.length_aware or self._is_unset
 
     @classmethod
     def _fed(cls, module: Any) -> Iterator[tuple[str, Any, int]]:

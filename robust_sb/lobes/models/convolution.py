@@ -40,7 +40,7 @@ class ConvolutionalSpatialGatingUnit(Composite, stock.ConvolutionalSpatialGating
     def forward(
         self, x: Tensor, lengths: Tensor | None = None, num_frames: Counts | None = None
     ) -> Tensor:
-        """As stock. If ``length_aware``, relative ``lengths`` or ``num_frames`` end each row."""
+        """As stock, but relative ``lengths`` or ``num_frames`` end each row."""
         if torch.jit.is_scripting():
             self._refuse_scripted_counts(x, lengths, num_frames)
             return self._stock_forward(x)

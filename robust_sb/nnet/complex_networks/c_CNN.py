@@ -24,7 +24,7 @@ class CConv2d(Convolution2d, stock.CConv2d):
         lengths: Tensor | None = None,
         num_frames: Counts | None = None,
     ) -> Tensor:
-        """As stock. If ``length_aware``, relative ``lengths`` or ``num_frames`` end each row."""
+        """As stock, but relative ``lengths`` or ``num_frames`` end each row."""
         if init_params:
             return self._stock_forward(x, init_params)
         return super().forward(x, lengths, num_frames)

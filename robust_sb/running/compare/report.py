@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from robust_sb.core.diagnosis import printable
-from robust_sb.running.compare.result import Comparison
+from robust_sb.running.compare.result import Comparison, Trial, name_of
+from robust_sb.running.remembering import overridden_in
+from robust_sb.swap.policy import Policy
 
 VERSION = 1
 
@@ -24,15 +26,17 @@ def as_json(result: Comparison) -> str:
         for trial in result.trials
     ]
     best = result.ranking()[0]
-    return json.dumps(
-        {"version": VERSION, "metric": result.metric.name, "rows": rows, "best": best}
-    )
+    found = {"version": VERSION, "metric": result.metric.name, "rows": rows, "best": best}
+    return json.dumps(found | {"recorded": name_of(result.recorded, result.policies)})
 
 
 def as_text(result: Comparison, recipe: Sequence[str]) -> str:
     """The table, then the advice. ``recipe`` is the script and its arguments."""
     head = f"{result.utterances} validation utterances, in batches of {result.batch_size}"
-    lines = [f"Checkpoint: {result.checkpoint}", head, "", *_table(result), "", *_notes(result)]
+    name = name_of(result.recorded, result.policies)
+    trained = f"{result.recorded or 'not recorded'}" + (f" ({name} below)" if name else "")
+    lines = [f"Checkpoint: {result.checkpoint}", f"Trained with: {trained}", head]
+    lines += ["", *_table(result), "", *_notes(result)]
     return "\n".join(map(printable, [*lines, *_advice(result, recipe)]))
 
 
@@ -44,7 +48,7 @@ def save_plot(result: Comparison, path: Path) -> None:
     axes = figure.subplots()
     for place, batching in enumerate(dict.fromkeys(trial.batching for trial in result.trials)):
         trials = [trial for trial in result.trials if trial.batching == batching]
-        heights = [result.score(trial) or 0 for trial in trials]
+        heights = [_shown_score(result, trial) or 0 for trial in trials]
         places = [index + (place - 1) * 0.27 for index in range(len(trials))]
         bars = axes.bar(places, heights, 0.27, label=batching)
         labels = [f"{t.crashed}\ncrashed" if t.crashed else "" for t in trials]
@@ -54,6 +58,11 @@ def save_plot(result: Comparison, path: Path) -> None:
     axes.margins(y=0.15)
     axes.legend()
     figure.savefig(path, format="png", dpi=120)
+
+
+def _shown_score(result: Comparison, trial: Trial) -> float | None:
+    """The utterances that did not crash are the easier ones, so their score would flatter."""
+    return None if trial.crashed else result.score(trial)
 
 
 def _heading(result: Comparison) -> str:
@@ -68,14 +77,14 @@ def _table(result: Comparison) -> Iterator[str]:
     row, width = "{:<14}{:<10}{:>{width}}{:>9}{:>9}".format, max(len(_heading(result)), 9)
     yield row("policy", "batching", _heading(result), "changed", "crashed", width=width)
     for t in result.trials:
-        score = _number(result, result.score(t))
+        score = _number(result, _shown_score(result, t))
         yield row(t.policy, t.batching, score, result.changed(t), t.crashed, width=width)
 
 
 def _notes(result: Comparison) -> Iterator[str]:
     yield "changed: utterances whose result differs from the one alone, under the same policy."
     if causes := {trial.policy: trial.cause for trial in result.trials[::-1] if trial.cause}:
-        yield "crashed: utterances whose batch raised an error. The score leaves them out."
+        yield "crashed: utterances whose batch raised an error. Such a row has no score."
         yield from (f"  {policy}: {cause}" for policy, cause in reversed(causes.items()))
     if silence := result.policies.get("silence"):
         yield f"silence: length_aware, with clips extended to {silence.silence:.4g} s."
@@ -98,4 +107,6 @@ def _advice(result: Comparison, recipe: Sequence[str]) -> Iterator[str]:
             "for a step in the recipe's own code that reads the padding."
         )
     policy = result.policies[best]
-    yield "  " + shlex.join(["robust-sb", "run", *(policy.flags() if policy else ()), *recipe])
+    assert policy is not None
+    recorded = overridden_in(recipe).over(result.recorded or Policy())
+    yield "  " + shlex.join(["robust-sb", "run", *policy.flags(recorded), *recipe])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from robust_sb.running.compare.metrics import Metric, Score
-from robust_sb.running.policy import Policy
+from robust_sb.swap.policy import Policy
 
 RESAMPLES = 2000
 
@@ -32,6 +32,15 @@ class Lead(NamedTuple):
     high: float
 
 
+def name_of(policy: Policy | None, policies: dict[str, Policy | None]) -> str | None:
+    """The name under which ``policy`` is among ``policies``."""
+
+    def key(each: Policy | None) -> object:
+        return each and (each.fallback, each.length_aware, each.silence or 0)
+
+    return next((name for name in policies if policy and key(policies[name]) == key(policy)), None)
+
+
 @dataclass
 class Comparison:
     """Every trial of one checkpoint. ``policies`` has None for stock."""
@@ -42,6 +51,7 @@ class Comparison:
     utterances: int
     batch_size: int
     checkpoint: str
+    recorded: Policy | None = None
 
     def score(self, trial: Trial) -> float | None:
         """The metric over the utterances that ran, or None if it has no finite value."""
@@ -54,12 +64,16 @@ class Comparison:
         return sum(alone[n].differs_from(s) for n, s in trial.scores.items() if n in alone)
 
     def ranking(self) -> list[str]:
-        """The length-aware policies, best first. Crashes rank last; a tie goes to the simpler."""
+        """The length-aware policies, best first.
 
-        def cost(name: str) -> tuple[int, float]:
+        Crashes rank last. A tie goes to the recorded one, and then to the simpler.
+        """
+
+        def cost(name: str) -> tuple[int, float, bool]:
             score = self.score(self._alone(name))
             crashed = sum(trial.crashed for trial in self.trials if trial.policy == name)
-            return crashed, math.inf if score is None else round(score * self._sign, 6)
+            value = math.inf if score is None else round(score * self._sign, 6)
+            return crashed, value, name != name_of(self.recorded, self.policies)
 
         return sorted((name for name, p in self.policies.items() if p and p.length_aware), key=cost)
 

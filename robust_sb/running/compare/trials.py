@@ -10,12 +10,12 @@ from tqdm import tqdm
 from robust_sb.core.diagnosis import describe, first_true, is_out_of_memory, tensors_in
 from robust_sb.corpus.errors import shorten
 from robust_sb.running.compare.metrics import Metric, Score, choose_metric, fingerprint
-from robust_sb.running.compare.result import Comparison, Trial
+from robust_sb.running.compare.result import Comparison, Trial, name_of
 from robust_sb.running.compare.utterances import Utterances
-from robust_sb.running.policy import Policy, sample_rate
 from robust_sb.running.script import RecipeError
 from robust_sb.swap.conversion import revert
 from robust_sb.swap.plan import hparams_of
+from robust_sb.swap.policy import Policy, sample_rate
 
 LONGEST_SILENCE = 10  # Seconds.
 
@@ -35,14 +35,19 @@ def run_trials(
 ) -> Comparison:
     """Try every policy, or ``only`` one.
 
-    ``keys`` hint at the recipe's metric. ``silence`` defaults to the stock model's minimum.
+    ``keys`` hint at the recipe's metric. ``silence`` defaults to what the checkpoints record, or
+    else to the stock model's minimum. The recorded policy is always among those tried.
     """
     decoder, batchings = Decoder(brain, utterances), utterances.batchings()
+    recorded = brain.recorded_policy
     revert(brain)
     policies: dict[str, Policy | None] = {"stock": None, **POLICIES}
     if only in (None, "silence") and utterances.has_waveforms():
+        silence = silence or (recorded and recorded.silence) or None
         silence = silence or decoder.min_samples() / sample_rate(brain)
         policies["silence"] = Policy("zeros", True, silence)
+    if recorded and recorded.length_aware is not None and name_of(recorded, policies) is None:
+        policies["recorded"] = recorded
     if only is not None:
         policies = {only: policies[only]}
     POLICIES["zeros"].apply(brain)
@@ -59,7 +64,8 @@ def run_trials(
                 progress.set_description(f"{name}, {batching}")
                 trials.append(decoder.decode(Trial(name, batching), batches, progress))
     count, size = len(utterances.examples), utterances.batch_size
-    return Comparison(decoder.metric, trials, policies, count, size, brain.loaded_checkpoint)
+    scored = brain.loaded_checkpoint
+    return Comparison(decoder.metric, trials, policies, count, size, scored, recorded)
 
 
 class Decoder:

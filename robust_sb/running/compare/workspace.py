@@ -12,14 +12,16 @@ from typing import Any, TypeVar
 from unittest.mock import patch
 
 import speechbrain as sb
-from speechbrain.utils.checkpoints import CKPT_PREFIX
+from speechbrain.utils.checkpoints import CKPT_PREFIX, PARAMFILE_EXT
 
 from robust_sb.check.hparams import Hparams
 from robust_sb.check.rehearsal import sandboxed, search_in_every_epoch
 from robust_sb.check.result import CheckError
 from robust_sb.corpus.loaders import innermost, is_loader
+from robust_sb.running.remembering import recorded_for
 from robust_sb.running.script import RecipeError, Stop, run_script
 from robust_sb.swap.brain import mix_in
+from robust_sb.swap.policy import Policy, settled_by
 from robust_sb.utils.private import PRIVATE
 
 T = TypeVar("T")
@@ -63,6 +65,7 @@ def with_trained_brain(
     with _copied_output(arguments) as (redirected, shown), ExitStack() as patches:
         for module in (sb, sb.core):  # It would overwrite the run's log and hyperparams.yaml.
             patches.enter_context(patch.object(module, "create_experiment_directory"))
+        patches.enter_context(settled_by(lambda _: Policy()))  # Each trial has its own.
         run_script(script, redirected, partial(mix_in, mixin=Intercepted))
     if not results:
         raise RecipeError(f"{script} never calls fit, which is what names the validation set.")
@@ -83,14 +86,41 @@ def _loaded(brain: Any, keys: dict[str, str], shown: Callable[[Any], str]) -> It
             "give the same arguments as in training, such as --output_folder and --seed."
         )
     keys = keys if checkpointer.find_checkpoint(**keys) else {}
-    folder = checkpointer.checkpoints_dir
+    folder, brain.recorded_policy = checkpointer.checkpoints_dir, recorded_for(checkpointer)
     with sandboxed(brain):
         brain.on_fit_start()
         with patch.object(checkpointer, "checkpoints_dir", folder):
-            brain.on_evaluate_start(**keys)
-            brain.loaded_checkpoint = shown(checkpointer.find_checkpoint(**keys).path)
+            brain.loaded_checkpoint = shown(_start_evaluating(brain, keys))
         search_in_every_epoch(brain)
         yield
+
+
+def _start_evaluating(brain: Any, keys: dict[str, str]) -> str:
+    """Call ``on_evaluate_start``, and say which checkpoints it read, since it may average some."""
+    checkpointer, stock_open = brain.checkpointer, open
+    chosen, load = checkpointer.find_checkpoint(**keys), checkpointer.load_checkpoint
+    read: dict[Path, None] = {}
+
+    def open_and_note(file: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(file, str | Path) and Path(file).suffix == PARAMFILE_EXT:
+            read[Path(file).parent] = None
+        return stock_open(file, *args, **kwargs)
+
+    def load_whole(checkpoint: Any, *args: Any, **kwargs: Any) -> None:
+        nonlocal chosen
+        load(checkpoint, *args, **kwargs)
+        chosen = checkpoint
+        read.clear()
+
+    with (
+        patch("builtins.open", open_and_note),
+        patch.object(checkpointer, "load_checkpoint", load_whole),
+    ):
+        brain.on_evaluate_start(**keys)
+    if len(read) < 2:
+        return str(next(iter(read), chosen.path))
+    names = ", ".join(sorted(folder.name for folder in read))
+    return f"{len(read)} in {chosen.path.parent}, averaged as the recipe does for its test: {names}"
 
 
 def _test_keys(script: Path) -> dict[str, str]:

@@ -74,13 +74,14 @@ class TransformerASR(Composite, stock.TransformerASR):
     def decode(self, tgt: Tensor, encoder_out: Tensor, enc_len: Tensor | None = None) -> Any:
         """As stock, also when no row fills the batch."""
         layout, tgt, encoder_out = layout_of(encoder_out), plain(tgt), plain(encoder_out)
-        if enc_len is None and self.length_aware and layout and (own := layout.frames(encoder_out)):
+        is_exact = self.length_aware or (self._is_unset and layout is not None)
+        if enc_len is None and is_exact and layout and (own := layout.frames(encoder_out)):
             enc_len = own.counts
         enc_len = plain(as_tensor(enc_len, encoder_out))
         if enc_len is None:
             return super().decode(tgt, encoder_out)
         size = encoder_out.size(1)
-        if self.length_aware:
+        if is_exact:
             encoder_out = Frames(enc_len).fill(encoder_out)
         enc_len = enc_len.clamp(min=1)
         prediction, attention = super().decode(tgt, encoder_out[:, : int(enc_len.max())], enc_len)
