@@ -1,8 +1,10 @@
 """Attention that stays finite when a query has nothing to attend to.
 
-``RelPosMHAXL``, ``RoPEMHA`` and ``HyperMixing`` already do. The first is here for speed and export.
+``RelPosMHAXL`` and ``RoPEMHA`` already do. With no gradient, all of them take long input a block of
+queries at a time, and compute the attention weights only if those are read.
 """
 
+import copy
 from functools import partial
 from typing import Any
 
@@ -11,10 +13,13 @@ import torch.nn.functional as F
 from speechbrain.nnet import attention as stock
 from torch import Tensor
 
+from robust_sb.core.deferred import Deferred, corner_of, rows_of
 from robust_sb.core.lengths import is_plain_cpu
 from robust_sb.core.packing import Packing
 from robust_sb.kernels.attention import relative_attention, shifted
+from robust_sb.kernels.blocks import LONG, Replacing, blocks, is_long, relative_attention_in_blocks
 from robust_sb.kernels.dropout import quick
+from robust_sb.ragged.tensor import holds_ragged
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.registry import drop_in
 
@@ -23,6 +28,10 @@ def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     if mask.is_floating_point():
         return mask
     return torch.zeros_like(mask, dtype=dtype).masked_fill(mask.bool(), float("-inf"))
+
+
+def _is_long(module: torch.nn.Module, query: Tensor, key: Tensor) -> bool:
+    return not holds_ragged((query, key)) and is_long(module, query, key)
 
 
 def _leaves_a_key_on_cpu(mask: Tensor) -> bool:
@@ -47,6 +56,37 @@ class MultiheadAttention(Robust, stock.MultiheadAttention):
         pos_embs: Tensor | None = None,
     ) -> Any:
         """As stock."""
+        if pos_embs is not None or not _is_long(self, query, key):
+            masks = attn_mask, key_padding_mask
+            return self._at_once(query, key, value, *masks, return_attn_weights, pos_embs)
+
+        def attend(model: Any, inputs: Any, rows: slice, with_weights: bool) -> Any:
+            mask = None if attn_mask is None else rows_of(attn_mask, rows)
+            given = inputs[0][:, rows], *inputs[1:], mask, key_padding_mask
+            return model._at_once(*given, with_weights, None)
+
+        # Each block projects the keys anew, so blocks are as large as their masks allow.
+        least, inputs = LONG if attn_mask is None else LONG // 4, (query, key, value)
+        parts = blocks(query.size(1), len(key) * self.att.num_heads * key.size(1), least)
+        output = torch.cat([attend(self, inputs, rows, False) for rows in parts], 1)
+        if not return_attn_weights:
+            return output
+        twin, copies = copy.deepcopy(self), {id(x): x.clone() for x in set(inputs)}
+        kept = [copies[id(x)] for x in inputs]
+        keys = key.size(1) + (self.att.bias_k is not None) + self.att.add_zero_attn
+        shape = len(query), query.size(1), keys
+        return output, Deferred.of(shape, output, lambda rows: attend(twin, kept, rows, True)[1])
+
+    def _at_once(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None,
+        key_padding_mask: Tensor | None,
+        return_attn_weights: bool,
+        pos_embs: Tensor | None,
+    ) -> Any:
         blind = None  # [batch, queries]
         always_sees = self.att.bias_k is not None or self.att.add_zero_attn
         if key_padding_mask is not None and attn_mask is None:
@@ -105,6 +145,12 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
     ) -> Any:
         """As stock."""
         mask = key_padding_mask
+        is_on_itself = query is key is value and pos_embs.shape[:2] == (1, 2 * key.size(1) - 1)
+        if is_on_itself and _is_long(self, query, key):
+            projected, positions = self._projected(query, pos_embs[0])
+            y, weights = self._in_blocks(projected, positions, attn_mask, mask)
+            y = self.out_proj(y.flatten(2))
+            return (y, weights) if return_attn_weights else y
         if attn_mask is None and mask is not None and _leaves_a_key_on_cpu(mask):
             # Stock copies the scores twice for a padding mask, but adds this kind in place.
             shape = (query.size(0), self.num_heads, query.size(1), key.size(1))
@@ -129,15 +175,19 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
         self, x: Tensor, packing: Packing, mask: Tensor | None, pos_embs: Tensor, with_weights: bool
     ) -> tuple[Tensor, list[Tensor | None]]:
         """Self-attention that projects all frames at once, and each group's weights."""
-        heads, longest = self.num_heads, packing.groups[0].size
-        projected = F.linear(x, self.in_proj_weight).unflatten(2, (heads, 3, -1))
-        positions = self.linear_pos(_middle(pos_embs[0], longest)).unflatten(1, (heads, -1))
+        projected, positions = self._projected(x, _middle(pos_embs[0], packing.groups[0].size))
         for_values = None if self.vbias is None else self.value_bias_weight
         biases = self.pos_bias_u, self.pos_bias_v, for_values
         outputs, weights = [], []
         for part, group in zip(packing.split(projected), packing.groups, strict=True):
             size, frames = group.size, group.frames
-            hidden = None if mask is None else _additive(mask[:size, :size], part.dtype)
+            if is_long(self, part):
+                masks = None if mask is None else corner_of(mask, size), frames.padding_mask(part)
+                y, own = self._in_blocks(part, _middle(positions, size), *masks)
+                outputs.append(y.flatten(2))
+                weights.append(own if with_weights else None)
+                continue
+            hidden = None if mask is None else _additive(corner_of(mask, size), part.dtype)
             if not frames.are_all(size):
                 make = partial(_additive, frames.padding_mask(part).unsqueeze(1), part.dtype)
                 padding = frames.cached(("additive", part.dtype), make)
@@ -153,6 +203,65 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
             outputs.append(y.flatten(2))
             weights.append(own if with_weights else None)
         return self.out_proj(packing.join(outputs)), weights
+
+    def _projected(self, x: Tensor, pos_embs: Tensor) -> tuple[Tensor, Tensor]:
+        """Queries, keys and values as ``[rows, n, heads, 3, width]``, and the positions by head."""
+        projected = F.linear(x, self.in_proj_weight).unflatten(2, (self.num_heads, 3, -1))
+        return projected, self.linear_pos(pos_embs).unflatten(1, (self.num_heads, -1))
+
+    def _in_blocks(
+        self, projected: Tensor, positions: Tensor, mask: Tensor | None, padding: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        query, key, value = projected.unbind(3)
+        content, place = (
+            ((query + bias.view(self.num_heads, -1)) * self.scale).to(key.dtype)
+            for bias in (self.pos_bias_u, self.pos_bias_v)
+        )
+        if self.vbias is not None:
+            value = value + self.value_bias_weight.view(self.num_heads, -1)
+        return relative_attention_in_blocks((content, place, key, value), positions, mask, padding)
+
+
+if hasattr(stock, "RoPEMHA"):
+
+    @drop_in
+    class RoPEMHA(Robust, stock.RoPEMHA):
+        """Stock's, which would spread its masks over every head and pair of frames."""
+
+        def forward(
+            self,
+            query: Tensor,
+            key: Tensor,
+            value: Tensor,
+            key_padding_mask: Tensor | None = None,
+            attn_mask: Tensor | None = None,
+            pos_embs: Tensor | None = None,
+            return_attn_weights: bool = True,
+        ) -> Any:
+            """As stock."""
+            run = partial(super().forward, query, key, value)
+            if _is_long(self, query, key):
+                attend = partial(_masked_in_blocks, attn_mask, key_padding_mask)
+                with Replacing(F.scaled_dot_product_attention, attend) as mode:
+                    output = run(None, None, pos_embs, return_attn_weights)
+                if mode.was_called:
+                    return output
+            return run(key_padding_mask, attn_mask, pos_embs, return_attn_weights)
+
+
+def _masked_in_blocks(
+    mask: Tensor | None, padding: Tensor | None, query: Tensor, key: Tensor, **kwargs: Any
+) -> Tensor:
+    """torch's attention on ``[rows, heads, n, width]``. Whatever is not 0 in a mask is hidden."""
+    parts = []
+    for rows in blocks(query.size(2), key[..., 0].numel(), LONG // 4):
+        seen = None if padding is None else padding.logical_not().view(len(key), 1, 1, -1)
+        if mask is not None:
+            own = rows_of(mask, rows).logical_not()
+            seen = own if seen is None else seen & own
+        options: Any = kwargs | {"attn_mask": seen}
+        parts.append(F.scaled_dot_product_attention(query[:, :, rows], key, **options))
+    return torch.cat(parts, 2)
 
 
 def _middle(positions: Tensor, size: int) -> Tensor:

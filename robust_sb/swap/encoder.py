@@ -10,6 +10,7 @@ from torch import Tensor
 
 from robust_sb.compat import fork
 from robust_sb.compat.torch_internals import count_weights
+from robust_sb.core.deferred import Deferred
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.packing import Packing
 from robust_sb.ragged.statistics import holds_batch_statistics
@@ -73,7 +74,8 @@ class EncoderPart(Composite):
         is_relative = isinstance(self._mixer(), attention.RelPosMHAXL)
         if pos_embs is not None and not (is_relative and pos_embs.size(1) == 2 * x.size(1) - 1):
             return False
-        if src_mask is not None and (src_mask.dim() != 2 or src_mask.diagonal().any()):
+        is_ours = isinstance(src_mask, Deferred)  # In these, each frame sees itself.
+        if not (src_mask is None or is_ours) and (src_mask.dim() != 2 or src_mask.diagonal().any()):
             return False
         return mask is None or (mask.dtype == torch.bool and mask.equal(frames.padding_mask(x)))
 

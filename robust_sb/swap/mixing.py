@@ -6,7 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from robust_sb.core.deferred import Deferred, corner_of
 from robust_sb.core.packing import Group, Packing
+from robust_sb.kernels.blocks import LONG
 
 
 def packed_attention(mixer: Any, packing: Packing, with_weights: bool) -> Any:
@@ -33,7 +35,7 @@ def packed_attention(mixer: Any, packing: Packing, with_weights: bool) -> Any:
 def _attend(mixer: Any, x: Tensor, group: Group, mask: Tensor | None, with_weights: bool) -> Any:
     output = mixer(
         *(x, x, x),
-        attn_mask=None if mask is None else mask[: group.size, : group.size],
+        attn_mask=None if mask is None else corner_of(mask, group.size),
         key_padding_mask=None if group.frames.are_all(group.size) else group.frames.padding_mask(x),
         return_attn_weights=with_weights,
     )
@@ -45,6 +47,14 @@ def _padded(weights: list[Any], packing: Packing) -> Tensor | None:
     if weights[0] is None:
         return None
     shape = (len(packing.frames), *weights[0].shape[1:-2], packing.size, packing.size)
+    if packing.size > LONG and not weights[0].requires_grad:
+        return Deferred.of(
+            shape, weights[0], lambda rows: _joined(weights, packing, shape)[..., rows, :]
+        )
+    return _joined(weights, packing, shape)
+
+
+def _joined(weights: list[Tensor], packing: Packing, shape: tuple[int, ...]) -> Tensor:
     # NumPy's zeros cost neither time nor memory until they are written, and most never are.
     blank = np.zeros((*shape[:-1], shape[-1] * weights[0].element_size()), np.uint8)
     padded = torch.from_numpy(blank).view(weights[0].dtype)

@@ -7,11 +7,13 @@ from speechbrain.lobes.models.transformer import TransformerASR as stock
 from torch import Tensor
 
 from robust_sb.compat import fork
+from robust_sb.core.deferred import Deferred
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import (
     as_tensor,
     is_capturing,
 )
+from robust_sb.kernels.blocks import is_long
 from robust_sb.ragged.tensor import holds_ragged, layout_of, plain
 from robust_sb.swap.encoder import EncoderPart
 from robust_sb.swap.entry import enter
@@ -53,6 +55,7 @@ class TransformerASR(Composite, stock.TransformerASR):
     ) -> Any:
         """As stock."""
         model, src, wav_len = self._ready(src, wav_len, num_frames, need_weights=tgt is None)
+        model = self._with_deferred_mask(model, src, None)
         return self._stock.forward(model, src, tgt, wav_len, *args, **kwargs)
 
     def encode(
@@ -69,7 +72,12 @@ class TransformerASR(Composite, stock.TransformerASR):
         if hasattr(self, fork.SWITCH) and len(args) < 3:
             # The fork's encode otherwise inverts the mask that its layers expect.
             kwargs.setdefault(fork.SWITCH, getattr(self, fork.SWITCH))
-        return self._stock.encode(*self._ready(src, wav_len, num_frames), *args, **kwargs)
+        model, src, wav_len = self._ready(src, wav_len, num_frames)
+        if len(args) < 2:
+            chunks = kwargs.get("dynchunktrain_config")
+            model, before = self._with_deferred_mask(model, src, chunks), model
+            kwargs |= {} if model is before or chunks is None else {"dynchunktrain_config": None}
+        return self._stock.encode(model, src, wav_len, *args, **kwargs)
 
     def decode(self, tgt: Tensor, encoder_out: Tensor, enc_len: Tensor | None = None) -> Any:
         """As stock, also when no row fills the batch."""
@@ -89,6 +97,26 @@ class TransformerASR(Composite, stock.TransformerASR):
 
     def _follow(self, frames: Frames, x: Tensor, **kwargs: Any) -> tuple[Any, Frames]:
         return self.encode(x, frames.relative(x), num_frames=frames, **kwargs), frames
+
+    def _with_deferred_mask(self, model: Any, src: Tensor, chunks: Any) -> Any:
+        """``model``, or on long input one that never holds the whole causal or chunked mask."""
+        if bool(self.causal) == (chunks is not None) or hasattr(self, fork.SWITCH):
+            return model
+        if not is_long(self, src):
+            return model
+        place = torch.arange(src.size(1), device=src.device)
+
+        def hidden(rows: slice) -> Tensor:
+            if chunks is None:
+                return torch.where(place > place[rows, None], float("-inf"), 0.0)
+            ahead = place // chunks.chunk_size - place[rows, None] // chunks.chunk_size
+            if chunks.is_infinite_left_context():
+                return ahead > 0
+            return (ahead > 0) | (ahead < -chunks.left_context_size)
+
+        given = {"src_mask": Deferred.of((len(place),) * 2, hidden(slice(0)), hidden)}
+        given |= {} if chunks is None else {"dynchunktrain_config": chunks}
+        return Proxy(model, causal=False, encoder=lambda **inputs: model.encoder(**inputs | given))
 
     def _ready(
         self, src: Tensor, wav_len: Any, num_frames: Any, need_weights: bool = False

@@ -1,0 +1,93 @@
+"""Attention on long input, a block of queries at a time, so that memory follows the length."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from robust_sb.core.deferred import Deferred, rows_of
+from robust_sb.core.lengths import is_capturing
+
+LONG = 1024  # Frames. Up to this many, all the scores are computed at once.
+_SCORES = 1 << 22  # In a block. More would leave a CPU's cache, and fewer add calls.
+_LEAST_QUERIES = 64
+
+
+def is_long(module: torch.nn.Module, *inputs: Tensor) -> bool:
+    """Whether ``module`` may work in blocks: its inputs are long, and it keeps no gradient.
+
+    In training mode, blocks would change the draws of dropout.
+    """
+    if is_capturing() or module.training or min(x.size(1) for x in inputs) <= LONG:
+        return False
+    tensors = *inputs, *module.parameters()
+    return not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+
+
+def blocks(queries: int, scores_of_one: int, least: int = _LEAST_QUERIES) -> Iterator[slice]:
+    """The queries of each block."""
+    step = max(least, _SCORES // max(scores_of_one, 1))
+    return (slice(start, min(start + step, queries)) for start in range(0, queries, step))
+
+
+def relative_attention_in_blocks(
+    parts: tuple[Tensor, Tensor, Tensor, Tensor],
+    positions: Tensor,
+    mask: Tensor | None,
+    padding: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """The output, ``[rows, n, heads, width]``, and the deferred weights, ``[rows, heads, n, n]``.
+
+    Arguments
+    ---------
+    parts : scaled queries for content and position, keys and values, ``[rows, n, heads, width]``
+    positions : ``[2n - 1, heads, width]``
+    mask : ``[n, n]`` or ``[rows * heads, n, n]``. It is added, or true where a key is hidden
+    padding : ``[rows, n]``, true where a key is hidden
+    """
+    content, place, key, value = (part.transpose(1, 2).contiguous() for part in parts)
+    rows, heads, size, _ = key.shape
+    positions = positions.permute(1, 0, 2).contiguous()
+
+    def weigh(queries: slice) -> Tensor:
+        start, stop, _ = queries.indices(size)
+        count, width = stop - start, size + stop - start - 1
+        by_place = place[:, :, queries] @ positions[:, size - stop : size - stop + width].mT
+        # Each query's keys start one position before the last query's, which a stride can say.
+        strides = *by_place.stride()[:2], width - 1, 1
+        scores = content[:, :, queries] @ key.mT
+        scores += by_place.as_strided(scores.shape, strides, count - 1)
+        del by_place
+        hidden = None if padding is None else padding.view(rows, 1, 1, size)
+        if mask is not None:
+            own = rows_of(mask, queries)
+            own = own if own.dim() == 2 else own.reshape(-1, heads, count, size)
+            if own.dtype == torch.bool:
+                hidden = own if hidden is None else hidden | own
+            else:
+                scores += own
+        if hidden is None:
+            return scores.softmax(-1, torch.promote_types(scores.dtype, torch.float32))
+        scores.masked_fill_(hidden, float("-inf"))
+        weights = scores.softmax(-1, torch.promote_types(scores.dtype, torch.float32))
+        return weights.masked_fill_(hidden, 0)  # A query that has no key would get NaN.
+
+    y = torch.empty_like(value)
+    for queries in blocks(size, rows * heads * size):
+        y[:, :, queries] = weigh(queries).to(value.dtype) @ value
+    like = key.new_empty(0, dtype=torch.promote_types(key.dtype, torch.float32))
+    return y.transpose(1, 2), Deferred.of((rows, heads, size, size), like, weigh)
+
+
+class Replacing(TorchFunctionMode):
+    """Within this, ``replacement`` is called in place of one of torch's functions."""
+
+    def __init__(self, function: Callable[..., Any], replacement: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function, self.replacement, self.was_called = function, replacement, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.was_called |= func is self.function
+        return (self.replacement if func is self.function else func)(*args, **kwargs or {})
