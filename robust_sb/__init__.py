@@ -16,6 +16,7 @@ with upstream.explaining_imports():
     from robust_sb.swap.entry import forward_with_lengths
     from robust_sb.swap.policy import convert_as_trained
     from robust_sb.swap.silence import PadWithSilence
+    from robust_sb.transcribing.run import transcribe
 
     catalogue.load()
     aliases.install()
@@ -36,4 +37,5 @@ __all__ = [
     "min_input_length",
     "plan_conversion",
     "preflight",
+    "transcribe",
 ]

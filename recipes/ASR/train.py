@@ -8,6 +8,9 @@ The same command resumes a run that was stopped. docs/recipe.md has the settings
 
 import importlib
 import logging
+import os
+import shlex
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -87,13 +90,20 @@ def min_duration(hparams: dict[str, Any], split: str, recognizer: Recognizer) ->
 def show_results(brain: ASR, count: int = 6) -> None:
     """Print transcripts from across the test split, and the WER."""
     names = list(brain.results)
-    if not brain.debug:
-        print(f"\nThe model is in {brain.hparams.pretrained_folder}")
-    print(f"All test transcripts are in {brain.hparams.wer_file}. Some of them:")
+    print(f"\nAll test transcripts are in {brain.hparams.wer_file}. Some of them:")
     for name in names[:: len(names) // count + 1]:
         reference, hypothesis = brain.results[name]
         print(f"  {name!r:<20} said {reference!r:<26} heard {hypothesis!r}")
     print(f"Test WER: {brain.wer.summarize('error_rate'):.2f}% on {len(names)} utterances")
+    if not brain.debug:
+        example = os.path.relpath(Path(__file__).parent / "demo_corpus" / "example.wav")
+        # `make demo` activates no environment.
+        beside_python = os.path.relpath(Path(sys.executable).with_name("robust-sb"))
+        program = "robust-sb" if shutil.which("robust-sb") else beside_python
+        print("To transcribe a file or a folder with this model:")
+        print(
+            " ", shlex.join([program, "transcribe", str(brain.hparams.pretrained_folder), example])
+        )
 
 
 def main(argv: list[str]) -> ASR:

@@ -8,7 +8,7 @@ pass on a script's arguments untouched, declare them with ``nargs=argparse.REMAI
 import argparse
 from collections.abc import Sequence
 
-from robust_sb.cli import check, compare, run
+from robust_sb.cli import check, compare, run, transcribe
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,6 +20,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="robust-sb", allow_abbrev=False)
     subparsers = parser.add_subparsers(dest="command", required=True)
-    for command in (run, compare, check):
+    for command in (run, transcribe, compare, check):
         command.add_parser(subparsers)
     return parser

@@ -92,7 +92,7 @@ def contents(part: Any) -> Any:
 def refill(part: Any, saved: Any) -> None:
     """Give ``part`` the ``contents`` that it had."""
     if isinstance(part, CONTAINERS):
-        if not is_same(contents(part), saved):
+        if (saved or part) and not is_same(contents(part), saved):  # Most hook tables are empty.
             part.clear()
             (part.extend if isinstance(part, list | deque) else part.update)(saved)
     elif isinstance(part, CellType):

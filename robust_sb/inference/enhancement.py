@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import torch
 from speechbrain.inference import enhancement as stock
 from torch import Tensor
 
 from robust_sb.core.padding import extend
+from robust_sb.ragged.signatures import parameters
 from robust_sb.swap.interface import Interface
 from robust_sb.swap.registry import drop_in
 
@@ -27,6 +29,8 @@ class SpectralMaskEnhancement(_Enhancer, stock.SpectralMaskEnhancement):
     _in_hparams = ("compute_stft",)
 
     def _enhance(self, noisy: Tensor, lengths: Any) -> Tensor:
+        if lengths is None and "lengths" in parameters(self.mods.enhance_model):  # MetricGAN must.
+            lengths = torch.ones(len(noisy), device=self.device)
         enhanced = super()._enhance(noisy, lengths)
         is_silent = (noisy == 0).all(1, keepdim=True)
         return enhanced.masked_fill(is_silent.to(enhanced.device), 0)

@@ -7,6 +7,7 @@ from speechbrain.inference import metrics as stock
 from torch import Tensor
 
 from robust_sb.swap.interface import Interface
+from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.registry import drop_in
 
 
@@ -23,7 +24,14 @@ class SNREstimator(Interface, stock.SNREstimator):
                 f"The mixture has shape {list(mix.shape)} and the sources "
                 f"{list(predictions.shape)}. Pass [batch, time] and [batch, time, sources]."
             )
-        estimate, both = super().estimate_batch, torch.cat([mix.unsqueeze(2), predictions], 2)
-        return self._by_row(
-            lambda x, _: estimate(x[..., 0], x[..., 1:]), both, lengths, mixes_rows=True
-        )
+        both = torch.cat([mix.unsqueeze(2), predictions], 2)
+        return self._by_row(lambda x, _: self._estimate(x), both, lengths, mixes_rows=True)
+
+    def _estimate(self, both: Tensor) -> Tensor:
+        """Silence stays silent, where stock divides it by its peak or its deviation of 0."""
+
+        def encode(x: Tensor) -> Tensor:
+            return self.mods.encoder(x.nan_to_num(0, 0, 0) if both.isfinite().all() else x)
+
+        model = Proxy(self, mods=Proxy(self.mods, encoder=encode))
+        return self._stock.estimate_batch(model, both[..., 0], both[..., 1:])

@@ -157,7 +157,10 @@ class Arguments:
             x = x.narrow(way.batch_dim, row, 1)
         for dim in way.time_dims:
             x = x.narrow(dim, 0, self.counts[row])
+        is_mask = size and self.counts[row] and counts_in_mask(plain(leaf)) == self.counts
         for dim in dims if size else ():
+            if is_mask and not layout_of(leaf):  # The zeros are to count as the row's own.
+                x = x.narrow(dim, 0, 1).repeat_interleave(max(size, x.size(dim)), dim)
             x = extend(x, dim, size)
         return x.clone(memory_format=torch.contiguous_format)
 

@@ -7,7 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from robust_sb.compat.torch_internals import is_recomputation_over, tree_map
-from robust_sb.core.diagnosis import first_true, is_out_of_memory, is_too_short
+from robust_sb.core.diagnosis import (
+    NotFiniteError,
+    first_true,
+    is_finite,
+    is_out_of_memory,
+    is_too_short,
+)
 from robust_sb.core.frames import Frames
 from robust_sb.core.padding import extend
 from robust_sb.ragged.arguments import Arguments, Choice
@@ -24,11 +30,12 @@ class ByRow:
     """Runs ``function``, whose state ``root`` holds.
 
     Input that is too short for it is extended with zeros to the least that runs, which
-    ``extended`` then holds.
+    ``extended`` then holds. Given the ``most`` to which it may be extended, any error counts as too
+    short, and so does an output that is not finite.
     """
 
-    def __init__(self, function: Callable[..., Any], root: Any = None) -> None:
-        self.function, self.root = function, root
+    def __init__(self, function: Callable[..., Any], root: Any = None, most: int = 0) -> None:
+        self.function, self.root, self.most = function, root, most
         self.extended: int | None = None
 
     def run(self, arguments: Arguments, choice: Choice, clues: Clues | None = None) -> Any:
@@ -64,6 +71,9 @@ class ByRow:
         return self._at_any_length(call, x.size(dim), dim, 0)
 
     def _at_any_length(self, call: Callable[[int], Any], count: int, dim: int, padded: int) -> Any:
+        if self.most:
+            call = partial(_finite, call)
+
         def runs(size: int) -> bool:
             try:
                 with trial(self.root, Mode.AS_IT_IS):
@@ -79,13 +89,13 @@ class ByRow:
                 return call(0)
             except Exception as error:
                 # Libraries word it in many ways, so any error counts that less padding mends.
-                limit = MAX_EXTENDED if is_too_short(error) else padded - 1
+                limit = self.most or (MAX_EXTENDED if is_too_short(error) else padded - 1)
                 if isinstance(error, InexactError) or is_recomputation_over(error):
                     raise
                 enough = count
                 while enough < limit and not runs(enough := min(2 * enough + 1, limit)):
                     pass
-                if enough == count or (enough == limit and not runs(limit)):
+                if enough <= count or (enough == limit and not runs(limit)):
                     raise
             self.extended = size = first_true(runs, enough, count)
             output = call(size)
@@ -96,3 +106,9 @@ class ByRow:
             return y.narrow(dim, 0, count) if is_as_long else y
 
         return tree_map(trimmed, output)
+
+
+def _finite(call: Callable[[int], Any], size: int) -> Any:
+    if not is_finite(output := call(size)):
+        raise NotFiniteError("Its output is not finite.")
+    return output

@@ -1,13 +1,14 @@
 """Put the lengths that a caller passes onto the tensors that they belong to."""
 
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 from robust_sb.core.frames import Frames
 from robust_sb.ragged.arguments import Arguments
 from robust_sb.ragged.given import Given, given_in
 from robust_sb.ragged.layout import Layout
-from robust_sb.ragged.notices import UNOWNED, Scope, Site
+from robust_sb.ragged.notices import UNOWNED, Scope, Site, are_lengths_moot
 from robust_sb.ragged.relative import are_own, as_shares, layout_for
 from robust_sb.ragged.signatures import Call
 from robust_sb.ragged.tensor import begin, layout_of, plain
@@ -22,6 +23,8 @@ def with_given_lengths(
     for given in given_in(names, call):
         x, layout = plain(given.owner), layout_of(given.owner)
         readings = list(given.readings())
+        if layout is None and are_lengths_moot() and len(set(readings[0].tolist())) == 1:
+            continue  # The outer call has no padding, so this is the model's own, as it is alone.
         scope = layout.scope if layout else Scope(site.notices)
         if layout and not layout.loss and given.is_relative and are_own(given.lengths, layout):
             frames = layout.frames(x)
@@ -84,9 +87,10 @@ def _runs(module: Any, function: Any, names: Any, call: Call, given: Given, fram
         return False
     layout = Layout.of(x, frames, Scope(UNOWNED))
     arguments = Arguments(*_marked(names, call, given, layout, frames), layout)
-    for choice in arguments.choices():
+    # The row may be too short to run. It is then extended, but not to the padded size.
+    for size, choice in product((0, x.size(frames.dim) - 1), arguments.choices()):
         with trial(module, Mode.EVAL), suppress(Exception):
-            args, kwargs = arguments.row(max(padded)[1], choice)
+            args, kwargs = arguments.row(max(padded)[1], choice, size)
             function(*args, **kwargs)
             return True
     return False

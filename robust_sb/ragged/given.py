@@ -40,6 +40,8 @@ class Given(NamedTuple):
     def readings(self) -> Iterator[Frames]:
         """The owner's frames for each pair of axes that may be batch and time, likeliest first."""
         shape, values = plain(self.owner).shape, plain(self.lengths)
+        if values.dim() > 1 and _is_padded_on_the_left(self.name, values):
+            return iter(())
         dims = [1, len(shape) - 1, *range(2, len(shape) - 1)]
         axes = [(dim, 0) for dim in dict.fromkeys(dims)] + [(0, 1)]
         found = []
@@ -102,6 +104,16 @@ def counts_in_mask(mask: Tensor) -> list[int] | None:
     is_causal = len(own) == own.size(1) > 2 and counts.tolist() == [*range(1, len(own) + 1)]
     is_two_valued = len(rows[~own].unique()) <= 1
     return counts.tolist() if is_prefix and is_two_valued and not is_causal else None
+
+
+def _is_padded_on_the_left(name: str, mask: Tensor) -> bool:
+    """Such a mask starts with 0, as one does in which 1 marks the padding on the right."""
+    if mask.is_floating_point() or not mask.numel():
+        return False
+    rows = on_host(mask).reshape(len(mask), -1).bool()
+    if re.search("attention_mask|features_mask", name):  # In transformers, 1 marks speech.
+        return bool((rows[:, 1:] > rows[:, :-1]).any())
+    return bool(rows.all(1).any() and rows[:, -1].all() and not rows.all())
 
 
 def _is_signal(x: Tensor) -> bool:

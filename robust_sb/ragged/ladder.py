@@ -21,6 +21,7 @@ from robust_sb.compat.torch_internals import (
 )
 from robust_sb.core.diagnosis import describe, is_out_of_memory, is_too_short
 from robust_sb.core.ranks import world_size
+from robust_sb.core.reach import is_users
 from robust_sb.ragged.arguments import Arguments, leading_layout
 from robust_sb.ragged.audit import Audit, Finding
 from robust_sb.ragged.by_row import ByRow
@@ -72,7 +73,7 @@ class _Call:
             try:
                 output, scope = self._ragged()
             except Exception as error:
-                if _must_pass(error):
+                if must_pass(error):
                     raise
                 return self._after_failure(error)
             if not set(scope.doubts or ()) <= watch.cleared and not is_in_backward():
@@ -96,7 +97,7 @@ class _Call:
                 return self._ragged()[0]
             return self.plainly(Layout(self.scope))
         except Exception as error:
-            if _must_pass(error) or not is_too_short(error):
+            if must_pass(error) or not is_too_short(error):
                 raise
             return self._extended(error)
 
@@ -170,6 +171,17 @@ class _Call:
         watch = next((w for w in watches if w.cause is None), self.watch)
         watch.cause, watch.mixes_rows = cause, finding.mixes_rows
         watch.mixes_rows_in_training |= self.watch.mixes_rows_in_training and watch is self.watch
+        # A second one of a class shows that its code is at fault. Finding each would take minutes.
+        alike = [watch_of(m) for m in _modules(self.module) if type(m) is type(culprit)]
+        is_library = not (is_users(home := type(culprit).__module__) or home.startswith("torch."))
+        if (
+            watch in alike
+            and is_library
+            and self.watch not in alike
+            and sum(w.cause is not None for w in alike) > 1
+        ):
+            for other in alike:
+                other.cause = other.cause or f"others of its class do: {cause}"
 
     def _note_if_unchecked(self, finding: Finding, doubts: Sequence[str]) -> None:
         reason = "it draws at random even in eval mode" if finding.is_random else finding.obstacle
@@ -230,12 +242,13 @@ class _Call:
                 arguments, choice, StockClues(self._on_plain, self.module, arguments, watch.clues)
             )
         except Exception as error:
-            if _must_pass(error) or is_too_short(error):
+            if must_pass(error) or is_too_short(error):
                 raise
             why = str(error) if isinstance(error, NotByRowError) else describe(error)[:200]
             watch.cause = watch.cause or "a row is too short for it"
             return self._as_stock(why)
-        if watch.cause:
+        # The result is exact either way, and only the author of the code can do anything about it.
+        if watch.cause and not type(self.module).__module__.startswith("transformers."):
             message = f"{label} runs row by row, since {watch.cause}. {_TO_STAY_BATCHED}"
             self.site.say(f"{label}: by row", message)
         self._say_if_extended(rows)
@@ -302,7 +315,8 @@ def _modules(root: Any) -> list[torch.nn.Module]:
     return list(root.modules()) if isinstance(root, torch.nn.Module) else []
 
 
-def _must_pass(error: Exception) -> bool:
+def must_pass(error: Exception) -> bool:
+    """Whether no other way of making the call may be tried after ``error``."""
     return (
         isinstance(error, InexactError) or is_out_of_memory(error) or is_recomputation_over(error)
     )

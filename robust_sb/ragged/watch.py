@@ -41,6 +41,7 @@ class Watch:
         self.unaudited: str | None = None
         self.calls, self.shortest = 0, 0
         self.mixes_rows = self.mixes_rows_in_training = self.is_random_in_training = False
+        self.is_never_finite = False  # Whether a longer input has failed to mend such an output.
         self.is_silent: bool | None = None  # Whether it makes no collective call.
         self.cleared: set[str] = set()  # The doubts that an audit has found to be harmless.
         self.relative: set[int] = set()

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from robust_sb.compat.upstream import check_names
 from robust_sb.core.ranks import world_size
 from robust_sb.core.snapshot import preserved
+from robust_sb.core.utterances import working_on
 from robust_sb.corpus.loaders import Relay, innermost, is_loader, samplers, second_pass
 from robust_sb.running.beneath import Layer, notes_on
 from robust_sb.running.screening import bad_rows, with_finite_audio, with_rows
@@ -119,7 +120,8 @@ def _batches(brain: sb.Brain, loader: Any, stage: sb.Stage) -> Iterator[Any]:
     for batch in loader:
         kept = screen.without_bad_audio(batch, stage, fill)
         if kept is not None or batch is None:
-            yield kept
+            with working_on(kept):
+                yield kept
         elif training and not is_alone:
             yield next(spares)  # The other processes wait for this one's gradients.
         elif not is_alone:  # They may wait for an exchange in this step, whose result is dropped.

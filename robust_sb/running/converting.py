@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,11 +16,14 @@ from robust_sb.corpus.loaders import Relay
 from robust_sb.running import remembering, resuming
 from robust_sb.running.beneath import Layer, notes_on
 from robust_sb.running.console import say
+from robust_sb.running.interfaces import seeing_interfaces
 from robust_sb.running.script import RecipeError
+from robust_sb.swap import defaults
 from robust_sb.swap.batches import waveform_names
+from robust_sb.swap.conversion import FALLBACKS
 from robust_sb.swap.plan import ConversionReport, plan_conversion, walk
-from robust_sb.swap.policy import Policy, settled_by
-from robust_sb.swap.registry import REGISTRY
+from robust_sb.swap.policy import Policy, recorded_with_weights, settled_by
+from robust_sb.swap.registry import REGISTRY, robust_class
 
 SHOWN = 6
 
@@ -33,6 +37,7 @@ class Converter:
     def __init__(self, flags: Policy, arguments: Sequence[str]) -> None:
         self.overrides = remembering.overridden_in(arguments)
         self.flags, self.started = flags.over(self.overrides), time.time()
+        self.has_seen_an_interface = False
         self.layer = Layer(
             fit=self._convert_first,
             evaluate=self._convert_first,
@@ -43,9 +48,25 @@ class Converter:
 
     @contextmanager
     def beneath_all(self) -> Iterator[None]:
-        """Within this, every Brain is converted."""
-        with self.layer.beneath_all(), settled_by(self.convert):
+        """Within this, every Brain and every inference interface is converted."""
+        with (
+            self.layer.beneath_all(),
+            settled_by(self.convert),
+            seeing_interfaces(self._convert_interface),
+        ):
             yield
+
+    def _convert_interface(self, interface: Any) -> None:
+        self.has_seen_an_interface, report = True, plan_conversion(interface)
+        policy = self.flags.over(recorded_with_weights(interface) or Policy())
+        if not hasattr(robust_class(interface), "_min_samples"):
+            policy = replace(policy, silence=None)
+        policy.apply(interface, unset=None)
+        is_aware = defaults.is_any_on([defaults.choice_of(interface)])
+        policy = policy.over(Policy(getattr(interface, "fallback", FALLBACKS[0]), is_aware))
+        say(f"Policy of {type(interface).__name__}: {policy}.")
+        for line in _summary(interface, report):
+            say(line)
 
     def on_built(self, brain: Brain) -> None:
         """Have the first ``compute_forward`` convert, should nothing else come before it."""
@@ -74,8 +95,10 @@ class Converter:
                 searcher.min_step_limit = 1
         notes["converted"] = set(map(id, parts))
         if is_first or report.changed:
-            for line in self._summary(brain, report):
+            for line in _summary(brain, report):
                 say(line)
+            if samples := policy.min_samples(brain):
+                say(f"Waveforms under {samples} samples are extended with silence.")
         return policy
 
     def _convert_first(
@@ -98,13 +121,12 @@ class Converter:
             brain.step = 0  # Stock counts a checkpoint's steps as test batches with a loss of 0.
         return result
 
-    def _summary(self, brain: Brain, report: ConversionReport) -> Iterator[str]:
-        counts = [f"{n} {name}" for name, n in Counter(report.changed.values()).most_common()]
-        yield f"Made robust in {type(brain).__name__}: {_some(counts) or 'nothing'}."
-        if names := [f"{path} ({name})" for path, name in report.unrecognised.items()]:
-            yield f"Not recognised, so these may fail on short input: {_some(names)}."
-        if samples := notes_on(brain)["policy"].min_samples(brain):
-            yield f"Waveforms under {samples} samples are extended with silence."
+
+def _summary(model: Any, report: ConversionReport) -> Iterator[str]:
+    counts = [f"{n} {name}" for name, n in Counter(report.changed.values()).most_common()]
+    yield f"Made robust in {type(model).__name__}: {_some(counts) or 'nothing'}."
+    if names := [f"{path} ({name})" for path, name in report.unrecognised.items()]:
+        yield f"Not recognised, so these may fail on short input: {_some(names)}."
 
 
 def _convert_and_forward(converter: Converter, brain: Brain, *args: Any, **kwargs: Any) -> Any:

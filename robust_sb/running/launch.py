@@ -41,7 +41,8 @@ def launch(
         try:
             run_script(script, arguments, on_built)
         except NoBrainError as error:  # It has done its work, as it would under python.
-            say(str(error))
+            if not converter.has_seen_an_interface:
+                say(str(error))
         except SystemExit as error:
             if not error.code:
                 _clean_up(folders)

@@ -63,7 +63,7 @@ def run_script(script: Path, arguments: Sequence[str], on_built: Callable[[Brain
         atexit.register(sys.modules.__setitem__, "__main__", main)
     if not built:
         raise NoBrainError(
-            f"{script} ended without building a speechbrain.Brain, so robust_sb changed nothing. "
+            f"{script} ended without building a speechbrain.Brain, so there was none to work on. "
             "Give the recipe's training script, or call robust_sb.convert on the model in this one."
         )
     return False

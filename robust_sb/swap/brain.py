@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 from speechbrain import Brain
 
+from robust_sb.core.utterances import working_on
 from robust_sb.ragged.notices import UNOWNED
 from robust_sb.ragged.tensor import plain
 from robust_sb.swap import validation
@@ -107,4 +108,5 @@ def _call_prepared(
         args, kwargs = with_silence((args, kwargs), brain._robust_sb_min_samples)
     if brain._robust_sb_carries_lengths:
         args, kwargs = carrying_lengths((args, kwargs), brain._robust_sb_notices)
-    return method(*args, **kwargs)
+    with working_on(args[0] if args else kwargs.get("batch")):
+        return method(*args, **kwargs)

@@ -8,10 +8,13 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 from speechbrain import Brain
+from speechbrain.inference.interfaces import Pretrained
 
 from robust_sb.compat.torch_internals import intercept_calls, interceptor_of, release_calls
 from robust_sb.compat.upstream import check_class
+from robust_sb.ragged.given import names_for_lengths
 from robust_sb.ragged.notices import Notices, Site
+from robust_sb.ragged.signatures import parameters
 from robust_sb.swap import defaults
 from robust_sb.swap.brain import PreparesBatches, mix_in
 from robust_sb.swap.entry import intercepted, intercepted_method
@@ -23,6 +26,7 @@ from robust_sb.swap.plan import (
     plan_conversion,
     walk,
 )
+from robust_sb.swap.pretrained import call_pretrained
 from robust_sb.swap.registry import OPTIONS, REGISTRY, drop_in, robust_function
 
 __all__ = ["REGISTRY", "ConversionReport", "Robust", "convert", "drop_in", "plan_conversion"]
@@ -248,11 +252,28 @@ def _open_to_lengths(model: Any, chosen: dict[int, str], notices: Notices) -> No
             if not (isinstance(part, Robust) or defaults.is_pretrained(part)):
                 vars(part).pop(defaults.CHOICE, None)
         elif id(part) in foreign and not hasattr(type(part), "_takes_frames"):
-            site = Site(path, notices, exact=True)
-            methods = {
-                name: partial(intercepted_method, site, name)
-                for name in AUDITED_METHODS
-                if inspect.isfunction(inspect.getattr_static(type(part), name, None))
-            }
-            intercept_calls(part, partial(intercepted, site, foreign[id(part)]), **methods)
-            vars(part)[defaults.CHOICE] = choice
+            _intercept(part, Site(path, notices, exact=True), foreign[id(part)], choice)
+        elif isinstance(part, Pretrained) and not isinstance(part, Robust):
+            _intercept(part, Site(path, notices, exact=True), False, choice)
+
+
+def _intercept(module: Any, site: Site, is_outermost: bool, choice: str | None) -> None:
+    handlers = {name: partial(intercepted_method, site, name) for name in _audited_methods(module)}
+    handlers["forward"] = partial(intercepted, site, is_outermost)
+    if defaults.is_pretrained(module) and choice != defaults.UNSET:
+        handlers = {
+            name: partial(call_pretrained, site, name, run) for name, run in handlers.items()
+        }
+    intercept_calls(module, handlers.pop("forward"), **handlers)
+    vars(module)[defaults.CHOICE] = choice
+
+
+def _audited_methods(module: Any) -> list[str]:
+    """Of an interface with no class of ours, they are all the public ones that take lengths."""
+    kind, names = type(module), list(AUDITED_METHODS)
+    if isinstance(module, Pretrained):
+        names = [name for name in dir(kind) if name[0] != "_" and name != "forward"]
+    found = [name for name in names if inspect.isfunction(inspect.getattr_static(kind, name, None))]
+    if isinstance(module, Pretrained):
+        return [name for name in found if names_for_lengths(parameters(getattr(kind, name)))]
+    return found

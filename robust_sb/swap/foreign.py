@@ -1,5 +1,7 @@
 """The call of a module that has no class of ours, with ragged tensors or lengths of its own."""
 
+import re
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -20,7 +22,7 @@ from robust_sb.ragged.arguments import leading_layout
 from robust_sb.ragged.explicit import with_given_lengths
 from robust_sb.ragged.ladder import descend
 from robust_sb.ragged.layout import Layout
-from robust_sb.ragged.notices import Site
+from robust_sb.ragged.notices import Site, lengths_are_moot
 from robust_sb.ragged.relative import as_shares, lengths_of
 from robust_sb.ragged.rules.norms import on_own_entries
 from robust_sb.ragged.signatures import given_lengths, parameters, unwrap
@@ -34,22 +36,26 @@ def call_foreign(
     module: Any, site: Site, args: Any, kwargs: Any, method: str, is_outermost: bool
 ) -> Any:
     """With no ragged argument, the result is plain too, and has zeros in its padding."""
-    function, names = _direct(module, method)
+    function, names = direct(module, method)
     # In a container of another type, a ragged tensor goes in as it does into a recipe's own code.
     is_carried = _can_see_ragged((args, kwargs))
     if routes.rule_of(type(module)) == routes.AUGMENTER and method == "forward":
         is_ours = type(module).__module__.startswith("robust_sb.")  # These read the lengths.
         return _augment(module, function, args, kwargs, is_ours)
+    if not is_carried and _has_a_cache(kwargs):  # No audit could deal it out or put it back.
+        return function(*args, **kwargs)
     if not (is_carried and leading_layout((args, kwargs)).scope.is_audited):
         given = args, kwargs
         watch = watch_of(module, method)
         args, kwargs = with_given_lengths(module, site, function, watch, names, given)
         if not is_carried:
             if _can_see_ragged((args, kwargs)) and leading_layout((args, kwargs)).is_padded:
-                return tree_map(_zeroed, call_foreign(module, site, args, kwargs, method, False))
-            if is_outermost and args and not holds_ragged((args, kwargs)) and _is_signal(args[0]):
+                return tree_map(zeroed, call_foreign(module, site, args, kwargs, method, False))
+            is_unpadded = holds_ragged((args, kwargs))
+            if is_outermost and args and not is_unpadded and _is_signal(args[0]):
                 site.say_no_lengths(module, args[0])
-            return function(*given[0], **given[1])
+            with lengths_are_moot() if is_unpadded else nullcontext():
+                return function(*given[0], **given[1])
     if isinstance(module, DataParallel):
         return across_replicas(module, args, kwargs)
     if isinstance(module, torch.nn.Module) and is_compiled(module):
@@ -62,7 +68,8 @@ def call_foreign(
     return descend(module, site, function, args, kwargs, method)
 
 
-def _direct(module: Any, method: str) -> tuple[Any, tuple[str, ...]]:
+def direct(module: Any, method: str) -> tuple[Any, tuple[str, ...]]:
+    """The function that ``method`` is without us, and the names of its arguments."""
     if method != "forward":
         function = partial(getattr(type(module), method), module)
         return function, parameters(getattr(type(module), method))[1:]
@@ -74,11 +81,18 @@ def _can_see_ragged(call: Any) -> bool:
     return any(map(layout_of, tree_leaves(call)))
 
 
+def _has_a_cache(kwargs: dict[str, Any]) -> bool:
+    """Whether the call is one step of a stream or of a generation, which masks by itself."""
+    caches = (value for name, value in kwargs.items() if re.search("cache$|past_key_value", name))
+    return any(not isinstance(value, bool | None) for value in caches)
+
+
 def _is_signal(x: Any) -> bool:
     return isinstance(x, Tensor) and x.is_floating_point()
 
 
-def _zeroed(leaf: Any) -> Any:
+def zeroed(leaf: Any) -> Any:
+    """A ragged tensor as a plain one, with zeros in the padding of floats."""
     if (layout := layout_of(leaf)) is None:
         return leaf
     return layout.fill(plain(leaf)) if _is_signal(leaf) else plain(leaf)

@@ -5,7 +5,6 @@ time runs on one row after another.
 """
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -23,7 +22,7 @@ from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.ragged.tensor import Ragged, layout_of, mark, plain
 from robust_sb.swap.batches import extended
 from robust_sb.swap.conversion import Robust
-from robust_sb.swap.policy import Policy
+from robust_sb.swap.policy import Policy, recorded_with_weights
 from robust_sb.swap.registry import OPTIONS, robust_class
 
 # Takes some rows of the input, and the slice that picks the same rows of its other arguments.
@@ -41,14 +40,11 @@ class Interface(Robust):
         hparams: Any
         device: Any
 
-    @classmethod
-    def from_hparams(cls, source: Any, *args: Any, **kwargs: Any) -> Any:
-        """As stock. A folder that records how its model was trained gets that policy."""
-        interface = super().from_hparams(source, *args, **kwargs)  # type: ignore[misc]
-        is_path = isinstance(source, str | Path) and interface is not None
-        if is_path and (recorded := Policy.recorded_in(Path(source))):
-            Policy(*map(kwargs.get, OPTIONS)).over(recorded).apply(interface)
-        return interface
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        asked = Policy(*map(kwargs.get, OPTIONS))
+        super().__init__(*args, **kwargs)
+        if recorded := recorded_with_weights(self):
+            asked.over(recorded).apply(self)
 
     def _parts(self) -> Iterator[tuple[str, Any]]:
         for name in robust_class(self)._in_hparams:

@@ -132,7 +132,7 @@ def _likely_ndim(module: torch.nn.Module) -> int:
     return 2 + max(1, *spans)
 
 
-def hparams_of(brain: Brain) -> dict[str, Any]:
+def hparams_of(brain: Any) -> dict[str, Any]:
     """The table behind ``brain.hparams``, which a Brain need not have."""
     return vars(brain.hparams) if hasattr(brain, "hparams") else {}
 
@@ -166,6 +166,9 @@ def _held_by(part: Any) -> list[tuple[Any, Any]]:
         held += enumerate(part)
     if hasattr(robust_class(part), "_parts"):
         held += robust_class(part)._parts(part)
+    elif isinstance(part, Pretrained):  # There is no telling which of these its methods use.
+        modules = hparams_of(part).items()
+        held += [(f"hparams.{k}", v) for k, v in modules if isinstance(v, torch.nn.Module)]
     return held
 
 

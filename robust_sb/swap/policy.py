@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from speechbrain import Brain
+from torch.nn import Module
 
 from robust_sb.swap.brain import PreparesBatches, mix_in
 from robust_sb.swap.conversion import FALLBACKS, apply_options, check_options, convert
@@ -40,13 +41,13 @@ class Policy:
         """This policy, with ``other``'s settings where it has none."""
         return replace(other, **{k: v for k, v in asdict(self).items() if v is not None})
 
-    def apply(self, model: Any) -> None:
+    def apply(self, model: Any, unset: bool | None = False) -> None:
         """Convert a Brain or an interface, and have its short waveforms extended.
 
-        Where neither this nor a layer asks for length-awareness, the arithmetic is stock's.
+        Where neither this nor a layer has ``length_aware``, it is ``unset``: by default, off.
         """
         options = {k: v for k, v in asdict(self).items() if v is not None and k != "silence"}
-        apply_options(model, options, unset=False)
+        apply_options(model, options, unset)
         if isinstance(model, Brain):
             if self.silence:
                 mix_in(model, PreparesBatches)
@@ -119,6 +120,19 @@ def convert_as_trained(model: T, checkpoint: str | Path) -> T:
     policy = Policy.recorded_in(Path(checkpoint)) or Policy()
     policy.apply(convert(model, policy.fallback, policy.length_aware))
     return model
+
+
+def recorded_with_weights(interface: Any) -> Policy | None:
+    """The record in the folder from which an interface's pretrainer took a module's weights."""
+    pretrainer: Any = hparams_of(interface).get("pretrainer")
+    for name, part in getattr(pretrainer, "loadables", {}).items():
+        files = [pretrainer.paths.get(name), Path(pretrainer.collect_in or "", f"{name}.ckpt")]
+        for file in files[: 1 + bool(pretrainer.collect_in)] if isinstance(part, Module) else ():
+            if isinstance(file, str | Path) and Path(file).is_file():
+                for folder in Path(file).parent, Path(file).resolve().parent:
+                    if recorded := Policy.recorded_in(folder):
+                        return recorded
+    return None
 
 
 @contextmanager

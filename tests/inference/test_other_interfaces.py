@@ -12,7 +12,7 @@ from speechbrain.dataio.encoder import CategoricalEncoder
 from speechbrain.decoders import S2SRNNGreedySearcher
 from speechbrain.inference import SLU, enhancement, interpretability, metrics
 from speechbrain.lobes.features import Fbank
-from speechbrain.lobes.models import CRDNN, HifiGAN, conv_tasnet
+from speechbrain.lobes.models import CRDNN, HifiGAN, MetricGAN, conv_tasnet
 from speechbrain.nnet import CNN, RNN, containers, embedding, linear, normalization, pooling
 from speechbrain.processing import features, signal_processing
 from torch import nn
@@ -266,6 +266,19 @@ def test_each_source_is_rated_against_its_own_mixture():
     (clips, wavs, lengths), sources = batch(), torch.randn(4, SIZES[0], 2)
     alone = [stock(clip, sources[i : i + 1, : clip.size(1)]) for i, clip in enumerate(clips)]
     assert_close(ours.estimate_batch(wavs, sources, lengths), torch.cat(alone), rtol=0, atol=1e-3)
+    silence = torch.zeros(1, 900), torch.zeros(1, 900, 2)
+    stock.hparams.separation_norm_type = ours.hparams.separation_norm_type = "stnorm"
+    assert ours.estimate_batch(*silence).isfinite().all() and stock(*silence).isnan().all()
+
+
+def test_metricgan_enhances_with_no_lengths():
+    stock = enhancers("mask")[0]
+    stock.mods.enhance_model = MetricGAN.EnhancementGenerator(201, 4, 1)
+    stock.mods.enhance_model.linear1 = nn.Linear(8, 300)
+    stock.mods.enhance_model.linear2 = nn.Linear(300, 201)
+    stock.mods.enhance_model.Learnable_sigmoid = nn.Sigmoid()
+    ours, x = convert(copy.deepcopy(stock)), torch.randn(1, 3200)
+    assert_close(ours.enhance_batch(x), stock.enhance_batch(x, torch.ones(1)))
 
 
 def test_mel_spectrograms_are_embedded_as_one_at_a_time_from_one_sample_up():

@@ -4,7 +4,10 @@ import re
 import shutil
 from pathlib import Path
 
+from speechbrain.inference.ASR import EncoderASR
+
 from robust_sb import cli
+from tests.recipes.conftest import contained  # noqa: F401
 from tests.recipes.support import RECIPE, ROOT, arguments, with_stock_classes, write_corpus
 
 
@@ -13,8 +16,7 @@ def blocks(test):
     return re.findall(rf"{test}\.py -->\n```\w+\n(.*?)```", page, re.DOTALL)
 
 
-def test_the_page_ships_a_run_of_stock_classes_with_its_policy(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_the_page_ships_a_run_of_stock_classes_with_its_policy(tmp_path):
     yaml = with_stock_classes(RECIPE / "hparams" / "demo.yaml", tmp_path / "stock.yaml")
     corpus, flags = write_corpus(Path("audio")), ["--fallback", "replicate", "--silence", "0.3"]
     words = arguments(corpus, "results", yaml, number_of_epochs=1, preflight=False)
@@ -30,8 +32,6 @@ def test_the_page_ships_a_run_of_stock_classes_with_its_policy(tmp_path, monkeyp
     search = "test_beam_search: {blank_index: 0, beam_size: 1}\n"
     Path("pretrained/hyperparams.yaml").write_text(layers + search + section)
     exec(loading, namespace)
-
-    from speechbrain.inference.ASR import EncoderASR
 
     ours, exported = namespace["asr"], EncoderASR.from_hparams("results/pretrained")
     assert len(set(namespace["texts"])) > 1

@@ -4,8 +4,10 @@ import copy
 import json
 
 import pytest
+import soundfile
 import torch
 
+import robust_sb
 from tests.inference.test_shipping import blocks
 from tests.integrations import tiny
 from tests.integrations.tiny import transformers
@@ -46,3 +48,13 @@ def test_the_trainer_takes_the_steps_that_single_clips_give(namespace):
     trainer = namespace["trainer"]
     assert trainer.state.log_history[-1]["train_loss"] == pytest.approx(alone, rel=1e-4)
     assert not trainer.model.lm_head.weight.equal(before)
+
+
+def test_transcribe_gives_each_file_what_the_pipeline_gives_it_alone(namespace, tmp_path):
+    expected = {}
+    for number, clip in enumerate(namespace["clips"]):
+        soundfile.write(path := f"{number}.wav", clip, 16000, "FLOAT")
+        expected[path] = namespace["stock"](clip)["text"]
+    assert {r.path: r.text for r in robust_sb.transcribe(tmp_path / "model", expected)} == expected
+    with pytest.raises(ValueError, match="Give a model with a CTC head, or Whisper"):
+        robust_sb.transcribe(tiny.saved(tmp_path / "headless"), expected)

@@ -1,9 +1,12 @@
 import pytest
+import soundfile
 import torch
 from speechbrain.decoders import seq2seq
+from speechbrain.inference.ASR import WhisperASR
 from torch.testing import assert_close
 
 import robust_sb
+from robust_sb.core.utterances import working_on
 from robust_sb.nnet.containers import LengthsCapableSequential
 from robust_sb.ragged.relative import carry_both
 from robust_sb.testing import assert_batch_invariant
@@ -107,5 +110,27 @@ def test_without_tokens_it_encodes_so_that_it_can_be_measured_and_chained(build)
 
 def test_audio_past_the_window_is_not_dropped_in_silence(build, caplog):
     ours = build("robust_sb")
-    ours._get_mel(torch.zeros(1, 480001))
-    assert "got 480001 samples and hears only the first 480000" in caplog.text
+    x = torch.ones(2, 480001)
+    x[0, -1] = 0
+    with working_on({"id": ["padded", "long"]}):
+        ours._get_mel(x.repeat(2, 1))
+    assert len(caplog.messages) == 1 and "first 480000 samples of 'long'" in caplog.text
+
+
+@torch.no_grad()
+def test_a_batch_gives_a_long_row_the_text_of_its_file(build, tmp_path, caplog):
+    whisper = build("speechbrain", language="english")
+    search = seq2seq.S2SWhisperGreedySearcher(
+        whisper, min_decode_ratio=0.0, max_decode_ratio=0.01, suppress_tokens=[*range(8, 17)]
+    )
+    hparams = {"language": "english", "sample_rate": 16000, "normalized_transcripts": False}
+    modules = {"whisper": whisper, "decoder": search}
+    stock = WhisperASR(modules, hparams | modules, {"device": "cpu"})
+    x, lengths = tiny.batch((640000, 8000))
+    soundfile.write(path := str(tmp_path / "long.wav"), x[0].numpy(), 16000, "FLOAT")
+    segments = stock.transcribe_file(path, verbose=True)
+    expected = [" ".join(part.words for part in segments)]
+    expected += stock.transcribe_batch(x[1:, :8000], torch.ones(1))[0]
+    assert len(segments) == 2 and all(part.words for part in segments)
+    assert robust_sb.convert(stock).transcribe_batch(x, lengths)[0] == expected
+    assert "hears only" not in caplog.text

@@ -3,6 +3,7 @@ import os
 import sys
 import traceback
 from collections import UserList
+from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
@@ -55,17 +56,24 @@ def watch(monkeypatch):
     return watch
 
 
-@pytest.fixture(autouse=True)
-def contained(monkeypatch, tmp_path):
+@contextmanager
+def containing(folder):
     """Undo what SpeechBrain's experiment set-up does to the process, and skip its `pip freeze`."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
-    monkeypatch.setattr("speechbrain.utils.logger.get_environment_description", lambda: "")
     root = logging.getLogger()
     handlers, level = root.handlers[:], root.level
-    with mock.patch.dict(os.environ):
+    with pytest.MonkeyPatch.context() as patch, mock.patch.dict(os.environ):
+        patch.chdir(folder)
+        patch.setattr(sys, "excepthook", sys.excepthook)
+        patch.setattr("speechbrain.utils.logger.get_environment_description", lambda: "")
         yield
     for handler in set(root.handlers) - set(handlers):
         handler.close()
     root.handlers[:] = handlers
     root.setLevel(level)
+
+
+@pytest.fixture(autouse=True)
+def contained(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    with containing(tmp_path):
+        yield

@@ -7,6 +7,7 @@ import pytest
 
 from robust_sb.swap.policy import RECORD
 from tests.cli.support import LONG, command, edited, plain_python, results
+from tests.recipes.conftest import contained  # noqa: F401
 
 AWARE, STOCK = "length-aware, fallback zeros", "SpeechBrain's arithmetic, fallback zeros"
 ODD = "length-aware, fallback replicate, clips extended to 0.3 s"

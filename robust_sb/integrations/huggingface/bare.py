@@ -14,9 +14,8 @@ from robust_sb.core.lengths import is_plain_cpu
 from robust_sb.integrations.huggingface import internals, steps
 from robust_sb.swap.following import bind
 from robust_sb.swap.layer import Layer
+from robust_sb.swap.pretrained import NEVER
 from robust_sb.swap.registry import drop_in
-
-NEVER = -1e4  # A logit that no softmax notices and that fp16 can hold.
 
 
 class WaveformModel(Layer):

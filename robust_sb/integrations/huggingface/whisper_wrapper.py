@@ -7,6 +7,7 @@ from torch import Tensor
 
 from robust_sb.core.frames import Counts
 from robust_sb.core.lengths import is_capturing
+from robust_sb.core.utterances import name_of
 from robust_sb.ragged.tensor import layout_of, plain
 from robust_sb.swap.following import answer, told
 from robust_sb.swap.layer import Layer
@@ -48,14 +49,18 @@ class WhisperWrapper(Layer):
         return torch.full_like(num_frames, self.model.config.max_source_positions)
 
     def pad_or_trim(self, array: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """As stock, and say once that audio was cut."""
-        window = self._stock.pad_or_trim(self, self._without_padding(array), *args, **kwargs)
-        if not is_capturing() and window.size(-1) < array.size(-1):
-            self._say_once(
-                "trimmed",
-                f"got {array.size(-1)} samples and hears only the first {window.size(-1)}. Cut "
-                "longer recordings into segments. This is said once per model.",
-            )
+        """As stock, and name each utterance of which something is cut."""
+        array = self._without_padding(array)
+        window = self._stock.pad_or_trim(self, array, *args, **kwargs)
+        if not is_capturing() and (size := window.size(-1)) < array.size(-1):
+            is_cut = array[..., size:].any(-1).flatten().tolist()
+            for row in (row for row, cut in enumerate(is_cut) if cut):
+                name = name_of(row, len(is_cut))
+                self._say_once(
+                    f"trimmed {name}",
+                    f"hears only the first {size} samples of {repr(name) if name else 'a clip'}, "
+                    "which is longer. Cut it and its transcript into segments.",
+                )
         return window
 
     def log_mel_spectrogram(self, audio: Tensor, padding: int = 0) -> Tensor:

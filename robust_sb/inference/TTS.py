@@ -1,0 +1,63 @@
+"""Text to speech, in which each text of a batch gets the spectrogram that it gets alone."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from speechbrain.inference import TTS as stock
+from torch import Tensor
+
+from robust_sb.core.padding import extend
+from robust_sb.swap.interface import Interface
+from robust_sb.swap.registry import drop_in
+
+
+class _Tacotron(Interface):
+    """Its decoder goes on until the last row has ended, so the texts run one after another."""
+
+    def _configure(self, fallback: str, length_aware: bool) -> None:
+        super()._configure(fallback, length_aware)
+        if getattr(vars(self).get("infer"), "func", None) is not _infer:
+            self.infer = partial(_infer, self, self.infer)  # type: ignore[has-type]
+
+
+def _infer(interface: Any, infer: Any, tokens: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+    """``others`` have a row for each text, and the last holds the numbers of tokens."""
+    if not interface.length_aware or len(tokens) == 1:
+        return infer(tokens, *others)
+    results = [
+        infer(tokens[row : row + 1, :count], *(other[row : row + 1] for other in others))
+        for row, count in enumerate(others[-1].tolist())
+    ]
+    return tuple(map(_padded, zip(*results, strict=True)))
+
+
+def _padded(rows: tuple[Tensor, ...]) -> Tensor:
+    for dim in range(1, rows[0].dim()):
+        size = max(row.size(dim) for row in rows)
+        rows = tuple(extend(row, dim, size) for row in rows)
+    return torch.cat(rows)
+
+
+@drop_in
+class Tacotron2(_Tacotron, stock.Tacotron2):
+    """Stock's. Its dropout stays on in inference, so equal results need equal draws."""
+
+
+@drop_in
+class MSTacotron2(_Tacotron, stock.MSTacotron2):
+    """The same for several speakers."""
+
+
+@drop_in
+class FastSpeech2(Interface, stock.FastSpeech2):
+    """Stock's, with ``fallback`` and ``length_aware``."""
+
+    _in_hparams = ("model",)
+
+
+@drop_in
+class FastSpeech2InternalAlignment(Interface, stock.FastSpeech2InternalAlignment):
+    """Stock's, with ``fallback`` and ``length_aware``."""
+
+    _in_hparams = ("model",)

@@ -1,0 +1,1 @@
+"""``robust-sb transcribe``: a recogniser, files of any length, and batches that fit."""
