@@ -26,6 +26,7 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.models --device $(DEVICE)
 	$(BIN)/python -m benchmarks.launches
 	$(BIN)/python -m benchmarks.foreign
+	$(BIN)/python -m benchmarks.long_audio
 	$(BIN)/python -m benchmarks.layers --device $(DEVICE)
 
 .venv/installed: pyproject.toml

@@ -1,9 +1,11 @@
 """Attention on long input, a block of queries at a time, so that memory follows the length."""
 
 from collections.abc import Callable, Iterator
+from math import inf
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -11,8 +13,8 @@ from robust_sb.core.deferred import Deferred, rows_of
 from robust_sb.core.lengths import is_capturing
 
 LONG = 1024  # Frames. Up to this many, all the scores are computed at once.
-_SCORES = 1 << 22  # In a block. More would leave a CPU's cache, and fewer add calls.
-_LEAST_QUERIES = 64
+_SCORES = 1 << 22  # In a block. For more, the allocator would fetch new pages each time.
+_LEAST_QUERIES = 16
 
 
 def is_long(module: torch.nn.Module, *inputs: Tensor) -> bool:
@@ -51,34 +53,36 @@ def relative_attention_in_blocks(
     rows, heads, size, _ = key.shape
     positions = positions.permute(1, 0, 2).contiguous()
 
-    def weigh(queries: slice) -> Tensor:
+    wide = torch.promote_types(key.dtype, torch.float32)
+    hidden = None if padding is None or not padding.any() else padding.view(rows, 1, 1, size)
+
+    def offsets(queries: slice) -> Tensor:
+        """What is added to the scores by content: those by position, and the masks."""
         start, stop, _ = queries.indices(size)
         count, width = stop - start, size + stop - start - 1
         by_place = place[:, :, queries] @ positions[:, size - stop : size - stop + width].mT
         # Each query's keys start one position before the last query's, which a stride can say.
-        strides = *by_place.stride()[:2], width - 1, 1
-        scores = content[:, :, queries] @ key.mT
-        scores += by_place.as_strided(scores.shape, strides, count - 1)
-        del by_place
-        hidden = None if padding is None else padding.view(rows, 1, 1, size)
+        strides = *by_place.stride()[:2], max(width - 1, 1), 1
+        scores = by_place.as_strided((rows, heads, count, size), strides, count - 1)
         if mask is not None:
             own = rows_of(mask, queries)
             own = own if own.dim() == 2 else own.reshape(-1, heads, count, size)
-            if own.dtype == torch.bool:
-                hidden = own if hidden is None else hidden | own
-            else:
-                scores += own
-        if hidden is None:
-            return scores.softmax(-1, torch.promote_types(scores.dtype, torch.float32))
-        scores.masked_fill_(hidden, float("-inf"))
-        weights = scores.softmax(-1, torch.promote_types(scores.dtype, torch.float32))
-        return weights.masked_fill_(hidden, 0)  # A query that has no key would get NaN.
+            scores = scores.masked_fill_(own, -inf) if own.dtype == torch.bool else scores.add_(own)
+        return scores if hidden is None else scores.masked_fill_(hidden, -inf)
+
+    def weigh(queries: slice) -> Tensor:
+        added = offsets(queries)
+        weights = (content[:, :, queries] @ key.mT + added).softmax(-1, wide)
+        return weights.masked_fill_(added == -inf, 0)  # A query that has no key would get NaN.
 
     y = torch.empty_like(value)
     for queries in blocks(size, rows * heads * size):
-        y[:, :, queries] = weigh(queries).to(value.dtype) @ value
-    like = key.new_empty(0, dtype=torch.promote_types(key.dtype, torch.float32))
-    return y.transpose(1, 2), Deferred.of((rows, heads, size, size), like, weigh)
+        y[:, :, queries] = F.scaled_dot_product_attention(
+            content[:, :, queries], key, value, offsets(queries), scale=1.0
+        )
+    return y.transpose(1, 2), Deferred.of(
+        (rows, heads, size, size), key.new_empty(0, dtype=wide), weigh
+    )
 
 
 class Replacing(TorchFunctionMode):
