@@ -18,6 +18,7 @@ from robust_sb.ragged.signatures import parameters
 from robust_sb.swap import defaults
 from robust_sb.swap.brain import PreparesBatches, mix_in
 from robust_sb.swap.entry import intercepted, intercepted_method
+from robust_sb.swap.generating import generate
 from robust_sb.swap.plan import (
     ConversionReport,
     foreign_modules,
@@ -264,6 +265,9 @@ def _intercept(module: Any, site: Site, is_outermost: bool, choice: str | None) 
         handlers = {
             name: partial(call_pretrained, site, name, run) for name, run in handlers.items()
         }
+        is_a_generator = hasattr(type(module), "generate") and hasattr(module, "generation_config")
+        if is_a_generator and module.config.is_encoder_decoder:
+            handlers["generate"] = partial(generate, site)
     intercept_calls(module, handlers.pop("forward"), **handlers)
     vars(module)[defaults.CHOICE] = choice
 

@@ -1,6 +1,7 @@
 """Any audio model of transformers is exact from its mask. The oracle is stock on each row alone."""
 
 import copy
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -139,3 +140,22 @@ def test_so_is_one_that_a_feature_extractor_refuses(tmp_path):
     assert alone.isfinite().all() and alone.size(1) > 0
     assert_close(together[1:, : alone.size(1)], alone, rtol=1e-4, atol=1e-4)
     assert_close(together[:1], stock(x[:1]), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.skipif(not hasattr(transformers, "MoonshineModel"), reason="It is a later family.")
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2, "num_return_sequences": 2}])
+@torch.no_grad()
+def test_a_decoder_that_miscounts_the_frames_generates_row_by_row(options, caplog):
+    stock, sizes = families.build("MoonshineForConditionalGeneration"), (8000, 3000, 5000)
+    x, mask = tiny.batch(sizes)[0], tiny.mask(sizes)
+    options = options | {"max_new_tokens": 6}
+    ends = stock.generate(x[1:2, :3000], max_new_tokens=2)[0, -1].item()
+    stock.generation_config.update(eos_token_id=ends, pad_token_id=7)
+    alone = [stock.generate(x[i : i + 1, :n], **options) for i, n in enumerate(sizes)]
+    expected = torch.nn.utils.rnn.pad_sequence([*chain(*alone)], True, 7)
+    ours = robust_sb.convert(copy.deepcopy(stock))
+    assert ours.generate(x, attention_mask=mask, **options).equal(expected)
+    assert not caplog.messages
+    options |= {"return_dict_in_generate": True, "output_scores": True}
+    scores = stock.generate(x[2:, :5000], **options).scores[0]
+    assert_close(ours.generate(x, attention_mask=mask, **options).scores[0][-len(scores) :], scores)
