@@ -6,6 +6,7 @@ distinct message is a warning the first time and a debug line afterwards.
 """
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -22,7 +23,7 @@ from robust_sb.core.lengths import (
     to_num_frames,
 )
 from robust_sb.ragged.relative import taken_off
-from robust_sb.ragged.tensor import plain
+from robust_sb.ragged.tensor import layout_of, plain
 from robust_sb.swap.registry import FUNCTIONS
 
 logger = logging.getLogger(__name__)
@@ -238,7 +239,28 @@ def kldiv_loss(
     return torch.where(empty, 0.0, loss) if reduction == "batch" else loss
 
 
-FUNCTIONS.update({getattr(stock, loss.__name__): loss for loss in (ctc_loss, nll_loss, kldiv_loss)})
+def get_si_snr_with_pitwrapper(source: Tensor, estimate_source: Tensor) -> Tensor:
+    """Stock's. If either argument carries lengths, each row is scored on its own samples."""
+    return _on_own_samples(stock.get_si_snr_with_pitwrapper, source, estimate_source)
+
+
+def get_snr_with_pitwrapper(source: Tensor, estimate_source: Tensor) -> Tensor:
+    """Stock's. If either argument carries lengths, each row is scored on its own samples."""
+    return _on_own_samples(stock.get_snr_with_pitwrapper, source, estimate_source)
+
+
+_LOSSES = ctc_loss, nll_loss, kldiv_loss, get_si_snr_with_pitwrapper, get_snr_with_pitwrapper
+FUNCTIONS.update({getattr(stock, loss.__name__): loss for loss in _LOSSES})
+
+
+def _on_own_samples(loss: Callable[..., Tensor], source: Tensor, estimate: Tensor) -> Tensor:
+    """Stock puts the padded size into a tensor, where it no longer stands for each row's own."""
+    carried = (own.frames(plain(x)) for x in (source, estimate) if (own := layout_of(x)))
+    frames = next((own for own in carried if own and (own.dim, own.batch_dim) == (1, 0)), None)
+    if frames is None:
+        return loss(source, estimate)
+    rows = zip(plain(source).split(1), plain(estimate).split(1), frames.tolist(), strict=True)
+    return torch.cat([loss(a[:, : max(n, 1)], b[:, : max(n, 1)]) for a, b, n in rows])
 
 
 def _count_infeasible(num_frames: Tensor, needed: Tensor) -> None:

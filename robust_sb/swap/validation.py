@@ -43,7 +43,7 @@ def forward(
         return method(*args, **kwargs)
     with _step(brain):
         _audit_if_due(brain, notices, method, args, kwargs)
-        return _saying_if_unaudited(brain, notices, method(*args, **kwargs))
+        return _saying_if_unaudited(brain, notices, partial(method, *args, **kwargs))
 
 
 def evaluate(
@@ -59,7 +59,7 @@ def evaluate(
         if arguments is None and is_inexact:  # Rows of one length may depend on each other too.
             arguments = Arguments.of_a_brain(args, kwargs, must_be_padded=False)
         if arguments is None or not is_inexact:
-            return _saying_if_unaudited(brain, notices, method(*args, **kwargs))
+            return _saying_if_unaudited(brain, notices, partial(method, *args, **kwargs))
         if not watch.cause:
             notices.say(
                 "by utterance",
@@ -72,7 +72,7 @@ def evaluate(
             with alone() if row else nullcontext():  # Each process makes one step's collectives.
                 losses.append(method(*args, **kwargs))
         loss = plain(joined(losses, arguments.layout, Clues()))
-        return _saying_if_unaudited(brain, notices, loss)
+        return _saying_if_unaudited(brain, notices, lambda: loss)
 
 
 @contextmanager
@@ -157,9 +157,11 @@ def _audit_if_due(
     return arguments
 
 
-def _saying_if_unaudited(brain: Any, notices: Notices, result: Any) -> Any:
+def _saying_if_unaudited(brain: Any, notices: Notices, call: Callable[[], Any]) -> Any:
     """Only once the real call has returned, since an error in it may be the recipe's own."""
     watch, name = watch_of(brain), f"{type(brain).__name__}.compute_forward"
-    if watch.unaudited and not watch.cause:
-        notices.say(f"{name}: unaudited", f"{name} cannot be audited: {watch.unaudited}.")
+    problem, watch.unaudited = watch.unaudited, None
+    result = call()
+    if problem and not watch.cause:
+        notices.say(f"{name}: unaudited", f"{name} cannot be audited: {problem}.")
     return result

@@ -6,7 +6,9 @@ import pytest
 import torch
 from speechbrain.nnet import losses as stock
 
+from robust_sb import carry
 from robust_sb.nnet import losses
+from robust_sb.swap.registry import robust_function
 
 REDUCTIONS = ["mean", "batchmean", "batch", "sum", "none"]
 TARGETS = torch.tensor([[1, 2, 2, 3], [4, 1, 0, 0], [3, 0, 0, 0]])
@@ -152,3 +154,14 @@ def test_a_nan_in_the_padding_is_left_out_and_reported(loss, caplog):
 def test_bad_lengths_are_refused(loss, lengths):
     with pytest.raises(ValueError, match="lengths"):
         loss(losses, scores(), TARGETS, torch.tensor(lengths))
+
+
+@pytest.mark.parametrize("name", ["get_si_snr_with_pitwrapper", "get_snr_with_pitwrapper"])
+def test_a_separation_loss_scores_each_row_on_its_own_samples(name):
+    (sources, estimates), theirs = torch.randn(2, 2, 100, 2) + 1, getattr(stock, name)
+    ours = robust_function(theirs)
+    alone = torch.cat(
+        [theirs(sources[:1], estimates[:1]), theirs(sources[1:, :40], estimates[1:, :40])]
+    )
+    torch.testing.assert_close(ours(carry(sources, [1, 0.4]), estimates), alone)
+    assert ours(sources, estimates).equal(theirs(sources, estimates))
