@@ -63,6 +63,9 @@ def intercepted(site: Site, is_outermost: bool, module: Any, /, *args: Any, **kw
         if is_capturing() and takes_lengths(type(module)) and len(args) + len(kwargs) > 1:
             site.say_captured(module)
         site.say_no_lengths(module, x)
+        if not is_capturing() and x.shape[:1] == (1,):  # Its layers may get its chunks as rows.
+            with lengths_are_moot():
+                return call_directly(module, *args, **kwargs)
     return call_directly(module, *args, **kwargs)
 
 

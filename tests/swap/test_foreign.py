@@ -16,6 +16,7 @@ from torch.testing import assert_close
 import robust_sb
 from robust_sb.nnet.containers import LengthsCapableSequential
 from tests.swap.support import SIZES, Apply, Residual, assert_rows_equal_alone, batch, counts_of
+from tests.zoo import CASES
 
 
 def connected():
@@ -192,3 +193,9 @@ def test_converting_again_without_length_aware_leaves_nothing_on_a_module():
     before = set(vars(block))
     assert set(vars(robust_sb.convert(block, length_aware=True))) > before | {"encode"}
     assert set(vars(robust_sb.convert(block, length_aware=False))) == before
+
+
+def test_one_row_needs_no_lengths_even_if_a_layer_gets_its_chunks_as_rows(caplog):
+    model = CASES["SepformerWrapper"].build("speechbrain").eval()
+    robust_sb.convert(model.masknet, length_aware=True)(model.encoder(torch.randn(1, 400)))
+    assert not caplog.messages
