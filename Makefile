@@ -2,8 +2,9 @@ PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
 DEVICE ?= cpu
 BIN := .venv/bin
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-oldest bench
+.PHONY: demo test test-all test-oldest bench
 
 demo: .venv/installed
 	$(BIN)/python recipes/ASR/train.py recipes/ASR/hparams/demo.yaml
@@ -13,14 +14,18 @@ test: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal --device $(DEVICE)
+	$(PYTEST) -m "not slow" --device $(DEVICE)
+
+test-all: test
+	$(PYTEST) -m slow --device $(DEVICE)
 ifeq ($(DEVICE),cpu)
-# The stand-in for a GPU is slow. `make test DEVICE=gpu` runs every model through every test on it.
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal --device gpu --one-in 8 tests
+# The stand-in for a GPU is slow. `make test-all DEVICE=gpu` runs every model through every test on it.
+	$(PYTEST) --device gpu --one-in 8 tests
 endif
 
+test-oldest: BIN := .venv-oldest/bin
 test-oldest: .venv-oldest/installed
-	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest -q -n 2 --dist worksteal --device $(DEVICE)
+	$(PYTEST) --device $(DEVICE)
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.models --device $(DEVICE)

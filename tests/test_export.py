@@ -71,6 +71,7 @@ def exported(model, example, how, folder):
         ("onnx by tracing", True),
     ],
 )
+@pytest.mark.slow
 def test_exported_branchformer_agrees_with_eager_from_one_frame_up(how, length_aware, tmp_path):
     if how == "onnx" and not hasattr(shape_config, "backed_size_oblivious"):
         pytest.skip("This torch's dynamo exporter is a preview. Its default is to trace.")
@@ -108,6 +109,7 @@ STRIDED = ["ConvolutionFrontEnd", "Pooling1d", "ContextNet"]
 
 @pytest.mark.parametrize(("how", "length_aware"), [("export", False), ("onnx by tracing", True)])
 @pytest.mark.parametrize("name", [*STRIDED, "ECAPA_TDNN", "Xvector", "conformer-RelPosMHAXL"])
+@pytest.mark.slow
 def test_other_exported_models_agree_with_eager_from_one_frame_up(
     name, how, length_aware, tmp_path
 ):

@@ -153,6 +153,7 @@ def test_lengths_may_be_on_the_host_or_a_list_or_an_array(name, length_aware, de
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("how", ["autocast", "cast"])
 @torch.no_grad()
+@pytest.mark.slow
 def test_half_precision_works_wherever_stocks_does(name, dtype, how, device):
     case = CASES[name]
     x, lengths = case.input(2, case.sizes[0]).to(device), torch.tensor([1.0, 0.6], device=device)
@@ -179,6 +180,7 @@ def test_half_precision_works_wherever_stocks_does(name, dtype, how, device):
 
 @every_case
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_what_scripts_in_stock_scripts_here(name):
     case = CASES[name]
     stock, ours = case.pair(length_aware=True)

@@ -75,6 +75,7 @@ def test_checkpointing_recomputes_each_batch_with_its_own_lengths(name, where):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_compiled_model_is_one_graph_that_serves_any_lengths(name):
     case = CASES[name]
     model = case.pair(length_aware=True)[1]

@@ -446,6 +446,7 @@ def test_our_own_recipes_run_any_length(run, recipe):
     assert sorted(os.listdir()) == ["data.csv", "good.wav", "hparams.yaml"]
 
 
+@pytest.mark.slow
 def test_a_fresh_process_with_an_ascii_terminal_reports_any_id():
     Path("hparams.yaml").write_text(BRANCHFORMER + "token_type: char\n")
     Path("data.csv").write_text(HEAD + "zoë,1,good.wav,\n", encoding="utf-8")

@@ -158,6 +158,7 @@ def test_a_script_that_builds_no_brain_is_told_so(words, status, tmp_path, capsy
     assert "without building a speechbrain.Brain" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_two_processes_under_torchrun_end_with_the_same_weights(output):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
     words = recipe(output, distributed_backend="gloo", find_unused_parameters=True)

@@ -1,8 +1,10 @@
+import pytest
 import torch
 
 from tests.kernels.differential import run_checked
 
 
+@pytest.mark.slow
 def test_random_convolutions_equal_stock_and_leave_the_heap_whole():
     child = run_checked(28, 0, ONEDNN_MAX_CPU_ISA="AVX2")  # AVX-512 hides some stray writes.
     assert child.returncode == 0, child.stderr[-2000:]

@@ -36,6 +36,8 @@ def test_a_recipes_own_code_is_exact_and_a_rule_keeps_it_batched(name, batch, ca
 
 @pytest.mark.parametrize("name", [*BY_RULE, *BY_ROW, "flip", "roll", "twice", "suffix"])
 def test_a_module_passes_its_audit(name, caplog, device):
+    if name == "out" and device.type == "gpu":
+        pytest.skip("The stand-in cannot resize a tensor.")
     assert compared(name, "unequal sizes", as_module=True, device=device) == []
     assert not caplog.messages
 

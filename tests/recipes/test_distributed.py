@@ -70,6 +70,7 @@ def launch(tmp_path, monkeypatch, *runs):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.slow
 def test_two_processes_train_in_step_and_score_as_one_does(tmp_path, monkeypatch):
     corpus = write_corpus(
         tmp_path / "corpus", train=clips("train", 0.1, 0.7, 0.8, 0.9, 1, 0.6, 0.5)

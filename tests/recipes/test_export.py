@@ -62,6 +62,7 @@ def gap_in_a_batch(asr, corpus):
 
 @pytest.mark.parametrize("flags", ["", "--fallback replicate --silence 0.5"])
 @pytest.mark.parametrize("has_stock_classes", [False, True])
+@pytest.mark.slow
 def test_what_run_trained_is_tested_and_exported_alike_by_python(
     corpus, output, tmp_path, flags, has_stock_classes
 ):

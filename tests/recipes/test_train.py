@@ -1,6 +1,8 @@
 import csv
 import json
+import os
 import re
+import shlex
 
 import numpy as np
 import pytest
@@ -43,7 +45,11 @@ def test_robust_classes_finish_and_score_every_utterance(corpus, output, capsys,
     assert complaints(output) == []
     assert log(output, "train_log.txt").count("valid scored: 4, valid filtered: 0") == 2
     wer = re.match(r"%WER (\S+)", log(output, "wer_test.txt"))[1]
-    assert capsys.readouterr().out.endswith(f"Test WER: {wer}% on 5 utterances\n")
+    score, _, command = capsys.readouterr().out.splitlines()[-3:]
+    assert score == f"Test WER: {wer}% on 5 utterances"
+    _, verb, model, audio = shlex.split(command)
+    assert (verb, model) == ("transcribe", str(output / "pretrained"))
+    assert os.path.isfile(audio)
 
 
 @pytest.mark.parametrize("threshold", [0.6, "auto"])

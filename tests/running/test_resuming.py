@@ -133,6 +133,7 @@ def test_validation_can_fail_twice(tmp_path):
 @pytest.mark.parametrize("step", [1, 2, 6])
 @pytest.mark.parametrize("build", [None, SaveableDataLoader])
 @pytest.mark.parametrize("batching", [by_item, by_bucket])
+@pytest.mark.slow
 def test_each_remaining_batch_is_seen_once_after_a_kill(tmp_path, batching, build, step):
     whole = run(tmp_path / "whole", batching, build=build)
     options = {"build": build, "ckpt_interval_steps": 1}

@@ -135,6 +135,7 @@ def test_the_audit_writes_no_file_and_random_code_goes_by_utterance_even_if_stri
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("option", ["jit", "compile"])
+@pytest.mark.slow
 def test_a_brain_that_scripts_or_compiles_trains_the_same(option, monkeypatch):
     def trained(**options):
         torch.manual_seed(0)
