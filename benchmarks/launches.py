@@ -1,4 +1,4 @@
-"""Count the operators that a model would launch on a GPU, and its waits for one, on a stand-in.
+"""Count a model's multiplications, operators and waits on a stand-in for a GPU.
 
 python -m benchmarks.launches
 """
@@ -9,36 +9,33 @@ import logging
 from speechbrain.lobes.models.ECAPA_TDNN import ECAPA_TDNN
 
 from benchmarks.tables import print_table
-from benchmarks.workloads import Batch, length_aware, step, transformer
+from benchmarks.workloads import MIXED, Batch, encoder, length_aware, step
 
 
 def main() -> None:
     logging.disable(logging.WARNING)
     gpu = importlib.import_module("tests.second_device")  # It changes torch for the whole process.
-    models = {  # The counts do not depend on the width.
-        "Branchformer, 18 layers": transformer("branchformer", 16, 32, 18, 4, 64),
-        "Conformer, 18 layers": transformer("conformer", 16, 32, 18, 4, 64),
-        "ECAPA-TDNN": ECAPA_TDNN(16, channels=[32, 32, 32, 32, 96]),
+    models = {
+        "Branchformer": (encoder("branchformer"), MIXED),
+        "Conformer": (encoder("conformer"), MIXED),
+        "ECAPA-TDNN": (ECAPA_TDNN(80), Batch(MIXED.sizes, (80,))),
     }
     rows = []
-    for name, stock in models.items():
+    for name, (stock, batch) in models.items():
         pair = stock, length_aware(stock)
         for label, train in {"forward": False, "training": True}.items():
             counts = []
             for model in pair:
                 with gpu.on():
-                    run = step(model, Batch.even(8, 60, 0.75, 16), gpu.DEVICE, train)
+                    run = step(model, batch, gpu.DEVICE, train)
                     gpu.COUNT.clear()
                     run()
                 counts.append(gpu.COUNT.copy())
             theirs, ours = counts
-            share = f"{ours['operators'] / theirs['operators']:.2f}"
-            rows.append(
-                [f"{name}, {label}", theirs["operators"], share, ours["syncs"] - theirs["syncs"]]
-            )
-    print_table(
-        "On a stand-in for a GPU", ["", "stock's operators", "ours / stock's", "more waits"], rows
-    )
+            shares = (f"{ours[key] / theirs[key]:.2f}" for key in ("multiplications", "operators"))
+            rows.append([f"{name}, {label}", *shares, ours["syncs"] - theirs["syncs"]])
+    title = f"On a stand-in for a GPU, at {MIXED.speech:.0%} speech, over stock's"
+    print_table(title, ["", "multiplications", "operators", "more waits"], rows)
 
 
 if __name__ == "__main__":

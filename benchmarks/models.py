@@ -5,36 +5,46 @@ python -m benchmarks.models [--device cuda] [--only whole encoders] [--plot docs
 
 import argparse
 import copy
-from functools import partial
 
 import torch
 
 from benchmarks import workloads
 from benchmarks.options import make_parser, set_up
 from benchmarks.tables import Races, print_races, print_table
-from benchmarks.timing import Step, peak_megabytes, race
-from benchmarks.workloads import Batch, length_aware, step
+from benchmarks.timing import best_rate, peak_megabytes, race
+from benchmarks.workloads import MIXED, NEARLY_FULL, Batch, length_aware, own_products, step
 
 PASSES = {"forward": False, "training": True}
-MIXED = Batch([200, 180, 165, 150, 135, 120, 110, 100, 90, 75, 65, 50], (640,))
-NEARLY_FULL = Batch.even(12, 200, 0.95, 640)
 OURS = "length-aware"
 
 
+def print_with_limits(
+    title: str, races: Races, products: dict[str, int], device: torch.device
+) -> None:
+    """The limit is the time of the products on own frames. Training makes three of each."""
+    rate = best_rate(device)
+    limits = {
+        name: f"{products[name] * (1 + 2 * name.endswith('training')) / rate / own.seconds:.0%}"
+        for name, own in ((name, results[OURS]) for name, results in races.items())
+    }
+    print_races(title, races, last=(f"share of the limit, {rate / 5e8:.0f} GFLOP/s", limits))
+
+
 def whole(args: argparse.Namespace) -> Races:
-    races = {}
-    for name, (build, rows, longest) in workloads.WHOLE.items():
+    races, products = {}, {}
+    for kind, (build, rows, longest) in workloads.WHOLE.items():
         stock, batch = build(), Batch.even(rows, longest, 0.75)
-        models = {"stock": stock, OURS: length_aware(stock)}
+        models, count = {"stock": stock, OURS: length_aware(stock)}, own_products(stock, batch)
         for label, train in PASSES.items():
-            steps = {kind: step(model, batch, args.device, train) for kind, model in models.items()}
-            races[f"{name}, {label}"] = race(steps, args.device, args.seconds, args.rounds)
-    print_races("From the waveform, at 75% speech", races)
+            steps = {key: step(model, batch, args.device, train) for key, model in models.items()}
+            name = f"{kind}, {label}"
+            races[name], products[name] = race(steps, args.device, args.seconds, args.rounds), count
+    print_with_limits("From the waveform, at 75% speech", races, products, args.device)
     return races
 
 
 def encoders(args: argparse.Namespace) -> Races:
-    races, memory = {}, []
+    races, products, memory = {}, {}, []
     for kind in ("branchformer", "conformer"):
         stock = workloads.encoder(kind)
         ours, compiled = length_aware(stock), copy.deepcopy(stock)
@@ -42,6 +52,7 @@ def encoders(args: argparse.Namespace) -> Races:
         for layer in compiled.transformer.encoder.layers:  # type: ignore[union-attr]
             layer.compile(dynamic=False)  # The layers share one graph, which is sooner made.
         for batch in (MIXED, NEARLY_FULL):
+            count = own_products(stock, batch)
             for label, train in PASSES.items():
                 steps = {
                     "stock": step(stock, batch, args.device, train),
@@ -52,38 +63,28 @@ def encoders(args: argparse.Namespace) -> Races:
                     steps["stock, compiled"] = step(compiled, batch, args.device, train)
                 name = f"{kind.title()}, {batch.speech:.0%}, {label}"
                 races[name] = race(steps, args.device, args.seconds, args.rounds)
+                products[name] = count
                 if train and batch is MIXED:
                     theirs, own = (peak_megabytes(steps[k], args.device) for k in ("stock", OURS))
                     memory.append([name, f"{theirs:.0f}", f"{own:.0f}", f"{own / theirs:.2f}"])
-    print_races("Encoders, by share of speech", races)
+    print_with_limits("Encoders, by share of speech", races, products, args.device)
     print_table("Peak memory", ["", "stock, MB", f"{OURS}, MB", "share"], memory)
     return races
 
 
-def in_turn(*steps: Step) -> None:
-    for run in steps:
-        run()
-
-
 def skewed(args: argparse.Namespace) -> Races:
-    long, short, rows = [30 * 16000], [16000] * 15, []
-    for kind in ("branchformer", "conformer"):
-        model = length_aware(workloads.recogniser(kind))
-        for label, train in PASSES.items():
-            first, second, together = (
-                step(model, Batch(sizes), args.device, train)
-                for sizes in (long, short, long + short)
-            )
-            steps: dict[str, Step] = {
-                "apart": partial(in_turn, first, second),
-                "together": together,
-            }
-            time = 1 / race(steps, args.device, args.seconds, args.rounds)["together"].ratio
-            sizes = [peak_megabytes(run, args.device) for run in (first, second, together)]
-            rows.append(
-                [f"{kind.title()}, {label}", f"{time:.2f}", f"{sizes[2] / sum(sizes[:2]):.2f}"]
-            )
-    title = "30 s beside fifteen of 1 s, from the waveform, over the sum of the two groups apart"
+    batch, rows = Batch([30 * 16000] + [16000] * 15), []
+    models = {name: build for name, (build, _, _) in workloads.WHOLE.items() if "Small" not in name}
+    for name, build in (models | {"wav2vec 2.0": workloads.Wav2Vec2}).items():
+        stock = build()
+        steps = {
+            "loop": step(stock, batch, args.device, False, alone=True),
+            OURS: step(length_aware(stock), batch, args.device, False),
+        }
+        time = 1 / race(steps, args.device, args.seconds, args.rounds)[OURS].ratio
+        theirs, ours = (peak_megabytes(run, args.device) for run in steps.values())
+        rows.append([name, f"{time:.2f}", f"{ours / theirs:.2f}"])
+    title = "30 s beside fifteen of 1 s, in eval mode, over stock's loop over the clips"
     print_table(title, ["", "time", "memory"], rows)
     return {}
 

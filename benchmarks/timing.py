@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
+from robust_sb.compat.torch_internals import onednn_linear
+
 Step = Callable[[], object]
 
 
@@ -72,10 +74,20 @@ def peak_megabytes(step: Step, device: torch.device) -> float:
     return peak / 1e6
 
 
+def best_rate(device: torch.device) -> float:
+    """Multiply-adds a second in a large matrix product, by torch's own way or by oneDNN."""
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    side = 1536 if device.type == "cpu" else 8192
+    matrix = torch.randn(side, side, device=device, dtype=dtype)
+    ways: list[Step] = [lambda: matrix @ matrix]
+    if device.type == "cpu" and torch.backends.mkldnn.is_available():
+        ways.append(lambda: onednn_linear(matrix, matrix, None))
+    return side**3 / min(clock(way, device) for way in ways * 15)
+
+
 def machine_limits(device: torch.device) -> tuple[float, float]:
-    """Multiply-adds a second in a matrix product, and bytes moved a second in a 32 MB copy."""
-    matrix, source = torch.randn(1536, 1536, device=device), torch.randn(1 << 23, device=device)
+    """``best_rate``, and bytes moved a second in a 32 MB copy."""
+    source = torch.randn(1 << 23, device=device)
     target = torch.empty_like(source)
-    product = min(clock(lambda: matrix @ matrix, device) for _ in range(10))
     copy = min(clock(lambda: target.copy_(source), device) for _ in range(10))
-    return 1536**3 / product, 2 * source.nbytes / copy
+    return best_rate(device), 2 * source.nbytes / copy

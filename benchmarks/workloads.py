@@ -6,14 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import transformers
 from speechbrain.lobes.features import Fbank
 from speechbrain.lobes.models.convolution import ConvolutionFrontEnd
 from speechbrain.lobes.models.CRDNN import CRDNN
 from speechbrain.lobes.models.ECAPA_TDNN import ECAPA_TDNN
 from speechbrain.lobes.models.transformer.TransformerASR import EncoderWrapper, TransformerASR
+from speechbrain.lobes.models.Xvector import Xvector
 from speechbrain.nnet.containers import LengthsCapableSequential
 from speechbrain.processing.features import InputNormalization
 from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import robust_sb
 from benchmarks.timing import Step
@@ -42,6 +45,10 @@ class Batch:
         return x.to(device), lengths.to(device)
 
 
+MIXED = Batch([200, 180, 165, 150, 135, 120, 110, 100, 90, 75, 65, 50], (640,))
+NEARLY_FULL = Batch.even(12, 200, 0.95, 640)
+
+
 def length_aware(stock: nn.Module) -> nn.Module:
     return robust_sb.convert(copy.deepcopy(stock), length_aware=True)
 
@@ -65,6 +72,19 @@ def step(model: Any, batch: Batch, device: torch.device, train: bool, alone: boo
 
     model.to(device)
     return run
+
+
+@torch.no_grad()
+def own_products(stock: nn.Module, batch: Batch) -> int:
+    """The multiply-adds of a forward pass on each row alone, with the positions projected once."""
+    total = 0
+    for size in batch.sizes:
+        with FlopCounterMode(display=False) as counter:
+            stock.cpu().eval()(torch.randn(1, size, *batch.frame), torch.ones(1))
+        parts = counter.get_flop_counts()
+        shared = sum(sum(parts[name].values()) for name in parts if name.endswith("linear_pos"))
+        total += counter.get_total_flops() - shared * (size < max(batch.sizes))
+    return total // 2
 
 
 def transformer(kind: str, inputs: int, width: int, layers: int, heads: int, hidden: int) -> Any:
@@ -113,6 +133,22 @@ def ecapa() -> nn.Module:
     return from_waveform(80, 16000, model=ECAPA_TDNN(80))
 
 
+def xvector() -> nn.Module:
+    return from_waveform(24, 16000, model=Xvector(in_channels=24))
+
+
+class Wav2Vec2(nn.Module):
+    """The size of wav2vec2-base, with random weights."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.model = transformers.Wav2Vec2Model(transformers.Wav2Vec2Config())
+
+    def forward(self, wavs: Tensor, lengths: Tensor) -> Tensor:
+        counts = (lengths * wavs.size(1)).round().unsqueeze(1)
+        return self.model(wavs, torch.arange(wavs.size(1), device=wavs.device) < counts)[0]
+
+
 def crdnn() -> nn.Module:
     model = CRDNN(input_size=40, time_pooling=True, time_pooling_size=4, rnn_layers=2)
     return from_waveform(40, 16000, model=model)
@@ -123,5 +159,6 @@ WHOLE: dict[str, tuple[Callable[[], nn.Module], int, int]] = {
     "Branchformer recogniser": (recogniser, 8, 96000),
     "Small recogniser": (small_recogniser, 32, 6400),
     "ECAPA-TDNN": (ecapa, 8, 48000),
+    "X-vector": (xvector, 8, 48000),
     "CRDNN": (crdnn, 8, 32000),
 }

@@ -80,6 +80,9 @@ class WhisperASR(_Transcriber, stock.WhisperASR):
         rows = [results.get(i) or self._transcribe_long(wavs[i, :n]) for i, n in enumerate(counts)]
         return [words for words, _ in rows], [tokens for _, tokens in rows]
 
+    def _may_split(self) -> bool:
+        return False  # Each row fills the window, whatever its length.
+
     def _transcribe_long(self, wav: Tensor) -> tuple[Any, list[int]]:
         # Stock leaves this clip's language and prompt on the searcher.
         with Snapshot(self.mods.decoder, with_weights=False).restored():

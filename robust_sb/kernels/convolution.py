@@ -1,4 +1,7 @@
-"""Depthwise and two-dimensional convolution on channels-last data."""
+"""Depthwise and two-dimensional convolution on channels-last data.
+
+Stock transposes to channels-first, where a depthwise kernel cannot use the CPU's vector units.
+"""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any

@@ -4,6 +4,10 @@ Each kernel runs only for the family of settings on which it has been measured t
 which tests/kernels/differential.py covers. Widen a family only with both.
 """
 
+import os
+import platform
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,17 +18,51 @@ from robust_sb.core.lengths import is_plain_cpu
 
 # For a lone convolution on less input, the extra calls outweigh the gain.
 MIN_ELEMENTS = 1 << 15
+# oneDNN takes a millisecond to prepare each new shape, and each batch has another number of frames.
+MIN_PRODUCT, MIN_SIDE = 1 << 26, 128
 
 
 def can_replace(conv: Any, x: Tensor, min_elements: int = MIN_ELEMENTS) -> bool:
     """Whether a kernel of ours may stand in for a call of torch's ``conv``, and is faster."""
     return (
-        is_plain_cpu(x)
-        and x.dtype == torch.float32
+        _can_use_onednn(x)
         and x.numel() >= min_elements
         and type(conv).forward in (torch.nn.Conv1d.forward, torch.nn.Conv2d.forward)
         and conv.padding_mode == "zeros"
         and not is_watched(conv)
+    )
+
+
+def is_tuned_product(x: Tensor, weight: Tensor) -> bool:
+    """Whether oneDNN is faster than torch at ``F.linear(x, weight)`` and at its gradients."""
+    return (
+        has_narrow_blas()
+        and _can_use_onednn(x)
+        and type(weight) in (Tensor, torch.nn.Parameter)
+        and (weight.dtype, weight.layout, weight.is_cpu) == (x.dtype, torch.strided, True)
+        and weight.shape[1:] == x.shape[-1:]
+        and min(*weight.shape, x.shape[:-1].numel()) >= MIN_SIDE
+        and x.numel() * len(weight) >= MIN_PRODUCT
+    )
+
+
+@cache
+def has_narrow_blas() -> bool:
+    """Whether the CPU has AVX-512 and torch's products leave it unused.
+
+    They come from MKL, which uses it on Intel's CPUs only, and can be told not to.
+    """
+    if not torch.backends.mkl.is_available() or torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+    listing = Path("/proc/cpuinfo")
+    about = listing.read_text("utf-8") if listing.exists() else platform.processor()
+    return "AuthenticAMD" in about or os.environ.get("MKL_ENABLE_INSTRUCTIONS") == "AVX2"
+
+
+def _can_use_onednn(x: Tensor) -> bool:
+    return (
+        is_plain_cpu(x)
+        and x.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
         and torch.backends.mkldnn.is_available()
         and bool(torch.backends.mkldnn.enabled)

@@ -12,11 +12,14 @@ LEVELS = 1 << 16
 def quick(layer: Any) -> Any:
     """``layer``, or for an active ``Dropout`` a function that draws other masks, sooner."""
     if type(layer) is torch.nn.Dropout and layer.training and 0 < round(layer.p * LEVELS) < LEVELS:
-        return partial(_dropout, dropped=round(layer.p * LEVELS))
+        return partial(_dropout, layer)
     return layer
 
 
-def _dropout(x: Tensor, dropped: int) -> Tensor:
+def _dropout(layer: Any, x: Tensor) -> Tensor:
+    if not x.is_cpu:
+        return layer(x)
+    dropped = round(layer.p * LEVELS)
     words = x.new_empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(1 << 63), None)
     draws = words.view(torch.int16)[: x.numel()].view(x.shape)
     kept = torch.ge(draws, dropped - LEVELS // 2, out=x.new_empty(x.shape))

@@ -10,11 +10,11 @@ from torch import Tensor
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import is_plain_cpu
 from robust_sb.swap.following import answer, bind
+from robust_sb.swap.grouping import in_groups
 from robust_sb.swap.layer import Composite
-from robust_sb.swap.packed import in_groups
 from robust_sb.swap.registry import drop_in
 
-GROUP_SAMPLES = 40_000  # What one more group of rows costs.
+WORK = 400  # For each sample, in multiply-adds or what takes as long.
 
 
 class _Extractor(Composite):
@@ -33,7 +33,7 @@ class _Extractor(Composite):
         samples = self._frames(wav, lengths, num_frames)
         if samples is None:
             return self._stock_forward(wav, **kwargs)
-        y = in_groups(self, partial(self._run, **kwargs), wav, samples, GROUP_SAMPLES)
+        y = in_groups(self, partial(self._run, **kwargs), wav, samples, WORK)
         return answer(y, num_frames)
 
     def _run(self, wav: Tensor, samples: Frames, **kwargs: Any) -> Tensor:  # type: ignore[override]

@@ -58,6 +58,8 @@ class _Packed(_Recurrent):
         """As stock, but an empty row runs one step, and ``length_aware`` rounds the lengths."""
         self._require_frames(x)
         frames = self._frames(x, lengths, num_frames)
+        if frames is not None and frames.are_all(x.size(1)):  # A packed sequence is slower.
+            return self._stock_forward(x, hx)
         if frames is not None:
             return self._stock.forward(
                 Proxy(self, rnn=_Packing(self.rnn, frames)), frames.fill(x), hx

@@ -19,8 +19,10 @@ from robust_sb.core.packing import Packing
 from robust_sb.kernels.attention import relative_attention, shifted
 from robust_sb.kernels.blocks import LONG, Replacing, blocks, is_long, relative_attention_in_blocks
 from robust_sb.kernels.dropout import quick
+from robust_sb.kernels.products import linear
 from robust_sb.ragged.tensor import holds_ragged
 from robust_sb.swap.conversion import Robust
+from robust_sb.swap.packed import tuned
 from robust_sb.swap.registry import drop_in
 
 
@@ -147,7 +149,8 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
         mask = key_padding_mask
         is_on_itself = query is key is value and pos_embs.shape[:2] == (1, 2 * key.size(1) - 1)
         if is_on_itself and _is_long(self, query, key):
-            projected, positions = self._projected(query, pos_embs[0])
+            projected = F.linear(query, self.in_proj_weight)
+            projected, positions = self._by_head(projected, self.linear_pos(pos_embs[0]))
             y, weights = self._in_blocks(projected, positions, attn_mask, mask)
             y = self.out_proj(y.flatten(2))
             return (y, weights) if return_attn_weights else y
@@ -175,7 +178,9 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
         self, x: Tensor, packing: Packing, mask: Tensor | None, pos_embs: Tensor, with_weights: bool
     ) -> tuple[Tensor, list[Tensor | None]]:
         """Self-attention that projects all frames at once, and each group's weights."""
-        projected, positions = self._projected(x, _middle(pos_embs[0], packing.groups[0].size))
+        projected = linear(x, self.in_proj_weight)
+        positions = tuned(self.linear_pos)(_middle(pos_embs[0], packing.groups[0].size))
+        projected, positions = self._by_head(projected, positions)
         for_values = None if self.vbias is None else self.value_bias_weight
         biases = self.pos_bias_u, self.pos_bias_v, for_values
         outputs, weights = [], []
@@ -187,11 +192,15 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
                 outputs.append(y.flatten(2))
                 weights.append(own if with_weights else None)
                 continue
-            hidden = None if mask is None else _additive(corner_of(mask, size), part.dtype)
+            hidden = blind = None
             if not frames.are_all(size):
                 make = partial(_additive, frames.padding_mask(part).unsqueeze(1), part.dtype)
-                padding = frames.cached(("additive", part.dtype), make)
-                hidden = padding if hidden is None else padding + hidden
+                hidden = frames.cached(("additive", part.dtype), make)
+            if mask is not None:
+                pattern = _additive(corner_of(mask, size), part.dtype).unsqueeze(0)
+                hidden = pattern if hidden is None else hidden + pattern
+                blind = (hidden == float("-inf")).all(-1, keepdim=True).unsqueeze(1)
+                hidden = hidden.masked_fill(blind[:, 0], 0)
             y, own = relative_attention(
                 part,
                 biases,
@@ -200,14 +209,17 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
                 hidden,
                 quick(self.dropout_att),
             )
+            if blind is not None:  # A query with no key gives zeros, as in stock.
+                y = y.masked_fill(blind.transpose(1, 2), 0)
+                own = own.masked_fill(blind, 0) if with_weights else own
             outputs.append(y.flatten(2))
             weights.append(own if with_weights else None)
-        return self.out_proj(packing.join(outputs)), weights
+        return tuned(self.out_proj)(packing.join(outputs)), weights
 
-    def _projected(self, x: Tensor, pos_embs: Tensor) -> tuple[Tensor, Tensor]:
+    def _by_head(self, projected: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Queries, keys and values as ``[rows, n, heads, 3, width]``, and the positions by head."""
-        projected = F.linear(x, self.in_proj_weight).unflatten(2, (self.num_heads, 3, -1))
-        return projected, self.linear_pos(pos_embs).unflatten(1, (self.num_heads, -1))
+        heads = self.num_heads
+        return projected.unflatten(2, (heads, 3, -1)), positions.unflatten(1, (heads, -1))
 
     def _in_blocks(
         self, projected: Tensor, positions: Tensor, mask: Tensor | None, padding: Tensor | None

@@ -19,11 +19,9 @@ from robust_sb.swap import routes
 from robust_sb.swap.conversion import apply_options
 from robust_sb.swap.defaults import ON, choice_of
 from robust_sb.swap.following import answer, follow_all, output_frames, told
+from robust_sb.swap.grouping import in_groups
 from robust_sb.swap.layer import Composite
-from robust_sb.swap.packed import in_groups
 from robust_sb.swap.registry import drop_in
-
-LARGE = 1 << 20  # Values in a batch.
 
 
 class BuiltByRunning(Composite):
@@ -118,10 +116,10 @@ class LengthsCapableSequential(Chain, stock.LengthsCapableSequential):
         ways = [routes.route(layer) for layer in self.values()]
         if ways[:1] != [routes.OURS]:
             x = frames.fill(x)  # NaN in the padding would reach the gradient of a first Linear.
-        if is_capturing() or x.numel() < LARGE or set(ways) - {routes.OURS, routes.FRAME_WISE}:
+        if is_capturing() or set(ways) - {routes.OURS, routes.FRAME_WISE}:
             return answer(self._run(x, frames), num_frames)
         # Its layers skip padding by themselves, but would hand one another a batch of mostly that.
-        return answer(in_groups(self, self._run, x, frames, len(x) * x.size(1) / 2), num_frames)
+        return answer(in_groups(self, self._run, x, frames), num_frames)
 
     def _takes_frames(self) -> bool:
         return hasattr(self, "_site") and any(map(routes.uses_lengths, (self, *self.values())))

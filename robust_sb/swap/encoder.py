@@ -10,13 +10,12 @@ from torch import Tensor
 
 from robust_sb.compat import fork
 from robust_sb.compat.torch_internals import count_weights
-from robust_sb.core.deferred import Deferred
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.packing import Packing
 from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.swap.layer import Composite
 from robust_sb.swap.mixing import packed_attention
-from robust_sb.swap.packed import can_skip_padding
+from robust_sb.swap.packed import can_skip_padding, repays_packing
 from robust_sb.swap.registry import REGISTRY
 
 MIXERS = ("mha_layer", "self_att")
@@ -64,8 +63,10 @@ class EncoderPart(Composite):
         return super()._run(*frames.clean(x), *args, **kwargs)
 
     def _can_pack(self, x: Tensor, frames: Frames, src_mask: Any, mask: Any, pos_embs: Any) -> bool:
-        """Whether the layers are ours, and the masks say no more than rows' ends and causality."""
-        if not can_skip_padding(self, x, frames) or holds_batch_statistics(self):
+        """Whether the layers are ours, and the masks are rows' ends and one shared pattern."""
+        if not (can_skip_padding(self, x, frames) and repays_packing(x, frames)):
+            return False
+        if holds_batch_statistics(self) or (src_mask is not None and src_mask.dim() != 2):
             return False
         for layer in self._layers():
             is_ours = isinstance(layer, EncoderLayer) and REGISTRY.get(layer._stock) is type(layer)
@@ -74,17 +75,16 @@ class EncoderPart(Composite):
         is_relative = isinstance(self._mixer(), attention.RelPosMHAXL)
         if pos_embs is not None and not (is_relative and pos_embs.size(1) == 2 * x.size(1) - 1):
             return False
-        is_ours = isinstance(src_mask, Deferred)  # In these, each frame sees itself.
-        if not (src_mask is None or is_ours) and (src_mask.dim() != 2 or src_mask.diagonal().any()):
-            return False
-        return mask is None or (mask.dtype == torch.bool and mask.equal(frames.padding_mask(x)))
+        if mask is None or mask is frames.padding_mask(x):
+            return True
+        return mask.is_cpu and mask.dtype == torch.bool and mask.equal(frames.padding_mask(x))
 
     def _run_packed(
         self, x: Tensor, frames: Frames, src_mask: Any, pos_embs: Any, with_weights: bool
     ) -> Any:
         """Pack once, run stock's ``forward`` on that, and unpack what it returns."""
         weights = count_weights(self._layers()[0])
-        packing = Packing.of(frames, x.size(1), GROUP_COST // (weights + FRAME_COST))
+        packing = Packing.of(frames, x, GROUP_COST // (weights + FRAME_COST))
         run = self._on_packed(packing, with_weights)
         y, attended, *hidden = run(packing.pack(x), src_mask, None, pos_embs)
         states = [[x, *map(packing.unpack, states[1:])] for states in hidden]

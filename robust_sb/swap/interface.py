@@ -5,6 +5,7 @@ time runs on one row after another.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -15,6 +16,7 @@ from robust_sb.core.lengths import as_tensor, is_capturing
 from robust_sb.core.padding import extend
 from robust_sb.ragged.arguments import Arguments
 from robust_sb.ragged.by_row import ByRow
+from robust_sb.ragged.joining import NotByRowError
 from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.notices import Scope
 from robust_sb.ragged.relative import carry_both
@@ -22,6 +24,7 @@ from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.ragged.tensor import Ragged, layout_of, mark, plain
 from robust_sb.swap.batches import extended
 from robust_sb.swap.conversion import Robust
+from robust_sb.swap.grouping import groups_for, joined, on_groups
 from robust_sb.swap.policy import Policy, recorded_with_weights
 from robust_sb.swap.registry import OPTIONS, robust_class
 
@@ -64,7 +67,20 @@ class Interface(Robust):
         if isinstance(x, Ragged) or not self._carries_lengths():
             return method(x, as_tensor(lengths), *args)
         lengths = torch.ones(len(x)) if lengths is None else as_tensor(lengths)
-        return plain(method(*carry_both(x, lengths, self._site.notices), *args))
+
+        def run(x: Tensor, lengths: Tensor) -> Any:
+            return plain(method(*carry_both(x, lengths, self._site.notices), *args))
+
+        frames = Frames.of(x, plain(lengths))
+        if self._may_split() and (groups := groups_for(self, x, frames)):
+            outputs = on_groups(lambda part, own: run(part, own.relative(part)), x, frames, groups)
+            with suppress(NotByRowError):
+                return joined(outputs, groups)
+        return run(x, lengths)
+
+    def _may_split(self) -> bool:
+        """Whether groups of rows give what the whole batch does, for less work."""
+        return self.length_aware and not any(holds_batch_statistics(p) for _, p in self._parts())
 
     def _by_row(
         self,

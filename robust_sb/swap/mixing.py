@@ -55,9 +55,13 @@ def _padded(weights: list[Any], packing: Packing) -> Tensor | None:
 
 
 def _joined(weights: list[Tensor], packing: Packing, shape: tuple[int, ...]) -> Tensor:
-    # NumPy's zeros cost neither time nor memory until they are written, and most never are.
-    blank = np.zeros((*shape[:-1], shape[-1] * weights[0].element_size()), np.uint8)
-    padded = torch.from_numpy(blank).view(weights[0].dtype)
+    if weights[0].shape == shape:
+        return weights[0]
+    if weights[0].is_cpu:  # NumPy's zeros cost nothing until they are written, and most never are.
+        blank = np.zeros((*shape[:-1], shape[-1] * weights[0].element_size()), np.uint8)
+        padded = torch.from_numpy(blank).view(weights[0].dtype)
+    else:
+        padded = weights[0].new_zeros(shape)
     for own, group in zip(weights, packing.groups, strict=True):
         padded[group.rows, ..., : group.size, : group.size] = own
     return padded

@@ -1,45 +1,67 @@
-"""Running a model without its padding: the one selector, and the two ways to do it.
-
-``packed`` gives a module's function on a ``Packing``. ``in_groups`` cuts a batch into several that
-have less padding, for a module that changes the number of frames.
-"""
+"""Running a model's children on packed frames, and when a model may leave out its padding."""
 
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 import torch
+from speechbrain.nnet.attention import PositionalwiseFeedForward
+from speechbrain.nnet.linear import Linear
 from torch import Tensor
 
-from robust_sb.compat.torch_internals import is_watched, parts_of
+from robust_sb.compat.torch_internals import children, is_watched, parts_of
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import is_plain_cpu
-from robust_sb.core.packing import Packing, group_rows
+from robust_sb.core.packing import Packing
 from robust_sb.kernels.dropout import quick
+from robust_sb.kernels.products import linear
 from robust_sb.ragged.notices import Site
-from robust_sb.ragged.statistics import holds_batch_statistics
+from robust_sb.ragged.tensor import Ragged
 from robust_sb.swap import routes
-from robust_sb.swap.following import follow, heard, told
+from robust_sb.swap.following import follow
+from robust_sb.swap.proxy import Proxy
+
+# Packing gives a GPU up to a fifth more operators to launch, so it must save as much of the work.
+LEAST_PADDING = 0.2
 
 
 def can_skip_padding(module: Any, x: Tensor, frames: Frames) -> bool:
     """Whether the inside of ``module`` may see other shapes than those of the padded batch.
 
-    Each group is a few more launches, which cost a CPU little. A graph needs fixed shapes, and a
-    hook expects them.
+    A graph needs fixed shapes, and a hook expects them. Counts on a device would need a wait.
     """
-    if not (is_plain_cpu(x) and frames.is_known and any(frames.tolist())):
+    if not (frames.is_known and any(frames.tolist())):
         return False
-    return not is_watched(*parts_of(module))
+    is_plain = is_plain_cpu(x) if x.is_cpu else not (x.is_meta or isinstance(x, Ragged))
+    return is_plain and not is_watched(*parts_of(module))
+
+
+def repays_packing(x: Tensor, frames: Frames) -> bool:
+    """Whether a batch has enough padding. A CPU's packed path is faster even with none."""
+    return x.is_cpu or sum(frames.tolist()) <= (1 - LEAST_PADDING) * len(x) * x.size(frames.dim)
 
 
 def packed(module: Any, site: Site, packing: Packing) -> Any:
     """``module`` as a function of packed frames: as it is, by its ``_packed``, or by group."""
     route = routes.route(module)
     if route == routes.FRAME_WISE:
-        return quick(module)
+        return tuned(module)
     if route == routes.OURS and hasattr(module, "_packed"):
         return module._packed(packing)
     return by_group(module, site, packing)
+
+
+def tuned(module: Any) -> Any:
+    """A module that no hook watches, with our kernels for its matrix products and its dropout."""
+    kind = type(module)
+    if kind is torch.nn.Linear:
+        return partial(linear, weight=module.weight, bias=module.bias)
+    if kind is torch.nn.Sequential:
+        return partial(reduce, lambda x, step: step(x), [tuned(step) for step in module])
+    if kind in (Linear, PositionalwiseFeedForward):
+        parts = {name: tuned(part) for name, part in children(module).items()}
+        return partial(kind.forward, Proxy(module, **parts))
+    return quick(module)
 
 
 def by_group(module: Any, site: Site, packing: Packing) -> Callable[..., Tensor]:
@@ -51,32 +73,3 @@ def by_group(module: Any, site: Site, packing: Packing) -> Callable[..., Tensor]
         )
 
     return run
-
-
-def in_groups(
-    module: Any, run: Callable[[Tensor, Frames], Tensor], x: Tensor, frames: Frames, price: float
-) -> Tensor:
-    """``run(x, frames)``, in as many groups of rows as each save over ``price`` padded frames."""
-    if not (is_plain_cpu(x) and frames.is_known and frames.dim == 1 and len(frames) > 1):
-        return run(x, frames)
-    counts = frames.tolist()
-    groups = group_rows(counts, price)
-    if (
-        len(groups) == 1
-        or not can_skip_padding(module, x, frames)
-        or holds_batch_statistics(module)
-    ):
-        return run(x, frames)
-
-    y: Any = None
-    found = torch.zeros_like(frames.counts)
-    for rows in groups:
-        index = torch.tensor(rows, device="cpu")
-        own = Frames(frames.counts[index])
-        # The first keeps the batch's size, and so tells that of the output.
-        size = x.size(1) if y is None else max(counts[rows[0]], 1)
-        part, after = heard(run(x[:, :size].index_select(0, index), own), module, own)
-        if y is None:
-            y, dim = part.new_zeros(len(x), *part.shape[1:]), after.dim
-        y[(index, *(slice(n) for n in part.shape[1:]))], found[index] = part, after.counts
-    return told(y, Frames(found, dim))

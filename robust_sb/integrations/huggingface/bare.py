@@ -12,7 +12,9 @@ from robust_sb.core import padding
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import is_plain_cpu
 from robust_sb.integrations.huggingface import internals, steps
+from robust_sb.ragged.tensor import plain
 from robust_sb.swap.following import bind
+from robust_sb.swap.grouping import in_groups
 from robust_sb.swap.layer import Layer
 from robust_sb.swap.pretrained import NEVER
 from robust_sb.swap.registry import drop_in
@@ -38,8 +40,8 @@ class WaveformModel(Layer):
         """How many frames rows of ``num_frames`` samples give."""
         return steps.output_frames(self, num_frames)
 
-    def _ready(self, x: Tensor, mask: Tensor | None, num_frames: Any) -> tuple[Any, Tensor, Any]:
-        """The model, samples and attention mask on which to run stock's ``forward``."""
+    def _call(self, x: Tensor, mask: Any, num_frames: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Stock's ``forward``, on enough samples and with the steps that make it exact."""
         if x.dim() != 2:
             raise ValueError(
                 f"{self._path} takes [batch, samples] but got {list(x.shape)}. Mix the channels "
@@ -50,10 +52,26 @@ class WaveformModel(Layer):
             num_frames = _frames_in(mask, x)
         samples, g = self._frames(x, None, num_frames), steps.window(self.config)
         self._report_short(x, samples, g.window, f"extends them ({self.fallback})")
+
+        def run(x: Tensor, own: Frames | None) -> Any:
+            ready = self._ready(x, mask if own is samples else None, own)
+            return self._stock.forward(*ready, *args, **kwargs)
+
+        is_per_row = any(isinstance(value, Tensor) for value in (*args, *kwargs.values()))
+        if samples is None or self.training or is_per_row or not isinstance(self, Encoder):
+            return run(x, samples)
+        return plain(in_groups(self, run, x, samples))
+
+    def _ready(self, x: Tensor, mask: Any, samples: Frames | None) -> tuple[Any, Tensor, Any]:
+        """The model, samples and attention mask on which to run stock's ``forward``."""
+        g = steps.window(self.config)
         if samples is not None and not samples.are_all(x.size(1)):
-            x = samples.pad(x, g, self.fallback)
+            if not samples.are_all(g.window):
+                x = samples.pad(x, g, self.fallback)
+            elif isinstance(self, Encoder):  # A head leaves this to its encoder.
+                x = samples.fill(x)
             samples = samples.map(lambda counts: counts.clamp(min=g.window))
-            return self._stand_in(samples), x, samples.mask(x).long()
+            return self._stand_in(samples), x, samples.mask(x)
         if x.size(1) < g.window + g.stride:  # There is one frame, and every row has it.
             x, mask = padding.pad(x, 1, g, self.fallback), None
         return self._stand_in(None) if self._is_under_a_span(x) else self, x, mask
@@ -131,12 +149,7 @@ class PoolingHead(Head):
 
 def _forward_like(stock: Any) -> Any:
     """A ``forward`` that shows stock's arguments, from which ``Trainer`` picks its columns."""
-
-    def run(
-        model: WaveformModel, x: Tensor, mask: Any, frames: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        return stock(*model._ready(x, mask, frames), *args, **kwargs)
-
+    run = WaveformModel._call
     uncompiled = torch.compiler.disable(run)
 
     def forward(

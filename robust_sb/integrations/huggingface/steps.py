@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robust_sb.compat.torch_internals import children
+from robust_sb.compat.torch_internals import children, is_watched, parts_of
 from robust_sb.core import padding
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import is_capturing, is_plain_cpu
@@ -16,6 +16,7 @@ from robust_sb.core.packing import Packing
 from robust_sb.core.padding import Geometry
 from robust_sb.integrations.huggingface import internals, standardising
 from robust_sb.ragged.by_row import ByRow
+from robust_sb.swap.packed import repays_packing, tuned
 from robust_sb.swap.proxy import Proxy
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "out_proj")
@@ -62,15 +63,13 @@ def extract(model: Any, samples: Frames, x: Tensor) -> Tensor:
 
 
 def transformer(encoder: Any, frames: Frames, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Run ``encoder`` on the whole batch. On a CPU its matrix products leave out the padding."""
+    """Run ``encoder`` on the whole batch. Its matrix products leave out the padding."""
     parts, positions = {}, encoder.pos_conv_embed
     if getattr(positions, "batch_norm", None) is not None:  # The convolution must see zeros.
         norm = partial(standardising.batch_norm, positions.batch_norm, frames)
         parts["pos_conv_embed"] = _with(positions, batch_norm=norm)
-    if is_plain_cpu(x):
-        parts["layers"] = [
-            _packed(layer, Packing.of(frames, x.size(1), 0)) for layer in encoder.layers
-        ]
+    if frames.is_known and any(frames.tolist()) and repays_packing(x, frames):
+        parts["layers"] = [_packed(layer, Packing.of(frames, x, 0)) for layer in encoder.layers]
     return (_with(encoder, **parts) if parts else encoder)(x, *args, **kwargs)
 
 
@@ -104,7 +103,11 @@ class _Packed(Proxy):
     """A layer that runs on own frames only. WavLM's attention takes its weights without a call."""
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.packing.unpack(self._target(self.packing.pack(x)))
+        layer = self._target
+        if not is_watched(layer, *parts_of(layer)):
+            parts = {name: tuned(part) for name, part in children(layer).items()}
+            layer = _with(layer, **parts) if parts else tuned(layer)
+        return self.packing.unpack(layer(self.packing.pack(x)))
 
 
 def _packed(layer: Any, packing: Packing) -> Any:
@@ -113,7 +116,7 @@ def _packed(layer: Any, packing: Packing) -> Any:
     projections = {
         name: _Packed(part, packing=packing)
         for name, part in layer.attention.named_children()
-        if name in _PROJECTIONS
+        if name in _PROJECTIONS and not packing.is_tight  # Each would launch three operators more.
     }
     attention = _with(layer.attention, **projections)
     return _with(

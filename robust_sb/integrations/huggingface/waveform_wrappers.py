@@ -14,6 +14,7 @@ from robust_sb.ragged.signatures import parameters
 from robust_sb.ragged.tensor import holds_ragged
 from robust_sb.swap.entry import enter
 from robust_sb.swap.following import answer, follow, told
+from robust_sb.swap.grouping import in_groups
 from robust_sb.swap.layer import Layer
 from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.registry import robust_class
@@ -23,6 +24,7 @@ class WaveformWrapper(Layer):
     """Hands the lengths to the model that it holds. One that we do not know gets them ragged."""
 
     model: Any
+    training: bool
 
     def forward(  # type: ignore[override]
         self, wav: Tensor, wav_lens: Tensor | None = None, num_frames: Counts | None = None
@@ -31,7 +33,12 @@ class WaveformWrapper(Layer):
         samples = self._frames(wav, wav_lens, num_frames)
         if samples is None:
             return self._stock.forward(self, wav, as_tensor(wav_lens, wav))
-        return answer(self._stock.forward(self._stand_in(samples), wav), num_frames)
+        if self.training:  # A step draws once which layers to drop.
+            return answer(self._run(wav, samples), num_frames)
+        return answer(in_groups(self, self._run, wav, samples), num_frames)
+
+    def _run(self, wav: Tensor, samples: Frames) -> Tensor:
+        return self._stock.forward(self._stand_in(samples), wav)
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
         """How many frames rows of ``num_frames`` samples give."""

@@ -7,10 +7,8 @@ from robust_sb.compat.torch_internals import children, count_weights
 from robust_sb.core.frames import Frames
 from robust_sb.nnet.containers import Chain
 from robust_sb.swap.following import follow, follow_all, heard, told
-from robust_sb.swap.packed import in_groups
+from robust_sb.swap.grouping import in_groups
 from robust_sb.swap.registry import drop_in
-
-GROUP_COST = 60_000_000  # Of one more group of rows, in the convolutions' weights times frames.
 
 
 @drop_in
@@ -18,7 +16,10 @@ class CRDNN(Chain, stock.CRDNN):
     """Stock's, with ``fallback`` and ``length_aware``. ``forward`` also takes ``lengths``."""
 
     def _run(self, x: Tensor, frames: Frames) -> Tensor:  # type: ignore[override]
-        """Only the convolutions run in groups. A recurrent step costs the same for fewer rows."""
+        return in_groups(self, self._run_group, x, frames)
+
+    def _run_group(self, x: Tensor, frames: Frames) -> Tensor:
+        """The convolutions split it further. A recurrent step costs the same for fewer rows."""
         links = dict(children(self))
         if next(iter(links), None) != "CNN":
             return super()._run(x, frames)
@@ -27,6 +28,6 @@ class CRDNN(Chain, stock.CRDNN):
         def convolve(x: Tensor, own: Frames) -> Tensor:
             return told(*follow(cnn, self._site.child("CNN"), own, x))
 
-        price = GROUP_COST / (1 + count_weights(cnn))
-        x, frames = heard(in_groups(cnn, convolve, x, frames, price), cnn, frames)
+        work = count_weights(cnn) * x.size(2) // 4  # At each frequency that the pooling leaves.
+        x, frames = heard(in_groups(cnn, convolve, x, frames, work), cnn, frames)
         return told(*follow_all(links.items(), self._site, frames, x))

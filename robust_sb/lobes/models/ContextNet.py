@@ -11,6 +11,7 @@ from robust_sb.core.lengths import (
 )
 from robust_sb.nnet.containers import BuiltByRunning, Chain
 from robust_sb.swap.following import output_frames
+from robust_sb.swap.grouping import in_groups
 from robust_sb.swap.registry import drop_in
 
 
@@ -44,3 +45,6 @@ class ContextNetBlock(BuiltByRunning, stock.ContextNetBlock):
 @drop_in
 class ContextNet(Chain, stock.ContextNet):
     """Stock's, with ``fallback`` and ``length_aware``. ``forward`` also takes ``lengths``."""
+
+    def _run(self, x: Tensor, frames: Frames) -> Tensor:  # type: ignore[override]
+        return in_groups(self, super()._run, x, frames)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from speechbrain.lobes.models import ECAPA_TDNN as stock
 from torch import Tensor
 
-from robust_sb.compat.torch_internals import is_watched, parts_of
+from robust_sb.compat.torch_internals import count_weights, is_watched, parts_of
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import (
     as_tensor,
@@ -17,6 +17,8 @@ from robust_sb.core.lengths import (
 )
 from robust_sb.nnet import CNN, normalization
 from robust_sb.swap import routes
+from robust_sb.swap.following import answer
+from robust_sb.swap.grouping import in_groups
 from robust_sb.swap.layer import Composite
 from robust_sb.swap.packed import can_skip_padding
 from robust_sb.swap.proxy import Proxy
@@ -60,6 +62,7 @@ class TDNNBlock(_ChannelsFirst, stock.TDNNBlock):
             type(conv) is Conv1d
             and type(self.norm) is BatchNorm1d
             and conv.kernel_size == conv.stride == 1
+            and x.is_cpu  # It copies each row by itself.
             and can_skip_padding(self, x, frames)
             and routes.route(self.activation, 2) == routes.FRAME_WISE
             and sum(frames.tolist()) < 0.9 * x.size(0) * x.size(2)
@@ -169,6 +172,9 @@ class _TakesLengths(Composite):
         frames = self._frames(x, lengths, num_frames)
         if frames is None:
             return self._stock_forward(x, as_tensor(lengths, x))
+        return answer(self._run_padded(x, frames), num_frames)
+
+    def _run_padded(self, x: Tensor, frames: Frames) -> Tensor:
         return self._run(*frames.clean(x))
 
 
@@ -193,6 +199,9 @@ class ECAPA_TDNN(_TakesLengths, stock.ECAPA_TDNN):
     @classmethod
     def _axis_of(cls, name: str) -> int:
         return 2
+
+    def _run_padded(self, x: Tensor, frames: Frames) -> Tensor:
+        return in_groups(self, super()._run_padded, x, frames, count_weights(self))
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
         """One embedding for each row."""

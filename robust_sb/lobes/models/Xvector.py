@@ -5,13 +5,14 @@ from speechbrain.lobes.models import Xvector as stock
 from speechbrain.nnet.pooling import StatisticsPooling
 from torch import Tensor
 
-from robust_sb.compat.torch_internals import children
-from robust_sb.core.frames import Counts
+from robust_sb.compat.torch_internals import children, count_weights
+from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import (
     as_tensor,
     is_capturing,
 )
-from robust_sb.swap.following import follow_all
+from robust_sb.swap.following import answer, follow_all
+from robust_sb.swap.grouping import in_groups
 from robust_sb.swap.layer import Composite
 from robust_sb.swap.registry import drop_in
 
@@ -26,14 +27,16 @@ class Xvector(Composite, stock.Xvector):
         """As stock. If ``length_aware``, the convolutions end at each row's end too."""
         frames, lens = self._frames(x, lens, num_frames), as_tensor(lens, x)
         if frames is not None:
-            links = children(self.blocks).items()
-            return follow_all(links, self._site.child("blocks"), frames, x)[0]
+            return answer(in_groups(self, self._run, x, frames, count_weights(self)), num_frames)
         if not is_capturing():
             return self._stock_forward(x, lens)
         # Stock finds the pooling by catching errors, which export cannot.
         for layer in self.blocks:
             x = layer(x, lens) if isinstance(layer, StatisticsPooling) else layer(x)
         return x
+
+    def _run(self, x: Tensor, frames: Frames) -> Tensor:  # type: ignore[override]
+        return follow_all(children(self.blocks).items(), self._site.child("blocks"), frames, x)[0]
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
         """One embedding for each row."""

@@ -19,11 +19,11 @@ from robust_sb.kernels.gating import gate
 from robust_sb.nnet.CNN import Conv1d
 from robust_sb.nnet.containers import BuiltByRunning, Chain
 from robust_sb.swap.following import output_frames
+from robust_sb.swap.grouping import in_groups
 from robust_sb.swap.layer import Composite
-from robust_sb.swap.packed import by_group, in_groups
 from robust_sb.swap.registry import drop_in
 
-FRONT_END_GROUP = 20_000  # What one more group of rows costs, in values of the input.
+FRONT_END_WORK = 2500  # For each value of the input, in multiply-adds or what takes as long.
 USUAL_PARTS = (torch.nn.Identity, LayerNorm, Conv1d, torch.nn.Dropout)
 
 
@@ -72,7 +72,7 @@ class ConvolutionalSpatialGatingUnit(Composite, stock.ConvolutionalSpatialGating
         def run(x: Tensor) -> Tensor:
             if self._is_tuned_for(x):
                 return quick(self.dropout)(packing.by_group(self._gate_tuned, x))
-            return by_group(self, self._site, packing)(x)
+            return self._stock.forward(self._with_packing(packing), x)
 
         return run
 
@@ -109,4 +109,4 @@ class ConvolutionFrontEnd(Chain, stock.ConvolutionFrontEnd):
     """Stock's, from one frame up. ``forward_with_lengths`` gives the subsampled lengths."""
 
     def _run(self, x: Tensor, frames: Frames) -> Tensor:  # type: ignore[override]
-        return in_groups(self, super()._run, x, frames, FRONT_END_GROUP // x[:1, :1].numel())
+        return in_groups(self, super()._run, x, frames, FRONT_END_WORK * x.shape[2:].numel())

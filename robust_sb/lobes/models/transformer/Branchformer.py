@@ -4,12 +4,12 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from speechbrain.lobes.models.transformer import Branchformer as stock
 from torch import Tensor
 
 from robust_sb.core.frames import Frames
 from robust_sb.core.packing import Packing
+from robust_sb.kernels.products import linear
 from robust_sb.nnet.attention import RelPosMHAXL
 from robust_sb.swap.encoder import Encoder, EncoderLayer
 from robust_sb.swap.layer import Composite
@@ -46,6 +46,7 @@ class BranchformerEncoderLayer(EncoderLayer, stock.BranchformerEncoderLayer):
         if not (
             type(mixer) is RelPosMHAXL
             and type(last) is type(merge) is torch.nn.Linear
+            and last.weight.is_cpu
             and not (self.training or self.dropout.training or torch.is_autocast_enabled("cpu"))
             and (len(packing.sources) - 2 * last.in_features) * last.weight.numel() > JOINING
         ):
@@ -56,7 +57,7 @@ class BranchformerEncoderLayer(EncoderLayer, stock.BranchformerEncoderLayer):
             "mha_layer": packed_attention(
                 Proxy(mixer, out_proj=lambda x: x), packing, with_weights
             ),
-            "merge_proj": partial(F.linear, weight=weight, bias=merge.bias + attended @ last.bias),
+            "merge_proj": partial(linear, weight=weight, bias=merge.bias + attended @ last.bias),
         }
 
 

@@ -12,6 +12,7 @@ from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.packing import Packing
 from robust_sb.kernels.convolution import depthwise
 from robust_sb.kernels.dispatch import can_replace, is_depthwise
+from robust_sb.kernels.products import linear
 from robust_sb.swap.encoder import Encoder, EncoderLayer
 from robust_sb.swap.following import bind
 from robust_sb.swap.layer import Composite
@@ -62,7 +63,7 @@ class ConvolutionModule(Composite, stock.ConvolutionModule):
             return by_group(self, self._site, packing)
 
         def bottleneck(x: Tensor) -> Tensor:  # With the channels last, as they lie in memory.
-            return F.glu(F.linear(x.mT, pointwise.weight.squeeze(2), pointwise.bias), 2).mT
+            return F.glu(linear(x.mT, pointwise.weight.squeeze(2), pointwise.bias), 2).mT
 
         def convolve(x: Tensor, frames: Frames) -> Tensor:
             x, is_tuned = frames.fill(x), can_replace(conv, x, 1) and is_depthwise(conv)
