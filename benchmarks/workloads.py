@@ -77,10 +77,10 @@ def step(model: Any, batch: Batch, device: torch.device, train: bool, alone: boo
 @torch.no_grad()
 def own_products(stock: nn.Module, batch: Batch) -> int:
     """The multiply-adds of a forward pass on each row alone, with the positions projected once."""
-    total = 0
+    model, total = robust_sb.convert(copy.deepcopy(stock), length_aware=False).cpu().eval(), 0
     for size in batch.sizes:
         with FlopCounterMode(display=False) as counter:
-            stock.cpu().eval()(torch.randn(1, size, *batch.frame), torch.ones(1))
+            model(torch.randn(1, size, *batch.frame), torch.ones(1))
         parts = counter.get_flop_counts()
         shared = sum(sum(parts[name].values()) for name in parts if name.endswith("linear_pos"))
         total += counter.get_total_flops() - shared * (size < max(batch.sizes))

@@ -171,7 +171,7 @@ class StatisticsPooling(Layer, stock.StatisticsPooling):
         elif self.return_mean:
             statistics.append(mean + self._get_gauss_noise(mean.size(), mean.device).to(mean.dtype))
         if self.return_std:
-            squares = frames.fill(wide - mean).square().sum(1, keepdim=True)
+            squares = frames.fill(wide - mean).square_().sum(1, keepdim=True)
             divisor = (frames.on(x.device) - 1).clamp(min=1).unsqueeze(1)
             statistics.append(safe_sqrt(squares / along(divisor, x, 1), 0.0) + self.eps)
         return torch.cat(statistics, dim=2).to(x.dtype)

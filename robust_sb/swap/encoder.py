@@ -11,6 +11,7 @@ from torch import Tensor
 from robust_sb.compat import fork
 from robust_sb.compat.torch_internals import count_weights
 from robust_sb.core.frames import Counts, Frames
+from robust_sb.core.lengths import frame_mask, on_host
 from robust_sb.core.packing import Packing
 from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.swap.layer import Composite
@@ -45,7 +46,7 @@ class EncoderPart(Composite):
         x, mask = kwargs.pop("x", src), src_key_padding_mask  # Two of stock's layers call it x.
         self._require_frames(x)
         if num_frames is None and mask is not None and self.length_aware:
-            num_frames = self._frames_in(mask, x)
+            num_frames = self._frames_in(on_host(mask), x)
         frames = self._frames(x, None, num_frames)
         if frames is None:
             return self._stock.forward(self, x, src_mask, mask, pos_embs, *args, **kwargs)
@@ -77,7 +78,9 @@ class EncoderPart(Composite):
             return False
         if mask is None or mask is frames.padding_mask(x):
             return True
-        return mask.is_cpu and mask.dtype == torch.bool and mask.equal(frames.padding_mask(x))
+        return mask.dtype == torch.bool and on_host(mask).equal(
+            ~frame_mask(frames.counts, x.size(1))
+        )
 
     def _run_packed(
         self, x: Tensor, frames: Frames, src_mask: Any, pos_embs: Any, with_weights: bool

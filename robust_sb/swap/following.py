@@ -127,7 +127,8 @@ def _frames_in(y: Tensor, layout: Layout | None, before: Frames) -> Frames:
     dim = min(before.dim, y.dim() - 1)
     times = [axis for axis in layout.times if axis.fills_its_dim(y)] if layout else []
     if layout and times and times[0].frames:
-        return times[0].frames.along(times[0].dim, layout.batch.dim if layout.batch else 0)
+        lone = next((d for d in range(times[0].dim) if y.size(d) == 1), 0)  # The axis of one row.
+        return times[0].frames.along(times[0].dim, layout.batch.dim if layout.batch else lone)
     return Frames(
         torch.full((len(y) if y.dim() > 1 else len(before),), y.size(dim), device="cpu"), dim
     )

@@ -40,6 +40,13 @@ def test_the_base_of_the_batch_norms_covers_them_and_no_other_norm():
         assert not issubclass(kind, internals.BatchNorm)
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednns_product_is_linear_with_the_weight_by_rows_or_by_columns():
+    x, weight, bias = torch.randn(5, 3), torch.randn(4, 3), torch.randn(4)
+    assert_close(internals.onednn_linear(x, weight, bias), x @ weight.T + bias)
+    assert_close(internals.onednn_linear(x, weight.T.contiguous().T, None), x @ weight.T)
+
+
 def test_a_tree_is_flattened_in_order_and_rebuilt_with_its_types():
     leaves, spec = internals.tree_flatten((1, {"b": [2, None], "a": 3}))
     assert leaves == [1, 2, None, 3]

@@ -3,6 +3,7 @@
 import io
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import sentencepiece
@@ -140,6 +141,13 @@ def test_a_batch_is_transcribed_as_one_file_at_a_time(interface, rest, tmp_path,
     alone = model.encode_batch(clips[3][None], torch.ones(1))[0]
     assert_close(model.encode_batch(wavs, lengths)[3, : len(alone)], alone, rtol=0, atol=1e-4)
 
+    monkeypatch.setattr("robust_sb.swap.grouping.SMALL", 0)
+    rows, stock_method = [3, 1, 0, 2], interface.transcribe_batch
+    with mock.patch.object(interface, "transcribe_batch", autospec=True) as calls:
+        calls.side_effect = stock_method
+        assert model.transcribe_batch(wavs[rows], lengths[rows])[0] == [words[i] for i in rows]
+    assert [call.args[1].size(1) for call in calls.mock_calls] == [14000, 5000, 1900, 300]
+
 
 def test_the_manuals_policy_for_silence_equals_stock_on_extended_clips(tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "existing-checkpoints.md").read_text("utf-8")
@@ -159,7 +167,7 @@ def test_the_manuals_policy_for_silence_equals_stock_on_extended_clips(tmp_path)
         "Xvector.Xvector {in_channels: 8, tdnn_channels: [8, 8, 8, 8, 8], lin_neurons: 4}",
     ],
 )
-def test_a_batch_is_embedded_as_one_clip_at_a_time(interface, embedder, tmp_path):
+def test_a_batch_is_embedded_as_one_clip_at_a_time(interface, embedder, tmp_path, monkeypatch):
     model = load(interface, SPEAKER.format(embedder), tmp_path)
     clips, wavs, lengths = batch()
     stock_alone = torch.cat([model.encode_batch(clip) for clip in clips[2:]])
@@ -169,3 +177,5 @@ def test_a_batch_is_embedded_as_one_clip_at_a_time(interface, embedder, tmp_path
     alone = torch.cat([model.encode_batch(clip) for clip in clips])
     assert_close(embeddings, alone, rtol=0, atol=1e-4)
     assert_close(embeddings[2:], stock_alone, rtol=0, atol=1e-4)
+    monkeypatch.setattr("robust_sb.swap.grouping.SMALL", 0)
+    assert_close(model.encode_batch(wavs[:4], lengths[:4]), alone[:4], rtol=0, atol=1e-4)

@@ -1,5 +1,6 @@
 import copy
 import inspect
+from unittest import mock
 
 import numpy
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import robust_sb
+from robust_sb.integrations.huggingface import steps
 from robust_sb.testing import assert_batch_invariant
 from tests.integrations import tiny
 from tests.integrations.tiny import SIZES, transformers
@@ -34,6 +36,22 @@ def test_rows_equal_stock_alone_and_so_do_their_gradients(name, norm, options, d
     tiny.assert_rows_equal(ours(x, tiny.mask().to(device))[0], lambda x: stock(x)[0], x)
     assert_batch_invariant(ours, x, lengths, fill=NAN)
     assert list(ours.state_dict()) == list(stock.state_dict())
+
+
+@pytest.mark.parametrize("name", ["Wav2Vec2Model", "WavLMModel", "Wav2Vec2ForCTC"])
+@torch.no_grad()
+def test_a_skewed_batch_runs_in_groups_and_gives_every_output(name, device):
+    (stock, ours), sizes = (model.to(device) for model in pair(name)), (900, 64000, 720, 1300)
+    x, mask = tiny.batch(sizes, NAN)[0].to(device), tiny.mask(sizes).to(device)
+    with mock.patch.object(steps, "transformer", wraps=steps.transformer) as transformer:
+        y = ours(x, mask, output_hidden_states=True)
+    shapes = [call.args[2].shape[:2] for call in transformer.mock_calls]
+    assert shapes == [(3, 3)]  # The long row has no padding, and runs as on stock.
+    assert type(y) is type(stock(x[1:2])) and y[0].shape[:2] == (4, 199)
+    tiny.assert_rows_equal(y[0], lambda x: stock(x)[0], x, sizes)
+    tiny.assert_rows_equal(
+        y.hidden_states[1], lambda x: stock(x, output_hidden_states=True).hidden_states[1], x, sizes
+    )
 
 
 def test_stock_is_found_to_differ_at_its_group_norm():

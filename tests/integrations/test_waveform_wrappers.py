@@ -57,6 +57,16 @@ def test_rows_equal_stock_alone_and_so_do_their_gradients(build, case, device):
     assert ours(x, lengths).requires_grad == stock(x[:1]).requires_grad
 
 
+@every_case
+@torch.no_grad()
+def test_a_skewed_batch_gives_the_same(build, case):
+    stock, sizes = build("speechbrain", case), (900, 64000, 720, 1300)
+    x, lengths = tiny.batch(sizes, NAN)
+    y = build("robust_sb", case)(x, lengths)
+    assert type(y) is torch.Tensor and y.shape == stock(x).shape
+    tiny.assert_rows_equal(y, stock, x, sizes)
+
+
 @pytest.mark.parametrize("case", ["group norm", "layer norm"])
 def test_seconds_of_audio_differ_in_stocks_batch_and_not_in_ours(build, case):
     model, batch = build("speechbrain", case), tiny.batch((107040, 71520))

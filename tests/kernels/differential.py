@@ -1,4 +1,4 @@
-"""Random convolutions above the tuning thresholds, held against stock forward and backward.
+"""Random convolutions and products above the tuning thresholds, against stock both ways.
 
     python -m tests.kernels.differential [cases] [seed]
 
@@ -21,6 +21,8 @@ from speechbrain.lobes.models.transformer.Conformer import ConvolutionModule
 from speechbrain.nnet.CNN import Conv1d, Conv2d
 
 import robust_sb
+from robust_sb.kernels import dispatch
+from robust_sb.swap.packed import tuned
 
 ROOT = Path(__file__).parents[2]
 
@@ -96,6 +98,15 @@ def conformer_convolution(rng):
     return ConvolutionModule(shape[2], rng.choice([3, 15, 31]), **settings), shape
 
 
+def product(rng):
+    inputs, outputs = (rng.choice([96, 128, 129, 144, 255, 512, 1031]) for _ in range(2))
+    shape = *rows_and_frames(rng, inputs * outputs, dispatch.MIN_PRODUCT), inputs
+    layer = torch.nn.Linear(inputs, outputs, bias=rng.random() < 0.7)
+    turn = rng.choice([torch.clone, lambda w: w.T.contiguous().T, lambda w: w.repeat(1, 2)[:, ::2]])
+    layer.weight.data = turn(layer.weight.data)
+    return layer, shape
+
+
 def documented_front_end(rng):
     settings = {"strides": (2, 2), "dropout": 0, "activation": torch.nn.GELU}
     return ConvolutionFrontEnd((8, 10, 80), 2, 1, (64, 32), **settings), (8, 400, 80)
@@ -113,6 +124,8 @@ def compare_all(cases, seed):
     rng, tally = random.Random(seed), Counter()
     torch.manual_seed(seed)
     kinds = [image_convolution] * 2 + [sequence_convolution, gating_unit, conformer_convolution]
+    kinds += [product]
+    dispatch.has_narrow_blas = lambda: True  # On any CPU.
     for case, kind in enumerate([documented_front_end, *rng.choices(kinds, k=cases)]):
         theirs, shape = kind(rng)
         print(case, shape, " ".join(repr(theirs).split()), file=sys.stderr, flush=True)
@@ -123,6 +136,10 @@ def compare_all(cases, seed):
         calls = Counter()
         for conv in inner:  # A tuned kernel skips this method.
             conv._conv_forward = counted(conv._conv_forward, calls)
+        if kind is product:
+            ours.weight.data, inner = theirs.weight.data, [ours]
+            ours.forward = tuned(ours)
+            calls[ours] = 2 * (not dispatch.is_tuned_product(x, ours.weight))
         for found, expected in zip(results(ours, x), results(theirs, x), strict=True):
             scale = max(float(expected.abs().max()), 1)
             torch.testing.assert_close(found, expected, rtol=0, atol=3e-4 * scale)

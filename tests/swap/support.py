@@ -1,8 +1,11 @@
 """A padded batch, and what its rows give alone."""
 
+from unittest import mock
+
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import robust_sb
 from robust_sb.ragged.tensor import plain
@@ -23,6 +26,14 @@ def assert_rows_equal_alone(y, alone, x, sizes=SIZES):
         expected = alone(x[row : row + 1, :size])[0]
         own = plain(y)[row][tuple(slice(n) for n in expected.shape)]
         assert_close(own, expected, rtol=0, atol=1e-4)
+
+
+def multiplications(run):
+    """torch's counter hooks every module, which must not keep ours from skipping the padding."""
+    unwatched = mock.patch("robust_sb.swap.packed.is_watched", return_value=False)
+    with unwatched, FlopCounterMode(display=False) as counter:
+        run()
+    return counter.get_total_flops()
 
 
 def counts_of(y, dim=1):

@@ -4,19 +4,15 @@ import copy
 
 import pytest
 import torch
-from speechbrain.lobes.features import Fbank
-from speechbrain.lobes.models.convolution import ConvolutionFrontEnd
-from speechbrain.lobes.models.CRDNN import CRDNN
 from speechbrain.lobes.models.transformer import Branchformer, Conformer, Transformer
+from speechbrain.lobes.models.transformer.TransformerASR import TransformerASR
 from speechbrain.nnet import attention
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 import robust_sb
-from robust_sb.nnet.containers import LengthsCapableSequential
 from robust_sb.swap import encoder as packing_costs
-from tests.swap.support import assert_rows_equal_alone, batch, counts_of
+from tests.swap.support import assert_rows_equal_alone, batch, multiplications
 from tests.zoo import CASES, enliven, padding_mask
 
 SIZES = (40, 17, 33, 17, 20, 39)
@@ -46,7 +42,7 @@ def build(name, kind="RelPosMHAXL", **options):
 
 
 def call(model, x, lengths=None, causal=False, kind="RelPosMHAXL"):
-    positions = attention.RelPosEncXL(16)(x) if kind == "RelPosMHAXL" else None
+    positions = attention.RelPosEncXL(16).to(x.device)(x) if kind == "RelPosMHAXL" else None
     future = Transformer.get_lookahead_mask(x) if causal else None
     return model(x, future, padding_mask(x, lengths), positions)
 
@@ -54,12 +50,12 @@ def call(model, x, lengths=None, causal=False, kind="RelPosMHAXL"):
 @pytest.mark.filterwarnings("ignore:Support for mismatched")
 @pytest.mark.parametrize("name", ENCODERS)
 @pytest.mark.parametrize("kind", ["RelPosMHAXL", "regularMHA"])
-def test_outputs_weights_and_gradients_are_stocks_alone(name, kind, group_cost):
+def test_outputs_weights_and_gradients_are_stocks_alone(name, kind, group_cost, device):
     (stock, ours), how = build(name, kind), {"kind": kind, "causal": "causal" in name}
-    x, lengths = batch(16, sizes=SIZES)
+    stock, ours, x, lengths = (t.to(device) for t in (stock, ours, *batch(16, sizes=SIZES)))
     y, weights = call(ours, x, lengths, **how)
     assert type(weights) is list and weights[1].shape[-2:] == (40, 40)
-    upstream, total = torch.randn(y.shape), 0
+    upstream, total = torch.randn_like(y), 0
     for row, n in enumerate(SIZES):
         alone, its_weights = call(stock, x[row : row + 1, :n], **how)
         assert_close(y[row, :n], alone[0], rtol=0, atol=1e-4)
@@ -84,17 +80,10 @@ def test_every_attention_type_runs_in_several_groups(name, monkeypatch):
     assert_rows_equal_alone(y, lambda row: case.run(stock, row, None), x, SIZES)
 
 
-def multiplications(run):
-    with FlopCounterMode(display=False) as counter:
-        run()
-    return counter.get_total_flops()
-
-
 @pytest.mark.parametrize("name", ["branchformer", "conformer", "transformer"])
 @torch.no_grad()
 def test_the_work_is_that_of_the_rows_alone(name, monkeypatch):
     monkeypatch.setattr(packing_costs, "GROUP_COST", 0)
-    monkeypatch.setattr("robust_sb.swap.packed.is_watched", lambda *_: False)  # The counter hooks.
     (stock, ours), sizes = build(name), (120, 20, 20, 25)
     x, lengths = batch(16, sizes=sizes, fill=0)
     alone = multiplications(lambda: [call(stock, x[:1, :n]) for n in sizes])
@@ -114,6 +103,62 @@ def test_a_gap_in_the_mask_is_still_hidden():
     stock, ours = build("transformer", "regularMHA")
     x, mask = torch.randn(1, 6, 16), torch.tensor([[False, True, False, False, False, False]])
     assert_close(ours(x, None, mask)[0], stock(x, None, mask)[0])
+
+
+@pytest.mark.parametrize("lowest", [-2, 1], ids=["a band", "only later frames"])
+def test_a_query_that_a_mask_leaves_no_key_gives_stocks_zeros(lowest, group_cost):
+    (stock, ours), (x, lengths) = build("conformer"), batch(16, sizes=SIZES)
+
+    def run(model, x, mask=None):
+        ahead = torch.arange(x.size(1)) - torch.arange(x.size(1)).unsqueeze(1)
+        return model(x, (ahead < lowest) | (ahead > 2), mask, attention.RelPosEncXL(16)(x))[0]
+
+    y = run(ours, x, padding_mask(x, lengths))
+    assert_rows_equal_alone(y, lambda row: run(stock, row), x, SIZES)
+    y.square().sum().backward()
+    assert all(p.grad.isfinite().all() for p in ours.parameters())
+
+
+@pytest.mark.parametrize("name", ["branchformer", "conformer"])
+@pytest.mark.parametrize(
+    "sizes", [(40, 0, 12, 31, 25), (9, 400, 0, 12, 10)], ids=["mixed", "skewed"]
+)
+def test_another_device_packs_rows_of_any_length(name, sizes, device, monkeypatch):
+    monkeypatch.setattr(packing_costs, "GROUP_COST", 0)
+    ours, x, lengths = (t.to(device) for t in (build(name)[1], *batch(16, sizes=sizes)))
+    y = call(ours, x, lengths)[0]
+    for row, size in enumerate(sizes):
+        assert not y[row, size:].any()
+        if size:
+            alone = call(ours, x[row : row + 1, :size], lengths.new_ones(1))[0]
+            assert_close(y[row, :size], alone[0], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["branchformer", "conformer"])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("shortest", "most"), [(4, 0.75), (16, None)])
+def test_another_device_multiplies_less_if_there_is_enough_padding(
+    kind, causal, shortest, most, device
+):
+    if device.type != "gpu" or (causal and kind == "branchformer"):
+        pytest.skip("Only the stand-in counts, and stock has no causal Branchformer.")
+    from tests.second_device import COUNT
+
+    options = {"encoder_module": kind, "attention_type": "RelPosMHAXL", "causal": causal}
+    options["normalize_before"] = True
+    stock = TransformerASR(5, 8, 64, 2, 3, 0, 256, csgu_linear_units=384, **options)
+    x, lengths = (t.to(device) for t in batch(8, sizes=range(shortest, 21), fill=0))
+    counts = []
+    for model in stock, robust_sb.convert(copy.deepcopy(stock), length_aware=True):
+        model.to(device)
+        COUNT.clear()
+        model.encode(x, lengths).sum().backward()
+        counts.append(COUNT.copy())
+    theirs, ours = counts
+    share = ours["multiplications"] / theirs["multiplications"]
+    assert share <= most if most else share == pytest.approx(1, abs=0.02)
+    assert ours["operators"] <= 1.25 * theirs["operators"]
+    assert ours["syncs"] <= theirs["syncs"] + 1
 
 
 def test_hidden_states_come_padded(group_cost):
@@ -142,35 +187,6 @@ def test_adapters_and_activation_checkpointing_give_the_gradients_of_the_rows(gr
     assert_close(found, expected, rtol=1e-3, atol=1e-3)
 
 
-GROUPED = {
-    "Fbank": (lambda: Fbank(n_mels=8, deltas=True), (), (60000, 900, 2000, 0)),
-    "front end": (
-        lambda: ConvolutionFrontEnd((2, 20, 40), 2, 1, (2, 2), strides=(2, 2)),
-        (40,),
-        (21, 500, 30, 0),
-    ),
-    "CRDNN": (
-        lambda: CRDNN(16, cnn_channels=[64, 64], rnn_layers=1, rnn_neurons=4, dnn_neurons=4),
-        (16,),
-        (12, 300, 20, 0),
-    ),
-}
-
-
-@pytest.mark.parametrize("name", GROUPED)
-@torch.no_grad()
-def test_a_front_end_skips_the_padding_of_short_rows_beside_a_long_one(name, monkeypatch):
-    make, frame, sizes = GROUPED[name]
-    stock = make().eval()
-    ours = robust_sb.convert(copy.deepcopy(stock), length_aware=True)
-    x, lengths = batch(*frame, sizes=sizes)
-    y = ours(robust_sb.carry(x, lengths))
-    assert_rows_equal_alone(y, stock, x, sizes[:3])
-    assert counts_of(y) == [stock(x[:1, :n].nan_to_num()).size(1) if n else 0 for n in sizes]
-    monkeypatch.setattr("robust_sb.swap.packed.is_watched", lambda *_: False)
-    assert multiplications(lambda: ours(x, lengths)) < 0.5 * multiplications(lambda: stock(x))
-
-
 @pytest.mark.parametrize(("name", "share"), [("TransformerASR", 1.25), ("ECAPA_TDNN", 1.6)])
 @torch.no_grad()
 def test_another_device_gets_few_more_operators_and_one_more_wait(name, share, device):
@@ -195,13 +211,3 @@ def test_lengths_that_are_changed_in_place_on_a_device_are_read_again(device):
     conv.forward_with_lengths(x, lengths)
     lengths.mul_(0.5)
     assert conv.forward_with_lengths(x, lengths)[1].tolist() == [0.5, 0.5]
-
-
-@torch.no_grad()
-def test_a_container_runs_a_batch_of_mostly_padding_in_groups():
-    stock, sizes = Fbank(n_mels=8), (2000, 300000, 900, 5000)
-    layers = copy.deepcopy(stock), torch.nn.Tanh()
-    x, lengths = batch(sizes=sizes)
-    y = LengthsCapableSequential(*layers, length_aware=True)(robust_sb.carry(x, lengths))
-    assert_rows_equal_alone(y, lambda row: stock(row).tanh(), x, sizes)
-    assert counts_of(y) == [n // 160 + 1 for n in sizes]

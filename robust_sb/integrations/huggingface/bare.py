@@ -10,7 +10,7 @@ from torch import Tensor
 
 from robust_sb.core import padding
 from robust_sb.core.frames import Frames
-from robust_sb.core.lengths import is_plain_cpu
+from robust_sb.core.lengths import is_plain_cpu, on_host
 from robust_sb.integrations.huggingface import internals, steps
 from robust_sb.ragged.tensor import plain
 from robust_sb.swap.following import bind
@@ -190,7 +190,7 @@ def _frames_in(mask: Tensor, x: Tensor) -> Frames:
             "attention_mask has padding before speech, but these models take a row's speech to "
             "start at its first sample. Pad on the right."
         )
-    return Frames(own.sum(1))
+    return Frames(on_host(own.sum(1)))
 
 
 def _define(name: str, base: type) -> None:
