@@ -76,16 +76,18 @@ def skewed(args: argparse.Namespace) -> Races:
     batch, rows = Batch([30 * 16000] + [16000] * 15), []
     models = {name: build for name, (build, _, _) in workloads.WHOLE.items() if "Small" not in name}
     for name, build in (models | {"wav2vec 2.0": workloads.Wav2Vec2}).items():
-        stock = build()
+        ours = length_aware(stock := build())
         steps = {
-            "loop": step(stock, batch, args.device, False, alone=True),
-            OURS: step(length_aware(stock), batch, args.device, False),
+            OURS: step(ours, batch, args.device, False),
+            "stock's loop": step(stock, batch, args.device, False, alone=True),
+            "our loop": step(ours, batch, args.device, False, alone=True),
         }
-        time = 1 / race(steps, args.device, args.seconds, args.rounds)[OURS].ratio
-        theirs, ours = (peak_megabytes(run, args.device) for run in steps.values())
-        rows.append([name, f"{time:.2f}", f"{ours / theirs:.2f}"])
-    title = "30 s beside fifteen of 1 s, in eval mode, over stock's loop over the clips"
-    print_table(title, ["", "time", "memory"], rows)
+        _, *loops = race(steps, args.device, args.seconds, args.rounds).values()
+        own, *peaks = (peak_megabytes(run, args.device) for run in steps.values())
+        shares = *(loop.ratio for loop in loops), *(own / peak for peak in peaks)
+        rows.append([name, *(f"{share:.2f}" for share in shares)])
+    head = ["", "time, over stock's", "over ours", "memory, over stock's", "over ours"]
+    print_table("30 s beside fifteen of 1 s, against a loop over the clips", head, rows)
     return {}
 
 

@@ -171,23 +171,21 @@ class Frames:
         return torch.cat([padding.extend(row, dim, size) for row in rows])
 
     def pad(self, x: Tensor, geometry: Geometry, fallback: str) -> Tensor:
-        """``padding.pad``, with each row padded at its own end."""
+        """``padding.pad``, with each row padded at its own end. What follows that is finite."""
         size, device = x.size(self.dim), x.device
         if self.are_all(size):
             return padding.pad(x, self.dim, geometry, fallback)
 
         def sources() -> "tuple[Tensor, Tensor | None]":  # torch 2.6 cannot compile a union.
+            if self.is_known and padding.only_reflects(geometry, min(self.tolist())):
+                return padding.reflected_frames(self.counts, size, geometry).to(device), None
             index, keep = padding.source_frames(self.counts, size, geometry, fallback)
-            reach = geometry.left + geometry.right
-            if self.is_clean and self.is_known and reach + 1 == geometry.window:  # noqa: SIM102
-                if keep[frame_mask(self.counts + reach, keep.size(1))].all():
-                    return index.to(device), None  # No own frame's window has a zero in it.
             return index.to(device), keep.to(device)
 
-        key = (size, geometry, fallback, device, self.is_clean)
+        key = (size, geometry, fallback, device)
         index, keep = self.cached(key, sources)
         y = padding.take_frames(x, self.dim, index)
-        return y if keep is None else self._select(y, keep, 0.0, ("zeros", key))
+        return y if keep is None else self._select(y, keep, 0.0, ("zeros", key), is_new=True)
 
     def hold_last(self, x: Tensor) -> Tensor:
         """Repeat each row's last frame over its padding, along axis 1."""
@@ -201,10 +199,14 @@ class Frames:
         wide = torch.promote_types(x.dtype, torch.float32)  # A sum can pass fp16's range.
         return (self.fill(x).sum(self.dim, keepdim=True, dtype=wide) / count).to(x.dtype)
 
-    def _select(self, x: Tensor, keep: Tensor, value: float, key: Hashable) -> Tensor:
+    def _select(
+        self, x: Tensor, keep: Tensor, value: float, key: Hashable, is_new: bool = False
+    ) -> Tensor:
         # The CPU selects element by element, several times slower than it copies and fills frames.
         if is_plain_cpu(keep) and self.dim == 1 and x.dim() > 2 and x.is_contiguous():
             others = self.cached(key, lambda: (~keep).flatten().nonzero().squeeze(1))
+            if is_new and not x.requires_grad:
+                return x.flatten(0, 1).index_fill_(0, others, value).view(x.shape)
             return x.flatten(0, 1).index_fill(0, others, value).view(x.shape)
         return torch.where(along(keep, x, self.dim), x, value)
 

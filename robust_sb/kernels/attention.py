@@ -18,7 +18,7 @@ def shifted(scores: Tensor) -> Tensor:
 
 def relative_attention(
     parts: Tensor,
-    biases: tuple[Tensor, Tensor, Tensor | None],
+    to_place: Tensor,
     positions: Tensor,
     scale: float,
     mask: Tensor | None,
@@ -28,17 +28,14 @@ def relative_attention(
 
     Arguments
     ---------
-    parts : queries, keys and values, ``[rows, n, heads, 3, width]``
-    biases : for the queries' content, the queries' position and the values, each ``[heads, width]``
+    parts : queries for content, keys and values, with their biases, ``[rows, n, heads, 3, width]``
+    to_place : what turns a query for content into one for position, ``[heads, width]``
     positions : ``[2n - 1, heads, width]``
     mask : added to the scores, which it must broadcast to as ``[rows, n, n]``
     """
     rows, size, heads, _, width = parts.shape
-    query, key, value = parts.permute(3, 2, 0, 1, 4).reshape(3, heads, rows * size, width)
-    content, place, value = (
-        part if bias is None else part + bias.view(heads, 1, width)
-        for part, bias in zip((query, query, value), biases, strict=True)
-    )
+    content, key, value = parts.permute(3, 2, 0, 1, 4).reshape(3, heads, rows * size, width)
+    place = content + to_place.view(heads, 1, width)
     by_place = torch.bmm(place, positions.permute(1, 2, 0))
     scores = torch.baddbmm(
         shifted(by_place.view(heads * rows, size, -1)),

@@ -81,6 +81,15 @@ def is_depthwise(conv: Any) -> bool:
     )
 
 
+def is_dense(conv: Any) -> bool:
+    """Whether ``conv`` is a ``Conv1d`` that is faster as a matrix product on its windows."""
+    return (
+        (conv.groups, conv.stride, conv.padding) == (1, (1,), (0,))
+        and conv.kernel_size[0] <= 5
+        and conv.out_channels >= MIN_SIDE
+    )
+
+
 def is_front_end(conv: Any) -> bool:
     """Whether ``conv`` is a ``Conv2d`` that ``conv2d`` computes.
 

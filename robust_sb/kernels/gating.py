@@ -3,6 +3,7 @@
 Only the result is allocated at full size, and padding frames are skipped.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -24,18 +25,23 @@ TRAINING_BLOCK_ELEMENTS = 1_400_000
 class Block(NamedTuple):
     """A rectangle of the output, and the padded frames that the kernel slides over for it."""
 
-    rows: slice
+    rows: slice  # The frames of its rows, with all rows end to end.
+    size: int  # Of each row.
     frames: slice
     sources: Tensor  # The input frames to normalise, counted in half-width frames.
     spread: Tensor | None  # Each padded frame's place among them, unless they are one to one.
     zeros: Tensor | None  # The padded frames that are zero instead.
     unused: Tensor | None  # The block's frames that lie past their row's end.
 
+    def of(self, x: Tensor) -> Tensor:
+        """Its part of a contiguous tensor, as ``[rows, time, channels]``."""
+        return x.flatten(0, 1)[self.rows].view(-1, self.size, x.size(2))[:, self.frames]
+
 
 class Job(NamedTuple):
     """All that one call needs besides the tensors that it differentiates."""
 
-    counts: tuple[int, ...]
+    groups: tuple[tuple[int, tuple[int, ...]], ...]  # Each one's padded size, and its rows' counts.
     geometry: Geometry
     fallback: str
     eps: float
@@ -48,16 +54,16 @@ def gate(
     eps: float,
     geometry: Geometry,
     fallback: str,
-    num_frames: Tensor | None = None,
+    groups: Sequence[tuple[int, Sequence[int]]],
 ) -> Tensor:
     """Multiply the first half of the channels by the normalised and convolved second half.
 
+    ``x`` holds padded batches end to end, and ``groups`` has each one's size and its rows' counts.
     ``weights`` are the norm's weight and bias, then the convolution's. ``geometry`` must keep the
     number of frames. The result is zero past each row's end.
     """
-    size = x.size(1)
-    counts = [size] * len(x) if num_frames is None else [min(n, size) for n in num_frames.tolist()]
-    job = partial(Job, tuple(counts), geometry, fallback, eps)
+    own = tuple((size, tuple(min(n, size) for n in counts)) for size, counts in groups)
+    job = partial(Job, own, geometry, fallback, eps)
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *weights)):
         return _Gate.apply(job(TRAINING_BLOCK_ELEMENTS), x.contiguous(), *weights)
     return _forward(job(BLOCK_ELEMENTS), (x.contiguous(), *weights))
@@ -67,20 +73,33 @@ def _positions(flags: np.ndarray) -> Tensor | None:
     return torch.from_numpy(np.flatnonzero(flags)) if flags.any() else None
 
 
-@lru_cache(maxsize=64)  # Every layer of an encoder asks for the same plans, one for each group.
-def _plan(job: Job, size: int, channels: int) -> tuple[list[Block], Tensor | None]:
+@lru_cache(maxsize=8)  # Every layer of an encoder asks for the same plan.
+def _plan(job: Job, channels: int) -> tuple[list[Block], Tensor | None]:
     """The blocks, and all the frames that lie past their row's end."""
-    num_frames = torch.tensor(job.counts, device="cpu")
+    blocks, past_ends, first = [], [], 0
+    for size, counts in job.groups:
+        past_end = np.arange(size) >= np.array(counts)[:, None]
+        blocks += _blocks(job, counts, past_end, first, channels)
+        past_ends.append(past_end.ravel())
+        first += past_end.size
+    return blocks, _positions(np.concatenate(past_ends))
+
+
+def _blocks(
+    job: Job, counts: tuple[int, ...], past_end: np.ndarray, first: int, channels: int
+) -> list[Block]:
+    """Those of the group that starts at frame ``first``."""
+    num_frames, size = torch.tensor(counts, device="cpu"), past_end.shape[1]
     index, keep = (t.numpy() for t in source_frames(num_frames, size, job.geometry, job.fallback))
-    counts = num_frames.numpy()[:, None]
-    index, past_end = index + np.arange(len(counts))[:, None] * size, np.arange(size) >= counts
+    index = index + first + np.arange(len(counts))[:, None] * size
     overlap = job.geometry.window - 1
     budget = max(job.block_elements // channels, 4 * overlap)
     step = max(budget // (size + overlap), 1)
     blocks = []
     for row in range(0, len(counts), step):
         rows = slice(row, row + step)
-        longest = max(job.counts[rows])
+        longest = max(counts[rows])
+        span = slice(first + row * size, first + (row + len(counts[rows])) * size)
         pieces = max(round(longest / budget), 1)
         for piece in range(pieces if longest else 0):
             start, stop = piece * longest // pieces, (piece + 1) * longest // pieces
@@ -93,8 +112,8 @@ def _plan(job: Job, size: int, channels: int) -> tuple[list[Block], Tensor | Non
             if repeats > 0.4 * len(sources) and repeats * channels > job.block_elements // 100:
                 sources, spread = distinct, torch.from_numpy(places)
             gates = torch.from_numpy(2 * sources + 1)
-            blocks.append(Block(rows, slice(start, stop), gates, spread, zeros, unused))
-    return blocks, _positions(past_end)
+            blocks.append(Block(span, size, slice(start, stop), gates, spread, zeros, unused))
+    return blocks
 
 
 def _zero(x: Tensor, frames: Tensor | None) -> Tensor:
@@ -109,12 +128,12 @@ def _gates(x: Tensor, block: Block) -> Tensor:
 
 def _forward(job: Job, inputs: tuple[Tensor, ...], saved: list[Tensor] | None = None) -> Tensor:
     x, scale, shift, weight, bias = inputs
-    batch, size, channels = x.size(0), x.size(1), x.size(2) // 2
-    blocks, past_end = _plan(job, size, channels)
-    y = x.new_empty(batch, size, channels)
+    channels = x.size(2) // 2
+    blocks, past_end = _plan(job, channels)
+    y = x.new_empty(*x.shape[:2], channels)
 
     def run(block: Block) -> None:  # A function, so that each block frees its memory for the next.
-        content = x[block.rows, block.frames, :channels]
+        content = block.of(x)[..., :channels]
         padded, mean, rstd = torch.native_layer_norm(
             _gates(x, block), (channels,), scale, shift, job.eps
         )
@@ -122,7 +141,7 @@ def _forward(job: Job, inputs: tuple[Tensor, ...], saved: list[Tensor] | None = 
             padded = padded.index_select(0, block.spread)
         padded = _zero(padded, block.zeros).view(content.size(0), -1, channels)
         convolved = correlate(padded, weight, bias, 0)
-        torch.mul(convolved, content, out=y[block.rows, block.frames])
+        torch.mul(convolved, content, out=block.of(y))
         if saved is not None:
             saved.extend((mean, rstd, padded, convolved))
 
@@ -133,12 +152,12 @@ def _forward(job: Job, inputs: tuple[Tensor, ...], saved: list[Tensor] | None = 
 
 def _backward(job: Job, grad: Tensor, tensors: tuple[Tensor, ...]) -> list[Tensor | None]:
     x, scale, shift, weight, bias, *saved = tensors
-    _, size, channels = grad.shape
-    blocks, past_end = _plan(job, size, channels)
+    grad, channels = grad.contiguous(), grad.size(2)
+    blocks, past_end = _plan(job, channels)
     flipped, wanted = weight.flip(2), (True, scale is not None, shift is not None)
 
     def through_convolution(block: Block, grad: Tensor, padded: Tensor) -> tuple[Tensor, ...]:
-        own = x[block.rows, block.frames, :channels] * grad
+        own = block.of(x)[..., :channels] * grad
         own = _zero(own.contiguous(), block.unused)
         grad_weights = weight_gradients(padded, own, weight, 0)
         own = correlate(own, flipped, None, weight.size(2) - 1).reshape(-1, channels)
@@ -159,13 +178,13 @@ def _backward(job: Job, grad: Tensor, tensors: tuple[Tensor, ...]) -> list[Tenso
     totals: list[Any] = [None] * 4
     for i, block in enumerate(blocks):
         *norm, convolved = saved[4 * i : 4 * i + 4]
-        own_grad = grad[block.rows, block.frames]
+        own_grad = block.of(grad)
         grad_gates, *parts = through_norm(block, own_grad, *norm)
         if grad_x is None:  # Only now, so that it can take the memory that this block has freed.
             grad_x = torch.empty_like(x)
-        torch.mul(convolved, own_grad, out=grad_x[block.rows, block.frames, :channels])
+        torch.mul(convolved, own_grad, out=block.of(grad_x)[..., :channels])
         if block.frames.start == 0:
-            grad_x[block.rows, :, channels:].zero_()
+            grad_x.flatten(0, 1)[block.rows, channels:].zero_()
         grad_x.view(-1, channels).index_add_(0, block.sources, grad_gates)
         del grad_gates
         totals = [p if t is None else t.add_(p) for t, p in zip(totals, parts, strict=True)]
@@ -178,10 +197,14 @@ def _unblocked(
     job: Job, x: Tensor, scale: Tensor, shift: Tensor, weight: Tensor, bias: Tensor
 ) -> Tensor:
     """The same function in operators that autograd can follow, for higher derivatives."""
-    num_frames = torch.tensor(job.counts, device=x.device)
-    content, gates = fill_padding(x, num_frames).chunk(2, dim=-1)
-    normed = F.layer_norm(gates, gates.shape[-1:], scale, shift, job.eps)
-    return depthwise(pad(normed, 1, job.geometry, job.fallback, num_frames), weight, bias) * content
+    parts, outputs = x.flatten(0, 1).split([size * len(counts) for size, counts in job.groups]), []
+    for part, (size, counts) in zip(parts, job.groups, strict=True):
+        num_frames = torch.tensor(counts, device=x.device)
+        content, gates = fill_padding(part.unflatten(0, (-1, size)), num_frames).chunk(2, dim=-1)
+        normed = F.layer_norm(gates, gates.shape[-1:], scale, shift, job.eps)
+        padded = pad(normed, 1, job.geometry, job.fallback, num_frames)
+        outputs.append((depthwise(padded, weight, bias) * content).flatten(0, 1))
+    return torch.cat(outputs).unflatten(0, x.shape[:2])
 
 
 class _Gate(torch.autograd.Function):

@@ -7,6 +7,7 @@ import torch
 from speechbrain.lobes import features as stock
 from torch import Tensor
 
+from robust_sb.compat.torch_internals import is_watched
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import is_plain_cpu
 from robust_sb.swap.following import answer, bind
@@ -49,7 +50,10 @@ class _Extractor(Composite):
         def weigh(power: Tensor) -> Tensor:
             """A CPU is slow at stock's sum over an axis of two, so that got no rows to work on."""
             if len(power) < len(spectra[0]):
-                power = torch.add(*spectra[0].square().unbind(-1))
+                parts = spectra.pop()
+                is_kept = parts.requires_grad or is_watched(self.compute_STFT)
+                squares = parts.square() if is_kept else parts.square_()
+                power = torch.add(*squares.unbind(-1))
             return filters(power)
 
         steps = self._with_frames(frames, compute_STFT=transform, compute_fbanks=weigh)

@@ -21,7 +21,14 @@ from robust_sb.core.padding import (
     conv_geometry,
 )
 from robust_sb.kernels.convolution import conv2d, depthwise
-from robust_sb.kernels.dispatch import can_replace, is_depthwise, is_front_end
+from robust_sb.kernels.dispatch import (
+    can_replace,
+    has_narrow_blas,
+    is_dense,
+    is_depthwise,
+    is_front_end,
+)
+from robust_sb.kernels.windows import convolve_windows
 from robust_sb.swap.convolution import Convolution, Convolution2d
 from robust_sb.swap.following import follow_all, output_frames, told
 from robust_sb.swap.layer import Composite
@@ -55,6 +62,21 @@ class Conv1d(Convolution, stock.Conv1d):
 
     def _reads_padding(self) -> bool:
         return self._geometry().window + self._inner_padding > 1
+
+    def _as_product(self, x: Tensor, frames: Frames) -> Tensor | None:
+        conv = self.conv
+        if not (x.dim() == 3 and can_replace(conv, x) and is_dense(conv) and frames.is_known):
+            return None
+        g = self._geometry()
+        if g.left + g.right + 1 != g.window or self.unsqueeze:
+            return None
+        if not self.skip_transpose:
+            self._check(x, frames, g)
+            return convolve_windows(x, conv, frames, g, self.fallback)
+        if g.window > 1 or len(x) > 1 or not frames.are_all(x.size(2)) or has_narrow_blas():
+            return None
+        y = (conv.weight.squeeze(2) @ x[0]).unsqueeze(0)  # One row, as ECAPA's joined ones are.
+        return y if conv.bias is None else y.add_(conv.bias.unsqueeze(1))
 
     def _is_tuned_for(self, x: Tensor) -> bool:
         conv = self.conv

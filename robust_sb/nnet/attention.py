@@ -149,9 +149,8 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
         mask = key_padding_mask
         is_on_itself = query is key is value and pos_embs.shape[:2] == (1, 2 * key.size(1) - 1)
         if is_on_itself and _is_long(self, query, key):
-            projected = F.linear(query, self.in_proj_weight)
-            projected, positions = self._by_head(projected, self.linear_pos(pos_embs[0]))
-            y, weights = self._in_blocks(projected, positions, attn_mask, mask)
+            inputs = self._projected(query, self.linear_pos(pos_embs[0]), F.linear)
+            y, weights = self._in_blocks(*inputs, attn_mask, mask)
             y = self.out_proj(y.flatten(2))
             return (y, weights) if return_attn_weights else y
         if attn_mask is None and mask is not None and _leaves_a_key_on_cpu(mask):
@@ -178,17 +177,14 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
         self, x: Tensor, packing: Packing, mask: Tensor | None, pos_embs: Tensor, with_weights: bool
     ) -> tuple[Tensor, list[Tensor | None]]:
         """Self-attention that projects all frames at once, and each group's weights."""
-        projected = linear(x, self.in_proj_weight)
         positions = tuned(self.linear_pos)(_middle(pos_embs[0], packing.groups[0].size))
-        projected, positions = self._by_head(projected, positions)
-        for_values = None if self.vbias is None else self.value_bias_weight
-        biases = self.pos_bias_u, self.pos_bias_v, for_values
+        projected, to_place, positions = self._projected(x, positions, linear)
         outputs, weights = [], []
         for part, group in zip(packing.split(projected), packing.groups, strict=True):
             size, frames = group.size, group.frames
             if is_long(self, part):
                 masks = None if mask is None else corner_of(mask, size), frames.padding_mask(part)
-                y, own = self._in_blocks(part, _middle(positions, size), *masks)
+                y, own = self._in_blocks(part, to_place, _middle(positions, size), *masks)
                 outputs.append(y.flatten(2))
                 weights.append(own if with_weights else None)
                 continue
@@ -203,7 +199,7 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
                 hidden = hidden.masked_fill(blind[:, 0], 0)
             y, own = relative_attention(
                 part,
-                biases,
+                to_place,
                 _middle(positions, size),
                 self.scale,
                 hidden,
@@ -216,21 +212,24 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
             weights.append(own if with_weights else None)
         return tuned(self.out_proj)(packing.join(outputs)), weights
 
-    def _by_head(self, projected: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Queries, keys and values as ``[rows, n, heads, 3, width]``, and the positions by head."""
+    def _projected(
+        self, x: Tensor, positions: Tensor, product: Any
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The first three arguments of ``relative_attention``. The product adds the biases."""
         heads = self.num_heads
-        return projected.unflatten(2, (heads, 3, -1)), positions.unflatten(1, (heads, -1))
+        for_content = self.pos_bias_u.view(heads, -1)
+        none = torch.zeros_like(for_content)
+        for_values = none if self.vbias is None else self.value_bias_weight.view(heads, -1)
+        bias = torch.cat([for_content, none, for_values], 1).flatten()
+        parts = product(x, self.in_proj_weight, bias).unflatten(2, (heads, 3, -1))
+        to_place = self.pos_bias_v.view(heads, -1) - for_content
+        return parts, to_place, positions.unflatten(1, (heads, -1))
 
     def _in_blocks(
-        self, projected: Tensor, positions: Tensor, mask: Tensor | None, padding: Tensor | None
+        self, parts: Tensor, to_place: Tensor, positions: Tensor, mask: Any, padding: Any
     ) -> tuple[Tensor, Tensor]:
-        query, key, value = projected.unbind(3)
-        content, place = (
-            ((query + bias.view(self.num_heads, -1)) * self.scale).to(key.dtype)
-            for bias in (self.pos_bias_u, self.pos_bias_v)
-        )
-        if self.vbias is not None:
-            value = value + self.value_bias_weight.view(self.num_heads, -1)
+        query, key, value = parts.unbind(3)
+        content, place = ((q * self.scale).to(key.dtype) for q in (query, query + to_place))
         return relative_attention_in_blocks((content, place, key, value), positions, mask, padding)
 
 

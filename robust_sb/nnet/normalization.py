@@ -6,7 +6,9 @@ import torch
 from speechbrain.nnet import normalization as stock
 from torch import Tensor
 
+from robust_sb.compat.torch_internals import is_watched
 from robust_sb.core.frames import Counts, Frames
+from robust_sb.core.lengths import is_plain_cpu
 from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.swap import routes
 from robust_sb.swap.batch_norm import lacks_statistics, normalise
@@ -32,10 +34,19 @@ class _BatchNorm(Layer):
             frames = self._frames(x, lengths, num_frames) if x.dim() > 2 else None
             if frames is not None and self._reads_padding():
                 return self._run(x, frames)
+            if self._is_faster_flat(x):
+                return self.norm(x.flatten(0, 1)).view(x.shape)
             if not lacks_statistics(self.norm, x):
                 return self._stock_forward(x)
             self._say_once("statistics", "got one value per channel: no batch statistics.")
             return normalise(self.norm, x)
+
+    def _is_faster_flat(self, x: Tensor) -> bool:
+        """Stock turns the channels to the front, and a CPU is then slow to read them."""
+        if not (self.length_aware and is_plain_cpu(x) and x.dim() == 3 and x.is_contiguous()):
+            return False
+        is_plain = type(self.norm) is torch.nn.BatchNorm1d and not is_watched(self.norm)
+        return is_plain and self._time_dim == 1 and not self._reads_padding()
 
     def _run(self, x: Tensor, frames: Frames) -> Tensor:
         return follow_norm(self, self._site, frames, x)

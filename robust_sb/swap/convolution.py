@@ -37,6 +37,9 @@ class Convolution(Layer):
             if x.dim() == self._time_dim == 2:  # Like torch's, it takes [channels, time] too.
                 return self.forward(x.unsqueeze(0))[0]
             frames = self._frames(x, lengths, num_frames)
+            y = None if frames is None else self._as_product(x, frames)
+            if y is not None:
+                return y
             if self._is_tuned_for(x):
                 return self._convolve_tuned(self._pad(x, frames))
             if frames is None and self._stock_can_pad(x):
@@ -54,6 +57,10 @@ class Convolution(Layer):
 
     def _reads_padding(self) -> bool:
         return self._geometry().window > 1
+
+    def _as_product(self, x: Tensor, frames: Frames) -> Tensor | None:
+        """The output by a matrix product, where that is faster."""
+        return None
 
     def _is_tuned_for(self, x: Tensor) -> bool:
         return False

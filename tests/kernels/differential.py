@@ -13,6 +13,7 @@ import random
 import subprocess
 import sys
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -22,6 +23,7 @@ from speechbrain.nnet.CNN import Conv1d, Conv2d
 
 import robust_sb
 from robust_sb.kernels import dispatch
+from robust_sb.nnet import CNN
 from robust_sb.swap.packed import tuned
 
 ROOT = Path(__file__).parents[2]
@@ -86,6 +88,21 @@ def sequence_convolution(rng):
     return Conv1d(channels, input_shape=shape, **settings), shape
 
 
+def dense_convolution(rng):
+    channels = rng.choice([3, 24, 65, 128])
+    shape = (*rows_and_frames(rng, channels, 1 << 15), channels)
+    settings = {
+        "kernel_size": rng.choice([1, 1, 3, 5, 7]),
+        "dilation": rng.choice([1, 2, 3]),
+        "padding": rng.choice(["same", "same", "causal", "valid"]),
+        "padding_mode": rng.choice(["reflect", "replicate", "circular", "constant"]),
+        "bias": rng.random() < 0.7,
+    }
+    if rng.random() < 0.3:
+        shape, settings["skip_transpose"] = (shape[0], channels, shape[1]), True
+    return Conv1d(rng.choice([128, 131]), in_channels=channels, **settings), shape
+
+
 def gating_unit(rng):
     width = 2 * rng.choice([8, 16, 17, 40, 128, 515])
     shape = rng.randint(1, 9), rng.randint(32, 200), width
@@ -124,8 +141,9 @@ def compare_all(cases, seed):
     rng, tally = random.Random(seed), Counter()
     torch.manual_seed(seed)
     kinds = [image_convolution] * 2 + [sequence_convolution, gating_unit, conformer_convolution]
-    kinds += [product]
+    kinds += [product, dense_convolution]
     dispatch.has_narrow_blas = lambda: True  # On any CPU.
+    CNN.has_narrow_blas = lambda: False
     for case, kind in enumerate([documented_front_end, *rng.choices(kinds, k=cases)]):
         theirs, shape = kind(rng)
         print(case, shape, " ".join(repr(theirs).split()), file=sys.stderr, flush=True)
@@ -136,6 +154,9 @@ def compare_all(cases, seed):
         calls = Counter()
         for conv in inner:  # A tuned kernel skips this method.
             conv._conv_forward = counted(conv._conv_forward, calls)
+        if kind is dense_convolution:
+            robust_sb.convert(ours, length_aware=True)
+            ours.forward = partial(ours.forward, lengths=torch.ones(len(x)))
         if kind is product:
             ours.weight.data, inner = theirs.weight.data, [ours]
             ours.forward = tuned(ours)

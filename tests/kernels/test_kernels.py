@@ -10,6 +10,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import robust_sb
 from robust_sb import convert
 from robust_sb.core.padding import conv_geometry
 from robust_sb.kernels import convolution, gating
@@ -89,7 +90,10 @@ def test_depthwise_derivatives_match_finite_differences(check, padding):
 
 @pytest.mark.parametrize("check", [gradcheck, gradgradcheck])
 def test_gating_derivatives_match_finite_differences(check):
-    geometry, counts = conv_geometry("same", "reflect", 5, 1, 1), torch.tensor([5, 3, 2, 0])
+    geometry, counts = (
+        conv_geometry("same", "reflect", 5, 1, 1),
+        [(5, [5, 3]), (2, [2, 0, 1, 2, 2])],
+    )
     assert check(
         lambda x, *weights: gating.gate(x, weights, 1e-5, geometry, "zeros", counts),
         doubles((4, 5, 6), (3,), (3,), (3, 1, 5), (3,)),
@@ -187,3 +191,22 @@ def test_depthwise_output_may_be_changed_in_place():
     y = convolution.depthwise(x, weight, None).relu_()
     expected = F.conv1d(x.mT, weight, groups=3).mT.relu()
     assert_close(torch.autograd.grad(y.sum(), x), torch.autograd.grad(expected.sum(), x))
+
+
+@pytest.mark.parametrize("fallback", ["zeros", "replicate"])
+@pytest.mark.parametrize(("kernel", "padding"), [(1, "same"), (3, "same"), (5, "causal")])
+def test_a_product_on_windows_equals_the_plain_convolution(kernel, padding, fallback):
+    options = {"dilation": 3, "padding": padding, "fallback": fallback, "length_aware": True}
+    conv, counts = robust_sb.Conv1d(128, kernel, in_channels=64, **options), [200, 2, 0, 77]
+    x = torch.randn(4, 200, 64, requires_grad=True)
+    own = (torch.arange(200) < torch.tensor(counts).unsqueeze(1)).unsqueeze(2)
+
+    def results():
+        y = conv(torch.where(own, x, torch.nan), num_frames=torch.tensor(counts))
+        return y, torch.autograd.grad((y * own).sin().sum(), [x, *conv.parameters()])
+
+    found = results()
+    with torch.backends.mkldnn.flags(enabled=False):
+        y, gradients = results()
+    assert y[2].any() and bool(found[0][2].any()) != torch.backends.mkldnn.is_available()
+    assert_close((found[0] * own, found[1]), (y * own, gradients), rtol=1e-4, atol=1e-4)

@@ -29,7 +29,7 @@ MODELS = {
     ),
     "ContextNet": (lambda: ContextNet((2, 20, 40), 8, [8, 8], 3, [1, 2], 2, 1), (40,)),
     "ECAPA": (lambda: ECAPA_TDNN(8, channels=[128] * 4 + [384], lin_neurons=4), (8,)),
-    "x-vector": (lambda: Xvector(in_channels=8, tdnn_channels=[128] * 5, lin_neurons=4), (8,)),
+    "x-vector": (lambda: Xvector(in_channels=40, tdnn_channels=[16] * 5, lin_neurons=4), (40,)),
 }
 
 
@@ -76,7 +76,7 @@ def test_batch_statistics_and_hooks_keep_a_batch_whole():
 
 def test_only_a_cpu_splits_a_batch_that_is_not_skewed(device):
     _, model, *_ = prepared("x-vector")
-    x, lengths = batch(8, sizes=(900, 600, 880, 610))
+    x, lengths = batch(40, sizes=(900, 600, 880, 610))
     expected = [[0, 2], [3, 1]] if device.type == "cpu" else None
     assert groups_for(model, x.to(device), Frames.of(x, lengths), 1e6) == expected
 

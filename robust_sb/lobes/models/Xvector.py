@@ -5,7 +5,7 @@ from speechbrain.lobes.models import Xvector as stock
 from speechbrain.nnet.pooling import StatisticsPooling
 from torch import Tensor
 
-from robust_sb.compat.torch_internals import children, count_weights
+from robust_sb.compat.torch_internals import children
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import (
     as_tensor,
@@ -27,7 +27,7 @@ class Xvector(Composite, stock.Xvector):
         """As stock. If ``length_aware``, the convolutions end at each row's end too."""
         frames, lens = self._frames(x, lens, num_frames), as_tensor(lens, x)
         if frames is not None:
-            return answer(in_groups(self, self._run, x, frames, count_weights(self)), num_frames)
+            return answer(in_groups(self, self._run, x, frames), num_frames)
         if not is_capturing():
             return self._stock_forward(x, lens)
         # Stock finds the pooling by catching errors, which export cannot.

@@ -47,7 +47,8 @@ class ConvolutionalSpatialGatingUnit(Composite, stock.ConvolutionalSpatialGating
         else:
             frames = self._frames(x, lengths, num_frames)
             if self._is_tuned_for(x):
-                return self._dropped(self._gate_tuned(x, frames))
+                counts = [x.size(1)] * len(x) if frames is None else frames.tolist()
+                return self._dropped(self._gate_tuned(x, frames, [(x.size(1), counts)]))
             return self._stock_forward(x) if frames is None else self._run(*frames.clean(x))
 
     def _is_tuned_for(self, x: Tensor) -> bool:
@@ -71,18 +72,19 @@ class ConvolutionalSpatialGatingUnit(Composite, stock.ConvolutionalSpatialGating
     def _packed(self, packing: Packing) -> Any:
         def run(x: Tensor) -> Tensor:
             if self._is_tuned_for(x):
-                return quick(self.dropout)(packing.by_group(self._gate_tuned, x))
+                groups = [(group.size, group.frames.tolist()) for group in packing.groups]
+                return quick(self.dropout)(self._gate_tuned(x, packing.groups[-1].frames, groups))
             return self._stock.forward(self._with_packing(packing), x)
 
         return run
 
-    def _gate_tuned(self, x: Tensor, frames: Frames | None) -> Tensor:
+    def _gate_tuned(self, x: Tensor, frames: Frames | None, groups: list[Any]) -> Tensor:
+        """``frames`` holds the shortest row."""
         conv, norm = self.conv, self.norm.norm
         geometry, inner = conv._geometry(), conv.conv
         conv._check(x, frames, geometry)
         weights = norm.weight, norm.bias, inner.weight, inner.bias
-        counts = None if frames is None else frames.counts
-        return gate(x, weights, norm.eps, geometry, conv.fallback, counts)
+        return gate(x, weights, norm.eps, geometry, conv.fallback, groups)
 
     def _dropped(self, y: Tensor) -> Tensor:
         dropout = self.dropout
