@@ -171,18 +171,20 @@ class Frames:
         return torch.cat([padding.extend(row, dim, size) for row in rows])
 
     def pad(self, x: Tensor, geometry: Geometry, fallback: str) -> Tensor:
-        """``padding.pad``, with each row padded at its own end. What follows that is finite."""
+        """``padding.pad``, with each row padded at its own end."""
         size, device = x.size(self.dim), x.device
         if self.are_all(size):
             return padding.pad(x, self.dim, geometry, fallback)
 
         def sources() -> "tuple[Tensor, Tensor | None]":  # torch 2.6 cannot compile a union.
-            if self.is_known and padding.only_reflects(geometry, min(self.tolist())):
-                return padding.reflected_frames(self.counts, size, geometry).to(device), None
             index, keep = padding.source_frames(self.counts, size, geometry, fallback)
+            reach = geometry.left + geometry.right
+            if self.is_clean and self.is_known and reach + 1 == geometry.window:  # noqa: SIM102
+                if keep[frame_mask(self.counts + reach, keep.size(1))].all():
+                    return index.to(device), None  # No own frame's window has a zero in it.
             return index.to(device), keep.to(device)
 
-        key = (size, geometry, fallback, device)
+        key = (size, geometry, fallback, device, self.is_clean)
         index, keep = self.cached(key, sources)
         y = padding.take_frames(x, self.dim, index)
         return y if keep is None else self._select(y, keep, 0.0, ("zeros", key), is_new=True)

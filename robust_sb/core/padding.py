@@ -5,7 +5,6 @@ Everything here is a pure function that TorchScript can compile.
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from speechbrain.nnet.CNN import get_padding_elem
@@ -112,19 +111,6 @@ def source_frames(
     if fallback == "replicate":
         reach = reach.clamp(min=g.window - g.left)
     return index, keep & (position < reach) & (n > 0)
-
-
-def only_reflects(g: Geometry, shortest: int) -> bool:
-    """Whether each row's windows hold nothing but its frames and their reflections."""
-    fits = shortest >= frames_for_mode(g) and g.left + g.right + 1 == g.window
-    return g.mode == "reflect" and fits
-
-
-def reflected_frames(num_frames: Tensor, size: int, g: Geometry) -> Tensor:
-    """The index of ``source_frames`` in that usual case, sooner. The counts are on the host."""
-    last = num_frames.numpy()[:, None] - 1
-    position = np.minimum(np.arange(-g.left, size + g.right), last + g.right)
-    return torch.from_numpy(last - abs(last - abs(position)))
 
 
 def take_frames(x: Tensor, dim: int, index: Tensor) -> Tensor:
