@@ -68,7 +68,7 @@ def find_keys(hparams: Hparams) -> list[str]:
 
 
 def _is_the_encoder(hparams: Hparams, present: list[str]) -> bool:
-    """``model`` mostly lists what is trained. In some recipes it is what follows the features."""
+    """Whether the key ``model`` is the encoder. In most recipes it only lists what is trained."""
     is_list = hparams.tag("model").endswith(("ModuleList", "ModuleDict"))
     is_alone = set(present).isdisjoint(_MODEL_KEYS) and "compute_features" in present
     return is_alone and hparams.tag("model").startswith("!new:") and not is_list
@@ -183,7 +183,7 @@ def _shared_weights() -> Iterator[None]:
 
 
 def _call(stage: Any, x: Tensor) -> Tensor:
-    """A Transformer's ``forward`` wants tokens too, so its ``encode`` is what gets called."""
+    """Run one stage. A Transformer's ``encode`` is called, as its ``forward`` needs tokens."""
     call = encoder_of(stage) if isinstance(stage, torch.nn.Module) else stage
     output = call_with_lengths(call, x)
     return output[0] if isinstance(output, tuple | list) else output

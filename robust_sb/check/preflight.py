@@ -147,7 +147,7 @@ def rehearse(
 
     With ``is_last`` no run follows, so nothing is put back and streams are read too.
     """
-    settled_by_the_command(brain)  # In the trial it would find no checkpoint, and be undone.
+    settled_by_the_command(brain)  # Now, since the trial hides checkpoints.
     for ends_training in (True,) if is_last else (False, True):
         trial = _Trial(brain, screen, is_last)
         with (

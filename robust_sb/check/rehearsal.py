@@ -18,7 +18,7 @@ _WRAPPING = ("distributed_launch", "data_parallel_backend", "compile", "jit")
 
 
 def search_in_every_epoch(brain: Brain) -> None:
-    """Many recipes decode their validation set only in every tenth epoch."""
+    """Set each search interval to 1, since many recipes decode only in every tenth epoch."""
     hparams = hparams_of(brain)
     for key, value in hparams.items():
         if _SEARCH_INTERVAL.fullmatch(key) and isinstance(value, int):

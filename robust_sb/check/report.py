@@ -30,7 +30,7 @@ _REMEDIES = {
 
 
 def as_json(result: Result) -> str:
-    """One JSON object, in ASCII. Minimums are null where the model could not be measured."""
+    """The result as JSON, in ASCII. Minimums are null if the model could not be measured."""
     report = {
         "version": JSON_VERSION,
         "min_samples": result.min_samples,

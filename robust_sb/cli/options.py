@@ -44,7 +44,7 @@ def check_recipe(args: argparse.Namespace, unclaimed: list[str], ours: Collectio
 
 
 def _is_the_recipes(flag: str, script: Path, yaml: Path) -> bool:
-    """A word like --silence may also be an option of the script or a key of the YAML."""
+    """Whether a flag such as --silence is also the script's option or a key of its YAML."""
     is_key = yaml.is_file() and f"\n{flag[2:]}:".encode() in b"\n" + yaml.read_bytes()
     return is_key or flag.encode() in script.read_bytes()
 

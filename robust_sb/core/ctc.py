@@ -16,7 +16,7 @@ def frames_needed_by_row(tokens: Tensor, counts: Tensor) -> Tensor:
 
 
 def frames_needed(tokens: Sequence[Any]) -> int:
-    """The same for one sequence of any tokens.
+    """The fewest frames that CTC needs for one sequence of any tokens.
 
     >>> frames_needed("hello")
     6

@@ -45,7 +45,7 @@ class Journal:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Several may record at once."""
+        """Note changes to files, and undo them on exit. Several journals may record at once."""
         _listen()
         writers = (torch, "save", 1), (soundfile, "write", 0), (torchaudio, "save", 0)
         try:
@@ -140,7 +140,7 @@ def _listen() -> None:
 
 
 def _keep() -> None:
-    """The undo step of what stays."""
+    """The undo step for a file that is to stay: it does nothing."""
 
 
 def _remove(path: Path) -> None:

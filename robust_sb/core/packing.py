@@ -84,7 +84,7 @@ class Packing:
         return frames.cached(("packing", *settings), lambda: Packing(frames.along(1), *settings))
 
     def pack(self, x: Tensor) -> Tensor:
-        """Never reads the padding of ``x``."""
+        """The packed frames of a padded batch, whose padding is never read."""
         return x.flatten(0, 1).index_select(0, self.sources).unsqueeze(0)
 
     def unpack(self, x: Tensor) -> Tensor:

@@ -15,12 +15,12 @@ def is_distributed() -> bool:
 
 
 def rank() -> int:
-    """This process's place among them."""
+    """This process's number, from 0."""
     return dist.get_rank() if is_distributed() else 0
 
 
 def world_size() -> int:
-    """How many they are."""
+    """The number of processes."""
     return dist.get_world_size() if is_distributed() else 1
 
 

@@ -91,7 +91,7 @@ def _is_recipes(module: str | None) -> bool:
 
 
 def _is_followed(part: Any) -> bool:
-    """Other libraries' objects stay out, since they may belong to a thread."""
+    """Whether to look inside ``part``. Other libraries' objects may belong to a thread."""
     if isinstance(part, torch.Tensor) or not hasattr(part, "__dict__"):
         return False
     return isinstance(part, (*_OF_TORCH, SimpleNamespace)) or any(

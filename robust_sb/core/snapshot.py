@@ -41,7 +41,7 @@ class Snapshot:
 
     @contextmanager
     def restored(self) -> Iterator[list[torch.nn.Module]]:
-        """Go back to it on exit. The log is held back meanwhile, as the real run will write it."""
+        """Restore the state on exit. Logging is muted until then: the real run will repeat it."""
         level = logging.root.manager.disable
         logging.disable(max(logging.ERROR, level))
         try:

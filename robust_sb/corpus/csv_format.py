@@ -123,7 +123,7 @@ def _check_row(path: str, line: int, cells: list[str], width: int, delimiter: st
 
 
 def _is_footer(fields: Mapping[str, str]) -> bool:
-    """A spreadsheet's last row holds sums, and blanks where there is nothing to add up."""
+    """Whether this is a spreadsheet's row of totals: sums, and blanks in the other columns."""
     values = fields.values()
     return all(map(_NUMBER_OR_BLANK.fullmatch, values)) and (len(values) == 1 or not all(values))
 

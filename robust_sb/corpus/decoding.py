@@ -87,7 +87,7 @@ class AudioFile:
         return np.concatenate([np.zeros((0, self.channels), "float32"), *self.blocks(start, stop)])
 
     def blocks(self, start: int, stop: int | None) -> Iterator[np.ndarray]:
-        """What ``read`` gives, in pieces."""
+        """The samples that ``read`` would return, a block at a time."""
         count = self.promised(start, stop)
         if count and start:
             run_up = min(start, _MP3_RUN_UP) if self._format == "MP3" else 0
@@ -104,7 +104,7 @@ class AudioFile:
             raise soundfile.SoundFileError("it ends before its header says")
 
     def _count_mp3_frames(self) -> None:
-        """This goes through a file that has no Xing header, so only its end is worth it."""
+        """Get an MP3's true length. This scans the file, so it is done only to reach its end."""
         self._is_estimate = False
         with suppress(soundfile.SoundFileError):
             raw = self._closer.enter_context(_Unsized(self._path))

@@ -73,7 +73,7 @@ def settle_segments(manifest: Manifest, unit: str | None = None) -> None:
         elif "," in str(bound.written):
             bound.entry.fields["end"] = str(value)
         if bound.column == "end" and bound.entry.fields.get("start") in (None, ""):
-            bound.entry.fields["start"] = type(value)(0)  # It is the start that carries the unit.
+            bound.entry.fields["start"] = type(value)(0)  # The type of start holds the unit.
     for entry in manifest.entries:
         for column in ("start", "stop"):
             if entry.fields.get(column) == "":

@@ -44,7 +44,7 @@ def audio_source(entry: Mapping[str, Any], key: str = "wav") -> Source:
 
 
 class Segment(NamedTuple):
-    """A source, checked. Its bounds are ``Seconds``, or whole numbers of samples."""
+    """A validated ``Source``. Its bounds are ``Seconds``, or whole numbers of samples."""
 
     files: list[str | os.PathLike[str]]
     start: float = 0
@@ -151,7 +151,7 @@ def _samples(bound: float, rate: int) -> int:
 
 
 def _channel_index(value: Any) -> int | None:
-    """None for what names no channel of a file, such as a broadcaster."""
+    """A channel's number from 0, or None if the value is something else, such as a broadcaster."""
     if isinstance(value, str) and value.upper() in ("A", "B"):
         return "AB".index(value.upper())
     number = as_number(value)

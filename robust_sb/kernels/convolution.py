@@ -68,7 +68,7 @@ def without_autocast() -> AbstractContextManager[Any]:
 
 
 class _Depthwise(torch.autograd.Function):
-    """Its backward pass is made of differentiable operators, so higher derivatives work."""
+    """``depthwise`` with a backward pass of differentiable operators, for higher derivatives."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:

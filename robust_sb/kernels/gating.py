@@ -88,7 +88,7 @@ def _plan(job: Job, channels: int) -> tuple[list[Block], Tensor | None]:
 def _blocks(
     job: Job, counts: tuple[int, ...], past_end: np.ndarray, first: int, channels: int
 ) -> list[Block]:
-    """Those of the group that starts at frame ``first``."""
+    """The blocks of the group that starts at frame ``first``."""
     num_frames, size = torch.tensor(counts, device="cpu"), past_end.shape[1]
     index, keep = (t.numpy() for t in source_frames(num_frames, size, job.geometry, job.fallback))
     index = index + first + np.arange(len(counts))[:, None] * size

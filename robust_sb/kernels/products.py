@@ -27,7 +27,7 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 class _Product(torch.autograd.Function):
-    """Its backward pass is made of such products too, so higher derivatives work."""
+    """oneDNN's product. Its backward pass uses it too, so higher derivatives work."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

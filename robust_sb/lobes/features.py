@@ -48,7 +48,7 @@ class _Extractor(Composite):
             return spectra[0][:0] if wav.dim() == 2 and is_plain_cpu(wav) else spectra[0]
 
         def weigh(power: Tensor) -> Tensor:
-            """A CPU is slow at stock's sum over an axis of two, so that got no rows to work on."""
+            """Compute the power here. Stock's sum is slow on a CPU, so it was given no rows."""
             if len(power) < len(spectra[0]):
                 parts = spectra.pop()
                 is_kept = parts.requires_grad or is_watched(self.compute_STFT)

@@ -42,7 +42,7 @@ class _BatchNorm(Layer):
             return normalise(self.norm, x)
 
     def _is_faster_flat(self, x: Tensor) -> bool:
-        """Stock turns the channels to the front, and a CPU is then slow to read them."""
+        """Whether to normalise ``[frames, channels]``. A CPU is slow on stock's transposed view."""
         if not (self.length_aware and is_plain_cpu(x) and x.dim() == 3 and x.is_contiguous()):
             return False
         is_plain = type(self.norm) is torch.nn.BatchNorm1d and not is_watched(self.norm)

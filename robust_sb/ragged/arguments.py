@@ -48,7 +48,7 @@ def leading_layout(value: Any) -> Layout:
 
 
 class Arguments:
-    """They must hold a ragged tensor, unless ``of_a_brain`` makes them."""
+    """The arguments of one call. Without a ``layout``, one of them must be a ragged tensor."""
 
     def __init__(self, args: Any, kwargs: Any, layout: Layout | None = None) -> None:
         self.layout = layout or leading_layout((args, kwargs))
@@ -57,7 +57,7 @@ class Arguments:
 
     @staticmethod
     def of_a_brain(args: Any, kwargs: Any, must_be_padded: bool = True) -> "Arguments | None":
-        """Those of a Brain's step, if they hold a ``PaddedData`` of several rows."""
+        """The arguments of a Brain's step, or None unless they hold a batch of several rows."""
         for leaf in tree_leaves((args, kwargs), is_leaf=_is_leaf):
             fields = fields_of(leaf).values() if isinstance(leaf, PaddedBatch) else [plain(leaf)]
             for field in fields:
@@ -79,7 +79,7 @@ class Arguments:
 
     @cached_property
     def size(self) -> int:
-        """Its padded size."""
+        """The padded size of the leading tensor."""
         return next((t.size for t in self.layout.times if t.counts is self.counts), 1)
 
     @cached_property

@@ -54,7 +54,7 @@ class Finding:
 
 
 class Audit:
-    """Of one call of ``function``, whose state ``root`` holds.
+    """Compares one call of ``function`` with its rows alone. ``root`` holds its state.
 
     The ragged tensors among the arguments of a module's call enter an audited scope, and its first
     output must know its lengths. For a Brain, pass ``of_module=False``.
@@ -144,7 +144,7 @@ class Audit:
     def _compared(
         self, batched: Any, choice: Choice, rows: list[int]
     ) -> Iterator[tuple[int, list[Pair]]]:
-        """Those of ``rows`` that run alone. One may be too short."""
+        """Each row with its pairs of outputs. A row that raises when alone is left out."""
         for row in rows:
             try:
                 with self.trial():
@@ -171,7 +171,7 @@ class Audit:
 
 
 def _knowing_its_lengths(pair: Pair, row: int) -> Pair:
-    """What follows a module would read any padding that its output does not know of."""
+    """Count the pair as differing if the batched output has padding that is not in its layout."""
     layout, shape = getattr(pair.batched, "row_layout", None), plain(pair.batched).shape
     if pair.own is None or pair.alone.dim() != len(shape) or not pair.alone.is_floating_point():
         return pair

@@ -13,7 +13,7 @@ from robust_sb.ragged.trial import Mode, trial
 
 
 class StockClues(Clues):
-    """Where a row's result does not tell, ``function`` is tried. ``known`` keeps the answer."""
+    """Finds the batch axes by running ``function`` on the padded batch. ``known`` caches them."""
 
     def __init__(
         self, function: Callable[..., Any], root: Any, arguments: Arguments, known: dict[Any, Any]

@@ -31,7 +31,7 @@ class Pair(NamedTuple):
 
     @property
     def difference(self) -> float:
-        """The largest one. NaN in the batch counts as infinite, unless the row has it alone too."""
+        """The largest difference. NaN in the batch is infinite, unless the row has it alone too."""
         if self.own is None:
             return math.inf
         own, alone = self.own.detach(), self.alone.detach().to(self.own.device)
@@ -101,7 +101,7 @@ def _row_of(batched: Tensor, alone: Tensor, row: int, rows: int) -> Tensor | Non
 
 
 def _cropped(part: Tensor, alone: Tensor, batched: Tensor | None = None) -> Tensor | None:
-    """Where the part has padding that its tensor does not know of, the row's start."""
+    """The start of a row's part, if that has padding which its tensor's layout does not show."""
     if part.dim() != alone.dim():
         return part.reshape(alone.shape) if part.squeeze().shape == alone.squeeze().shape else None
     layout = layout_of(batched)

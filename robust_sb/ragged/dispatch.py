@@ -77,7 +77,7 @@ def _by_rule(op: Operation) -> Any:
 
 @cache
 def _rule_by_tag(name: str) -> Callable[..., Any] | None:
-    """torch tags the operators that treat each entry by itself."""
+    """The pointwise rule, for an operator that torch tags as pointwise."""
     packet: Any = getattr(torch.ops.aten, name, None)
     overloads = packet.overloads() if hasattr(packet, "overloads") else ()
     is_pointwise = any(torch.Tag.pointwise in getattr(packet, each).tags for each in overloads)

@@ -46,7 +46,7 @@ def with_given_lengths(
 
 
 def _marked(names: Any, call: Call, given: Given, layout: Layout, frames: Frames) -> Call:
-    """Relative lengths become exact too, for code that masks by them."""
+    """The arguments with a ragged tensor in them. Relative lengths are marked as its own."""
     x = begin(given.owner, layout)
     lengths = None
     if given.is_relative and layout.times and given.lengths.max() <= 1 + 1e-6:

@@ -107,7 +107,7 @@ def counts_in_mask(mask: Tensor) -> list[int] | None:
 
 
 def _is_padded_on_the_left(name: str, mask: Tensor) -> bool:
-    """Such a mask starts with 0, as one does in which 1 marks the padding on the right."""
+    """Whether a mask marks left padding. It could be taken for an inverted mask on the right."""
     if mask.is_floating_point() or not mask.numel():
         return False
     rows = on_host(mask).reshape(len(mask), -1).bool()

@@ -15,7 +15,7 @@ SQUEEZED = -1  # The batch axis is the first, and a single row has lost it.
 
 
 class Clues:
-    """What the rows' results do not show. This base is for a function that is known to be plain."""
+    """Says how rows' results are joined. By default the batch is axis 0, and scalars are means."""
 
     def batch_dim(self, number: int, parts: Sequence[Tensor]) -> int | None:
         """The batch axis of the output with this ``number``, or None if it has none."""

@@ -64,7 +64,7 @@ class _Call:
         self.scope = arguments.layout.scope
 
     def run(self) -> Any:
-        """A padded call."""
+        """Make a padded call on its present rung, after an audit if one is due."""
         watch, arguments = self.watch, self.arguments
         with watch.lock:  # An audit changes the module's mode for a moment.
             if watch.cause is None and not is_in_backward() and watch.is_due(arguments.counts):
@@ -86,7 +86,7 @@ class _Call:
         return self._by_row() if self._can_split() else self._as_stock()
 
     def unpadded(self) -> Any:
-        """With no padding there is nothing to leave out, but the input may still be too short."""
+        """Make a call that has no padding. The input is extended if it is too short."""
         layout = self.arguments.layout
         if self.watch.mixes_rows and self.watch.rung(self.module) == Rung.BY_ROW:
             self.arguments = _with_rows_in_front(self.arguments)
@@ -102,7 +102,7 @@ class _Call:
             return self._extended(error)
 
     def plainly(self, layout: Layout) -> Any:
-        """Call it on plain tensors, and give ``layout`` to what it returns."""
+        """Make the call on plain tensors, and give ``layout`` to what it returns."""
         args, kwargs = plain(self.arguments.batch())
         with lengths_are_moot():
             return _marked(self.function(*args, **kwargs), layout)
@@ -145,7 +145,7 @@ class _Call:
             self._demote(audit.parting().module, finding)
 
     def _conclusive_audit(self, rows: int) -> Audit:
-        """Code under ``if self.training`` is audited too, unless it draws or mixes the rows."""
+        """Audit in training mode too, unless the module then draws at random or mixes its rows."""
         watch, make = self.watch, partial(Audit, self.function, self.module, self.arguments)
         is_checkable = not (watch.is_random_in_training or watch.mixes_rows_in_training)
         if _is_training(self.module) and is_checkable:
@@ -163,7 +163,7 @@ class _Call:
         return audit
 
     def _demote(self, culprit: Any, finding: Finding) -> None:
-        """The innermost module round ``culprit`` that still takes the ragged tensor."""
+        """Move down a rung the innermost module round ``culprit`` that takes ragged tensors."""
         cause = f"a row differs from itself alone {finding.by_how_much}"
         cause += f" (see {finding.doubts[0]})" if finding.doubts else ""
         outer = [m for m in _modules(self.module) if any(p is culprit for p in m.modules())]
@@ -171,7 +171,7 @@ class _Call:
         watch = next((w for w in watches if w.cause is None), self.watch)
         watch.cause, watch.mixes_rows = cause, finding.mixes_rows
         watch.mixes_rows_in_training |= self.watch.mixes_rows_in_training and watch is self.watch
-        # A second one of a class shows that its code is at fault. Finding each would take minutes.
+        # When a second module of a class fails, demote them all. Finding each would take minutes.
         alike = [watch_of(m) for m in _modules(self.module) if type(m) is type(culprit)]
         is_library = not (is_users(home := type(culprit).__module__) or home.startswith("torch."))
         if (
@@ -202,7 +202,7 @@ class _Call:
             self.site.say_shared_statistics(self.module)
 
     def _after_failure(self, error: Exception) -> Any:
-        """A call that runs on stock must not raise because of us."""
+        """Try the lower rungs after an error, since what runs on stock must run here."""
         cause = f"a ragged tensor made it raise {describe(error)[:200]}"
         if is_too_short(error) and self._can_split():
             return self._by_row()
@@ -216,7 +216,7 @@ class _Call:
         return self._by_row() if self._can_split() else self._as_stock()
 
     def _can_split(self) -> bool:
-        """Each process has to make a collective call once, whatever its rows."""
+        """Whether the module can run row by row. One that makes collective calls cannot."""
         watch = self.watch
         if watch.is_silent is None and world_size() > 1:
             watch.is_silent = True
@@ -258,7 +258,7 @@ class _Call:
         return self.function(*plain(args), **plain(kwargs))
 
     def _with_relative_lengths(self, output: Any) -> Any:
-        """Alone, each row's relative length is 1. The batch's are those of its first output."""
+        """Replace returned relative lengths, which are 1 for a row alone, by the batch's."""
         leaves, spec = flattened(output)
         first: Any = next((x for x in leaves if (own := layout_of(x)) and own.times), None)
         for number in self.watch.relative & {*range(len(leaves))} if first is not None else ():
@@ -283,7 +283,7 @@ class _Call:
         )
 
     def _extended(self, error: Exception) -> Any:
-        """Time is whichever axis mends the error when it is longer."""
+        """Run with the input extended, along whichever axis ends the error."""
         leaves, spec = self.arguments.leaves, self.arguments.spec
         place = next(i for i, leaf in enumerate(leaves) if layout_of(leaf))
         x, layout = plain(leaves[place]), leaves[place].row_layout

@@ -58,7 +58,7 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    """What a ragged tensor knows about itself. With no axis, it only knows of no padding.
+    """A ragged tensor's batch and time axes. With no axes, the tensor has no padding.
 
     Attributes
     ----------

@@ -1,4 +1,4 @@
-"""What a running model says about itself: each thing once, with the place and a remedy."""
+"""A running model's warnings: each is given once, with the place and a remedy."""
 
 import logging
 import os
@@ -32,7 +32,7 @@ class InexactError(RuntimeError):
 
 
 class Notices:
-    """What one model has said. If it is ``strict``, what is not exact raises instead."""
+    """The warnings that one model has given. If ``strict``, an inexact result raises instead."""
 
     strict = False
     inexact: str | None = None  # The first place where a row may differ from itself alone.
@@ -193,7 +193,7 @@ class Site:
         )
 
     def say_lost(self, scope: Scope, loss: Loss) -> None:
-        """Say why this model's input has no lengths, unless the user has just been told."""
+        """Warn that this model's input has lost its lengths, unless that has just been said."""
         if scope.is_audited or are_lengths_moot():
             return
         if loss.was_said and not self.notices.strict:

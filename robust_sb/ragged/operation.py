@@ -204,7 +204,7 @@ class Operation:
 
 
 def broadcast_shape(tensors: Iterable[Tensor]) -> list[int]:
-    """torch's function for this takes longer than most operators. The operator checks the sizes."""
+    """The broadcast shape, unchecked. torch's own function is slower than most operators."""
     sizes = zip_longest(*(reversed(x.shape) for x in tensors), fillvalue=1)
     return [max(each) if min(each) else 0 for each in sizes][::-1]
 

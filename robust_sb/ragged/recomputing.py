@@ -17,7 +17,7 @@ from robust_sb.ragged.tensor import Ragged, mark
 
 @cache
 def keep_layouts_in_checkpoints() -> None:
-    """From now on. A checkpoint that gets no ragged tensor is left as it is."""
+    """Patch activation checkpoints, so that ragged inputs are ragged again when recomputed."""
     wrap_checkpointed_functions(_remembering)
 
 

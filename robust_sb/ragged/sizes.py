@@ -13,7 +13,7 @@ from robust_sb.ragged.notices import Scope, is_inner
 
 
 class PaddedSize(int):
-    """See the module. ``counts`` belong to the ``rows`` of a layout."""
+    """A padded size that also knows each row's own: ``counts``, for the ``rows`` of a layout."""
 
     counts: Sequence[int]
     rows: tuple[int, ...]

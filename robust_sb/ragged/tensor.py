@@ -16,7 +16,7 @@ from robust_sb.ragged.layout import Layout
 
 
 class Ragged(Tensor):
-    """See the module. ``mark`` makes one, and ``plain`` takes the mark off.
+    """A padded batch that knows its lengths. ``mark`` makes one, and ``plain`` takes the mark off.
 
     If ``shares`` is set, this is not a batch but its relative lengths. ``shares`` then holds each
     entry's place among the layout's rows.
@@ -92,5 +92,5 @@ def holds_ragged(value: Any) -> bool:
 
 @cache
 def _ragged_class(kind: type) -> type:
-    """Tensors of other backends are subclasses already, and must stay so."""
+    """The ragged subclass of ``kind``. Another backend's tensor must keep its own class too."""
     return Ragged if kind is Tensor else type(Ragged.__name__, (Ragged, kind), {})

@@ -37,7 +37,7 @@ class CollectiveError(RuntimeError):
 
 
 def trial(root: Any, mode: Mode) -> AbstractContextManager[list[torch.nn.Module]]:
-    """Yields the modules that ``root`` holds. On exit, all but their weights is as it was."""
+    """Run without a trace: on exit, all state but the weights is restored. Yields the modules."""
     return trials(root, mode)()
 
 

@@ -22,7 +22,7 @@ class Rung(Enum):
 
 
 class Watch:
-    """See the module.
+    """What the audits have found out about one module's method.
 
     Attributes
     ----------

@@ -64,7 +64,7 @@ class Screen:
 
 
 def screen_of(brain: sb.Brain) -> Screen:
-    """The Brain itself if it has the mixin. Otherwise the count is kept apart from it."""
+    """The ``Screen`` of a Brain: itself if it has the mixin, else one that is kept beside it."""
     if isinstance(brain, Screen):
         return brain
     screen = notes_on(brain).setdefault("screen", Screen())

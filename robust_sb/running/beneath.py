@@ -22,7 +22,7 @@ _NOTES: dict[int, dict[str, Any]] = {}
 
 
 class Layer:
-    """Hooks that go beneath one class of Brain for good, or beneath all of them for a while."""
+    """Hooks round ``Brain``'s methods: in one subclass for good, or in every Brain for a while."""
 
     def __init__(self, **hooks: Hook) -> None:
         self.hooks = hooks

@@ -41,7 +41,7 @@ class Changes:
         self.remade: dict[int, Any] = {}
 
     def begin_batches(self) -> None:
-        """Note what exists before an epoch's batches, since a restart makes that much again."""
+        """Note the objects that exist before an epoch's batches. A restart builds those again."""
         self.remade = {id(part): part for _, part in reachable(self.root, self._inside)}
 
     def dump(self, file: IO[bytes]) -> None:
@@ -99,7 +99,7 @@ class Changes:
         return held_by(part) if (inner := wrapped_by(part)) is None else {"wrapped": inner}
 
     def _mark(self, part: Any) -> Any:
-        """What tells whether ``part`` has changed, or ``None`` if it cannot."""
+        """A fingerprint that changes when ``part`` does, or ``None`` if it is immutable."""
         if type(part) is np.ndarray and part.dtype != object:
             return part.shape, zlib.crc32(part.flat[:: part.size // _SAMPLED + 1].tobytes())
         if not isinstance(part, Tensor):
@@ -128,7 +128,7 @@ class Changes:
         return updates, [key for key in before if key not in now]
 
     def _can_pickle(self, part: Any) -> bool:
-        """Judge ``part`` alone: what it holds is judged in its turn."""
+        """Whether ``part`` itself can be pickled. The objects inside it are tested separately."""
         held = {id(child) for child in self._inside(part).values()} - {id(part)}
         try:
             if not isinstance(part, (Tensor, *snapshot.CONTAINERS)):
@@ -152,7 +152,7 @@ class Changes:
         return part if type(part).__name__ == kind else _MISSING
 
     def _is_whole(self, value: Any) -> bool:
-        """Whether all of ``value`` could be made again. Stock's resume would lack it too if not."""
+        """Whether every object in ``value`` was found again. Else it is left out, as on stock."""
         inner = reachable(value, lambda part: {} if id(part) in self.routes else held_by(part))
         return all(part is not _MISSING for _, part in inner)
 

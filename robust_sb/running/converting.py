@@ -69,7 +69,7 @@ class Converter:
             say(line)
 
     def on_built(self, brain: Brain) -> None:
-        """Have the first ``compute_forward`` convert, should nothing else come before it."""
+        """Convert at the first ``compute_forward``, for a script that has a loop of its own."""
         if "compute_forward" not in vars(brain):
             brain.compute_forward = partial(_convert_and_forward, self, brain)
 
@@ -109,7 +109,7 @@ class Converter:
 
     def _on_fit_start(self, stock: Callable[..., Any], brain: Brain) -> Any:
         result = self._convert_first(stock, brain)
-        # The wrappers that stock has now put round the modules are no news.
+        # Stock may have wrapped the modules. A wrapper is no reason to convert again.
         notes_on(brain)["converted"] = {id(part) for _, part in walk(brain)}
         return result
 

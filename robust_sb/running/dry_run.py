@@ -109,7 +109,7 @@ class _DryRun:
         raise Stop
 
     def before_a_step(self, *_: Any) -> None:
-        """A script with a training loop of its own would train for real."""
+        """Stop the script before an optimiser step of its own, which would be real training."""
         if not self.is_rehearsing:
             raise Stop
 
@@ -133,7 +133,7 @@ def _stop(*_: Any) -> NoReturn:
 
 @contextmanager
 def _experiment_folder_spared() -> Iterator[None]:
-    """The log and the copy of the YAML go elsewhere, since a real run may be writing to them."""
+    """Send the log and the YAML's copy to a scratch folder, as a real run may be using them."""
     create = sb.create_experiment_directory
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as patches:
 

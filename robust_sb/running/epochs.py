@@ -54,7 +54,7 @@ class Epochs:
         self.has_warned = False
 
     def __iter__(self) -> Iterator[Any]:
-        """Stock starts this after ``on_fit_start``, so the recipe has recovered by now."""
+        """The epochs, from the stopped one on. The recipe has loaded its checkpoint by now."""
         epochs = self.counter
         # Any other counter can neither be moved on without its epochs, nor be started again.
         is_watched = isinstance(epochs, EpochCounter | Sequence) and self._watch()
@@ -70,7 +70,7 @@ class Epochs:
             self.end_epoch()
 
     def end_epoch(self) -> None:
-        """The validation is over, so the private checkpoint has served."""
+        """Delete the private checkpoint, which is not needed once validation is over."""
         self.is_resuming = self.is_abandoned = self.is_saved = False
         if if_main_process():
             self.private.remove()
@@ -119,7 +119,7 @@ class Epochs:
                 self.private.failure = _likeness(cause)
             if not self.is_resuming or is_out_of_memory(error) or not self.private.path.exists():
                 raise
-            if _likeness(cause) == self.private.failure:  # It also met the epoch as it was trained.
+            if _likeness(cause) == self.private.failure:  # The first run failed the same way.
                 raise
             if world_size() > 1:  # The other processes cannot be called back.
                 self.private.remove()
@@ -222,7 +222,7 @@ class Epochs:
 
 
 class _UnusableError(Exception):
-    """Every process has found that the private checkpoint cannot be used."""
+    """The private checkpoint cannot be used. Every process raises this together."""
 
 
 def newest_checkpoint(checkpointer: stock.Checkpointer) -> Any:

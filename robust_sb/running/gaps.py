@@ -19,7 +19,7 @@ from robust_sb.swap.policy import Policy
 
 
 def gaps(brain: Brain, split: Split, policy: Policy) -> Iterator[str]:
-    """Lines for the user. The Brain is left length-aware, so no run may follow."""
+    """The gaps as lines of text. This leaves the Brain length-aware, so no run may follow."""
     stage = split[0]
     with alone(), sandboxed(brain):
         batch = mixed_batch(loader_for(brain, *split))

@@ -64,7 +64,7 @@ def splits_of_fit(
 
 
 def _clean_up(folders: Any) -> None:
-    """A script may end a fit by an exception of its own. It was not stopped if it then succeeds."""
+    """Delete our files after a script has succeeded, even if it left a fit by an exception."""
     if if_main_process():
         for folder in folders:
             remove(folder / PRIVATE)

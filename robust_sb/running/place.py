@@ -101,4 +101,4 @@ def return_to_place(looped: Any, tell_epoch: bool) -> None:
 
 
 def _load_nothing(part: Any, path: Any, end_of_epoch: bool) -> None:
-    """A later recovery is for the weights, and must not be refused by a sampler."""
+    """A load hook that does nothing, so that no sampler refuses a later load of the weights."""

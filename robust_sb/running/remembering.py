@@ -112,7 +112,7 @@ def record_in(folder: Path, checkpointer: Checkpointer) -> None:
 
 
 class _Recorder:
-    """Until an optimiser steps, the weights are still those that were trained by ``earlier``.
+    """Records ``earlier`` in checkpoints until an optimiser steps, and ``policy`` from then on.
 
     A policy that equals ``blank`` needs no record.
     """
@@ -136,7 +136,7 @@ class _Recorder:
 
 
 def _save(recorder: _Recorder, checkpointer: Any, path: Path, *args: Any, **kwargs: Any) -> Any:
-    """The record comes before the metadata, so that no checkpoint is ever found without it."""
+    """Write the policy and then the metadata, so that no checkpoint is found without it."""
     recorder.write(Path(path).parent)
     return type(checkpointer)._save_checkpoint_metafile(checkpointer, path, *args, **kwargs)
 

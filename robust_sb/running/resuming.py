@@ -28,7 +28,7 @@ TRAINED_EPOCH = "trained-epoch"
 
 # How many fits have ended in each folder. Scripts train several folds or models in one.
 _ended: Counter[Path] = Counter()
-# Under `robust-sb run`, those that have begun: there, no second fit is a restart of the first.
+# How many have begun, under `robust-sb run`. There a second fit is never a restart of the first.
 _begun: ContextVar[Counter[Path] | None] = ContextVar("fits begun", default=None)
 _running: "ContextVar[tuple[_Fit | None, ...]]" = ContextVar("fits", default=())
 

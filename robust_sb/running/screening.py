@@ -41,7 +41,7 @@ def with_rows(batch: PaddedBatch, rows: Sequence[int]) -> PaddedBatch:
 
 
 def _audio_fields(batch: PaddedBatch, keys: Collection[str] | None) -> dict[str, Any]:
-    """A field that is not in main memory is passed over: reading it would wait for its device."""
+    """The fields to screen. One on a GPU is passed over, since reading it would mean a wait."""
     fields = {
         key: field
         for key, field in fields_of(batch).items()

@@ -24,7 +24,7 @@ _PATH = re.compile(r"(/|[A-Za-z]:\\|\.\.?/).*|.*[/\\].*\.\w{1,5}")
 
 
 def data_settings(data: Any, hparams: Any) -> dict[str, Any]:
-    """What an epoch on a dataset or loader teaches the model, by name."""
+    """The settings and manifest digests that define an epoch's data, by name."""
     settings = {key: getattr(hparams, key, None) for key in _HPARAMS}
     dataset = getattr(innermost(data), "dataset", None) if is_loader(data) else data
     return _plain(settings | _manifest_digests(dataset))

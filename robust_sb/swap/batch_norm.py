@@ -69,7 +69,7 @@ def _with_norm(layer: Any, function: Any, x: Tensor) -> Tensor:
 
 
 def _by_mask(norm: Any, x: Tensor, own: Tensor) -> Tensor:
-    """The same in shapes that do not depend on the lengths, as a graph needs."""
+    """Batch norm by masks, in shapes that do not depend on the lengths, as a graph needs."""
     axes, shape = [0, *range(2, x.dim())], [1, -1] + [1] * (x.dim() - 2)
     count = own.sum() * x[0, 0].numel()
     wide = torch.where(own, x, 0).to(torch.promote_types(x.dtype, torch.float32))

@@ -23,7 +23,7 @@ def mix_in(brain: Brain, mixin: type) -> None:
 
 @cache
 def _mixed(bases: tuple[type, type]) -> Any:
-    def reduce(self: Brain, protocol: int) -> Any:  # The name leads to the recipe's own class.
+    def reduce(self: Brain, protocol: int) -> Any:  # By name, pickle would find the recipe's class.
         return _blank, (_lineage(type(self)),), vars(self)
 
     base = bases[1]

@@ -233,7 +233,7 @@ def _is_in_stock_code(path: str, parts: dict[str, Any]) -> bool:
 
 
 def _ask_for_masks(pipeline: Any) -> None:
-    """The extractors of base models give no attention mask, which is where the lengths are."""
+    """Have a pipeline's extractor return the attention mask, which holds the lengths."""
     if hasattr(pipeline.feature_extractor, "return_attention_mask"):
         pipeline.feature_extractor.return_attention_mask = True
 
@@ -273,7 +273,7 @@ def _intercept(module: Any, site: Site, is_outermost: bool, choice: str | None) 
 
 
 def _audited_methods(module: Any) -> list[str]:
-    """Of an interface with no class of ours, they are all the public ones that take lengths."""
+    """The methods to intercept. In an interface, those are the public ones that take lengths."""
     kind, names = type(module), list(AUDITED_METHODS)
     if isinstance(module, Pretrained):
         names = [name for name in dir(kind) if name[0] != "_" and name != "forward"]

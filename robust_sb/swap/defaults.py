@@ -66,7 +66,7 @@ def choice_of(part: Any) -> str:
 
 
 def choices_in(model: Any) -> set[str]:
-    """Those of all its parts."""
+    """The choices of all the model's parts."""
     return {choice_of(part) for _, part in walk(model)}
 
 

@@ -125,7 +125,7 @@ class EncoderLayer(EncoderPart):
         return [self]
 
     def _on_packed(self, packing: Packing, with_weights: bool) -> Any:
-        def run(*args: Any, **kwargs: Any) -> Any:  # What its steps hold is freed with the layer.
+        def run(*args: Any, **kwargs: Any) -> Any:  # Made per call, to free joined weights.
             steps = self._with_packing(packing, **self._packed_steps(packing, with_weights))
             return self._stock.forward(steps, *args, **kwargs)
 

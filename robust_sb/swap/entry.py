@@ -70,7 +70,7 @@ def intercepted(site: Site, is_outermost: bool, module: Any, /, *args: Any, **kw
 
 
 def intercepted_method(site: Site, name: str, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The same for a method such as ``encode``."""
+    """The call of a method such as ``encode``, in a module that has no class of ours."""
     if (is_capturing() or _is_unset(module)) and not holds_ragged((args, kwargs)):
         return getattr(type(module), name)(module, *args, **kwargs)
     return _call_foreign(module, site, args, kwargs, name, False)

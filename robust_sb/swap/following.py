@@ -84,19 +84,19 @@ def bind(layer: Any, site: Site, frames: Frames) -> Any:
 
 
 def told(output: Any, frames: Frames) -> Any:
-    """How a layer returns frames that ``output_frames`` cannot tell: on its first tensor."""
+    """Attach the output's ``frames`` to its first tensor, for ``heard`` to read in the caller."""
     if is_capturing():
         return output
     return with_first(output, lambda y: mark(y, Layout.of(y, frames, Scope(UNOWNED))))
 
 
 def answer(output: Any, num_frames: Any) -> Any:
-    """What ``forward`` returns. Only a caller that passed ``Frames`` is ``told`` new ones."""
+    """The output for ``forward`` to return. It keeps its frames only if the caller passed some."""
     return output if isinstance(num_frames, Frames) or is_capturing() else plain(output)
 
 
 def heard(output: Any, layer: Any, frames: Frames) -> Followed:
-    """The plain output of one of our layers, and its frames: as it ``told``, else by its rule."""
+    """A layer's plain output and its frames: those that ``told`` attached, else its rule's."""
     y = None if is_capturing() else first_tensor(output)
     if y is None or (layout := layout_of(y)) is None:
         return output, frames.map(partial(output_frames, layer))
@@ -121,7 +121,7 @@ def with_first(output: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 
 def _frames_in(y: Tensor, layout: Layout | None, before: Frames) -> Frames:
-    """Where the lengths were lost, which has been said, the relative ones hold as on stock."""
+    """The frames of ``y`` by its layout. With no ragged axis, every row fills the time axis."""
     if y.dim() == 0:
         return before
     dim = min(before.dim, y.dim() - 1)
@@ -177,13 +177,13 @@ def _follow_ragged(layer: Any, site: Site, frames: Frames, args: Any, kwargs: An
         return output, frames
     layout, y = layout_of(y), plain(y)
     if layout and layout.loss and y.dim() > frames.dim and len(y) == len(frames):
-        # That has been said. The relative lengths then hold, as they do on stock.
+        # The loss of the lengths has been reported. Keep the relative ones, as stock does.
         return plain(output), Frames.of(y, frames.relative(x), dim=frames.dim)
     return plain(output), _frames_in(y, layout, frames)
 
 
 def _follow_as_stock(layer: Any, site: Site, frames: Frames, args: Any, kwargs: Any) -> Followed:
-    """In a graph, or in a container that is not length-aware, only a layer can tell its frames."""
+    """Call a layer with no ragged tensor, as in a graph. Its ``output_frames`` gives the counts."""
     x, inner = args[0], unwrap(layer)
     if getattr(inner, "_time_dim", 1) != 1 and not site.exact:
         raise ValueError(

@@ -99,7 +99,7 @@ def zeroed(leaf: Any) -> Any:
 
 
 def _augment(module: Any, function: Any, args: Any, kwargs: Any, is_ours: bool) -> Any:
-    """An augmenter's draws are meant to span the batch. As on stock, the relative lengths hold."""
+    """Run an augmenter on the padded batch, as on stock, and keep the relative lengths."""
     x = next((leaf for leaf in tree_leaves((args, kwargs)) if layout_of(leaf)), None)
     if x is None:
         return function(*args, **kwargs)
@@ -121,7 +121,7 @@ def _augment(module: Any, function: Any, args: Any, kwargs: Any, is_ours: bool) 
 
 
 def _compiled(wrapper: Any, site: Site, args: Any, kwargs: Any) -> Any:
-    """A graph holds no ragged tensor. One of ours takes counts, and any other is passed over."""
+    """Call a compiled module. One of ours gets frame counts, and any other runs uncompiled."""
     inner, layout = unwrap(wrapper), layout_of(args[0]) if args else None
     frames = layout and layout.frames(x := plain(args[0]))
     if not leading_layout((args, kwargs)).times:

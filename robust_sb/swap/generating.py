@@ -30,7 +30,7 @@ _FIRST_STEP = {
 
 
 def generate(site: Site, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """As the model's own, but each row gets what it gets alone."""
+    """The model's ``generate``, in which each row gets what it gets alone."""
     args, kwargs = plain((args, kwargs))
     run, watch = partial(type(model).generate, model), watch_of(model, "generate")
     arguments = _padded(site, model, args, kwargs)
@@ -73,7 +73,7 @@ def _padded(site: Site, model: Any, args: Any, kwargs: Any) -> Arguments | None:
 
 
 def _takes_any_length(model: Any, arguments: Arguments) -> bool:
-    """Whisper's encoder does not, and the padding of its window is part of each row."""
+    """Whether the encoder accepts shorter input. Whisper's needs its whole padded window."""
     ragged = next(leaf for leaf in arguments.leaves if layout_of(leaf))
     shorter = plain(ragged)[:1].narrow(arguments.layout.times[0].dim, 0, arguments.size * 3 // 4)
     with trial(model, Mode.EVAL), suppress(Exception):

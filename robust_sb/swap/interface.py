@@ -54,7 +54,7 @@ class Interface(Robust):
             yield f"hparams.{name}", getattr(self.hparams, name, None)
 
     def _carries_lengths(self) -> bool:
-        """Whether this is length-aware, or starts with a container that holds a layer which is."""
+        """Whether this interface is length-aware, or its first container holds a layer that is."""
         first = getattr(self.mods, self._first_module, None)
         return first.follows_lengths() if hasattr(first, "follows_lengths") else self.length_aware  # type: ignore[union-attr]
 
@@ -138,7 +138,7 @@ class Interface(Robust):
             self._say_once("fallback", f"needs {call.extended} frames or samples, {remedy}")
 
     def _lengths_left(self, own: Tensor, lengths: Any) -> Tensor | None:
-        """The lengths for stock's method, on what ``_by_row`` has made of a batch with these."""
+        """The lengths for stock's method: 1 for a row that ``_by_row`` has cut, else as given."""
         if lengths is not None and self.length_aware and len(own) == 1:
             return torch.ones(1, device=self.device)
         return as_tensor(lengths)

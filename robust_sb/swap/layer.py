@@ -39,7 +39,8 @@ class TakesFrames:
         if holds_ragged((args, kwargs)):
             return enter(self, self._site, args, kwargs)
         if self._is_unset and self._adds_lengths and "lengths" in kwargs:
-            # Stock offers lengths to any layer that takes them, which stock's own does not.
+            # Stock's containers pass lengths to any layer with that argument. Stock's own
+            # layer has none, so for stock's arithmetic they are ignored.
             if torch.compiler.is_dynamo_compiling():
                 is_offered = self._is_in_stock_code
             else:
@@ -67,7 +68,7 @@ class TakesFrames:
         return self.length_aware or self._is_unset
 
     def _is_aware(self) -> bool:
-        """Whether the lengths in stock's own arguments count too."""
+        """Whether to be exact from stock's own arguments too, such as ``wav_len``."""
         return self.length_aware
 
     def _frames_of(self, x: Tensor, lengths: Any, num_frames: Any) -> Frames:

@@ -30,7 +30,7 @@ class PolicyError(ValueError):
 
 @dataclass(frozen=True)
 class Policy:
-    """What is None stays as the model or its YAML has it. ``silence`` is in seconds."""
+    """A run's settings. One that is None is left to the model. ``silence`` is in seconds."""
 
     fallback: str | None = None
     length_aware: bool | None = None
@@ -67,7 +67,7 @@ class Policy:
         return round(self.silence * sample_rate(model)) if self.silence else 0
 
     def flags(self, recorded: "Policy") -> list[str]:
-        """The options of ``robust-sb run`` that ask for it, in a run that has ``recorded``."""
+        """The options of ``robust-sb run`` that select this policy in place of ``recorded``."""
         flags = ["--length-aware" if self.length_aware else "--no-length-aware"]
         if (fallback := self.fallback or FALLBACKS[0]) != (recorded.fallback or FALLBACKS[0]):
             flags += ["--fallback", fallback]
@@ -85,7 +85,7 @@ class Policy:
         return f"{arithmetic}, fallback {self.fallback or 'as in the YAML'}{silence}"
 
     def record(self, folder: Path) -> None:
-        """Write it into the folder of a checkpoint, where SpeechBrain reads no such file."""
+        """Write this policy into a checkpoint's folder. SpeechBrain ignores the file."""
         settings = {"length_aware": self.length_aware, "fallback": self.fallback}
         text = json.dumps({"version": 1, **settings, "silence": self.silence or 0})
         (folder / RECORD).write_text(text + "\n", encoding="utf-8")

@@ -102,7 +102,7 @@ def _extended(module: Any, site: Site, function: Any, names: tuple[str, ...], ca
 
 
 def _with_lengths_on_codes(module: Any, site: Site, names: tuple[str, ...], call: Call) -> Call:
-    """A codec's ``decode`` takes the mask of the samples, where each code stands for a hop."""
+    """Put lengths on a codec's codes. Its mask counts samples, and each code covers one hop."""
     values = dict(zip(names, call[0], strict=False)) | call[1]
     codes, mask = values.get(next(iter(names), "")), values.get("padding_mask")
     config = getattr(module, "config", None)
@@ -118,7 +118,7 @@ def _with_lengths_on_codes(module: Any, site: Site, names: tuple[str, ...], call
 
 
 def _with_blanks(module: Any, output: Any) -> Any:
-    """Frames whose logits are all 0 are padding. A decoder that knows no lengths reads them too."""
+    """Make a CTC model's padding, where all logits are 0, predict the blank for any decoder."""
     blank = getattr(getattr(module, "config", None), "pad_token_id", None)
     logits = getattr(output, "logits", None)
     if not type(module).__name__.endswith("ForCTC") or blank is None or logits is None:

@@ -46,7 +46,7 @@ def robust_class(part: object) -> Any:
 
 
 def robust_function(value: Any) -> Any:
-    """Ours for a stock function, also inside the partials that YAML makes. Else ``value``."""
+    """Our replacement for a stock function, also inside YAML's partials. Else ``value``."""
     if isinstance(value, FunctionType):
         return FUNCTIONS.get(value, value)
     if type(value) is not partial:

@@ -100,7 +100,7 @@ def is_all_ours(module: Any, dim: int) -> bool:
 
 
 def output_frames(layer: Any, num_frames: Tensor) -> Tensor:
-    """The counts that ``layer`` declares, without running it. One that is silent keeps them."""
+    """The counts by the layer's ``output_frames``. A layer without that keeps the counts."""
     layer = unwrap(layer)
     if hasattr(layer, "output_frames"):
         return layer.output_frames(num_frames)

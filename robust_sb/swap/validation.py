@@ -77,7 +77,7 @@ def evaluate(
 
 @contextmanager
 def _step(brain: Any) -> Iterator[None]:
-    """Stock puts only ``modules`` in eval mode, so a normaliser in ``hparams`` would learn."""
+    """A validation step, with statistics frozen. Stock lets a normaliser in ``hparams`` learn."""
     held = [part for part in hparams_of(brain).values() if isinstance(part, Module)]
     token = _IS_IN_A_STEP.set(True)
     try:
@@ -106,7 +106,7 @@ def is_rehearsed() -> bool:
 
 
 def place_of(parting: Parting, brain: Any) -> str:
-    """Where a Brain's rows part, in words."""
+    """The place where a Brain's row first differs from itself alone, for a message."""
 
     def label(module: Module) -> str:
         path = next((path for path, part in walk(brain) if part is module), "")
@@ -119,7 +119,7 @@ def place_of(parting: Parting, brain: Any) -> str:
 
 
 def _noting(watch: Watch, notices: Notices, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A trial takes back what the model has said, so a warning in it is kept on the watch."""
+    """Call ``function``, and note any warning on ``watch``, since a trial undoes ``notices``."""
     output = function(*args, **kwargs)
     watch.obstacle = watch.obstacle or notices.inexact
     return output
@@ -158,7 +158,7 @@ def _audit_if_due(
 
 
 def _saying_if_unaudited(brain: Any, notices: Notices, call: Callable[[], Any]) -> Any:
-    """Only once the real call has returned, since an error in it may be the recipe's own."""
+    """Make the call, then warn if its audit failed. If the call raises, that is warning enough."""
     watch, name = watch_of(brain), f"{type(brain).__name__}.compute_forward"
     problem, watch.unaudited = watch.unaudited, None
     result = call()

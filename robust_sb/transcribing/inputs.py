@@ -11,12 +11,12 @@ from robust_sb.corpus.sources import Source, audio_source
 from robust_sb.transcribing.errors import TranscribeError
 
 MANIFESTS = (".csv", ".tsv", ".json", ".jsonl")
-# The last few cannot be read. In a folder they get an error, since nobody would miss them else.
+# libsndfile cannot read the last few. They are listed so that they get an error, not silence.
 AUDIO = ".wav .flac .mp3 .ogg .oga .opus .sph .aif .aiff .au .caf .w64 .m4a .aac .wma .webm .amr"
 
 
 class Recording(NamedTuple):
-    """``id`` is set for a manifest's entry, since several may lie in one file."""
+    """One utterance to transcribe. A manifest's entry has an ``id``, as it may share its file."""
 
     path: str
     source: Source

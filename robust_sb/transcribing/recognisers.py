@@ -44,7 +44,7 @@ class Recogniser:
         raise NotImplementedError
 
     def padded_size(self, samples: int) -> int:
-        """What a clip costs a batch."""
+        """The samples that a clip of this length takes up in a batch."""
         return samples
 
 

@@ -120,7 +120,7 @@ class _Job:
             yield batch
 
     def _transcripts(self, batch: list[tuple[Recording, Clip]]) -> Iterator[Transcript]:
-        """If a batch fails, its halves are tried, so that only the file at fault is lost."""
+        """Transcribe a batch. If it fails, try its halves, so that only the bad file is lost."""
         try:
             texts = self._texts([clip for _, clip in batch])
         except Exception as error:

@@ -68,6 +68,6 @@ class Checkpointer(VerifyingCheckpointer):
 
     @cached_property
     def _run(self) -> str | None:
-        """The run's ID. One that was begun without an ID stays so, as its export has none."""
+        """The run's ID. A run that began without one gets none, so as to match its export."""
         earlier = stock.Checkpointer.find_checkpoint(self)
         return earlier.meta.get(RUN) if earlier else uuid.uuid4().hex

@@ -23,7 +23,7 @@ _STATE = ".state"
 
 
 def private_folder(checkpointer: stock.Checkpointer) -> Path:
-    """Where all that we keep beside a recipe's checkpoints lies."""
+    """The hidden folder, beside a recipe's checkpoints, that holds our own files."""
     return Path(checkpointer.checkpoints_dir) / PRIVATE
 
 
@@ -35,14 +35,14 @@ def remove(folder: Path) -> None:
 
 
 class PrivateCheckpoint:
-    """That of a script's ``number``-th ``fit`` in the checkpointer's folder, counted from 0."""
+    """The checkpoint before validation of a script's ``number``-th ``fit``, counted from 0."""
 
     def __init__(self, checkpointer: stock.Checkpointer, number: int) -> None:
         self.checkpointer, self.number = checkpointer, number
 
     @classmethod
     def all_of(cls, checkpointer: stock.Checkpointer) -> "list[PrivateCheckpoint]":
-        """Those that are on the disk, whole or not."""
+        """The private checkpoints in the checkpointer's folder, complete or not."""
         folders = private_folder(checkpointer).glob("fit-*")
         return [cls(checkpointer, int(folder.name.removeprefix("fit-"))) for folder in folders]
 
@@ -55,7 +55,7 @@ class PrivateCheckpoint:
         return self.path / f"changes-{rank}.pickle"
 
     def save_recoverables(self, subfolder: str = "") -> None:
-        """Call each save hook as stock would. Every process must."""
+        """Save each recoverable by its own hook. Every process must call this."""
         folder = self.path / subfolder
         folder.mkdir(parents=True, exist_ok=True)
         for name, part in self.checkpointer.recoverables.items():
@@ -66,7 +66,7 @@ class PrivateCheckpoint:
             save(part, folder / f"{name}{_STATE}")
 
     def load_recoverables(self, subfolder: str = "") -> dict[str, Path]:
-        """Load them as at the end of an epoch, since its batches are done. Returns their files."""
+        """Load each recoverable as at the end of an epoch, and return the files by name."""
         folder = self.path / subfolder
         files = {file.stem: file for file in folder.glob(f"*{_STATE}")}
         checkpoint = stock.Checkpoint(folder, {"end-of-epoch": True}, files)
@@ -76,27 +76,27 @@ class PrivateCheckpoint:
     def finish(
         self, epoch: int, settings: Mapping[str, Any], after: str | None, time: float
     ) -> None:
-        """Make it usable. ``after`` names the recipe's newest checkpoint, if it has one."""
+        """Describe and seal the saved files. ``after`` names the recipe's newest checkpoint."""
         about = {"epoch": epoch, "settings": dict(settings), "after": after, "time": time}
         (self.path / _ABOUT).write_text(json.dumps(about), encoding="utf-8")
         seal(self.path)
 
     def about(self) -> dict[str, Any] | None:
-        """What ``finish`` was told, or ``None`` if it did not come to its end."""
+        """The arguments that ``finish`` stored, or ``None`` if the checkpoint is incomplete."""
         with suppress(OSError, ValueError):
             if (self.path / SEAL).exists():
                 return json.loads((self.path / _ABOUT).read_bytes())
         return None
 
     def damage(self) -> str | None:
-        """Say what is wrong with it. Nobody rewrites these files, so any change is damage."""
+        """What is wrong with the files, if anything. Nobody edits them, so a change is damage."""
         fault, doubtful = examine(self.path, self.path)
         changed = [*removed(self.path, self.path), *(file.name for file in doubtful)]
         return fault or next((f"{name} does not hold what was saved" for name in changed), None)
 
     @property
     def failure(self) -> str | None:
-        """The error that ended the validation after it, if one did."""
+        """The error that ended the validation after this checkpoint, if any."""
         file = self.path / _FAILURE
         return file.read_text(encoding="utf-8", errors="replace") if file.exists() else None
 
@@ -115,7 +115,7 @@ class PrivateCheckpoint:
             (self.path / file.name).rename(self.path / f"{name}{_STATE}")
 
     def remove(self) -> bool:
-        """Delete it, and return whether it was there."""
+        """Delete the checkpoint, and return whether there was one."""
         was_there = self.path.exists()
         remove(self.path)
         return was_there

@@ -116,7 +116,7 @@ class VerifyingCheckpointer(stock.Checkpointer):
         self._remove_records(keep=[])
 
     def _save_checkpoint_metafile(self, fpath: Path, *args: Any, **kwargs: Any) -> Any:
-        """Stock writes this file first, so that a checkpoint looks whole before it is."""
+        """Also list the files to come. Stock writes this one first, so a cut save looks whole."""
         meta = super()._save_checkpoint_metafile(fpath, *args, **kwargs)
         if self.settings is not None and (record := self._record(fpath.parent)) != fpath.parent:
             with suppress(OSError):
@@ -130,7 +130,7 @@ class VerifyingCheckpointer(stock.Checkpointer):
                 sealing.seal(folder, record)
 
     def _record(self, folder: Path) -> Path:
-        """Where a checkpoint's seal lies. Another that is saved under its name has another."""
+        """The folder of a checkpoint's seal. Its name follows the metadata, as names get reused."""
         if (folder / sealing.SEAL).exists() or not (folder / stock.METAFNAME).exists():
             return folder
         return private_folder(self) / f"seal-{sealing.checksum(folder / stock.METAFNAME):08x}"
@@ -222,6 +222,6 @@ class VerifyingCheckpointer(stock.Checkpointer):
 
 
 def _stamp(folder: Path) -> list[Any]:
-    """What changes when a file in ``folder`` does. It is empty if there are no files."""
+    """Each file's size and time of change, by which to notice that ``folder`` has changed."""
     stats = {file: file.stat() for file in sorted(folder.rglob("*")) if file.is_file()}
     return [(file, stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()]

@@ -140,10 +140,10 @@ class CTCHead(Head):
 
 
 class PoolingHead(Head):
-    """Its output has no time axis, and so no padding."""
+    """An encoder with a head that pools over time, so that its output has no padding."""
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
-        """The whole of axis 1."""
+        """The size of axis 1 for every row, since that axis holds classes and no frames."""
         return torch.full_like(num_frames, self.config.num_labels)
 
 

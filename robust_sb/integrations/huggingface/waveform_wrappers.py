@@ -106,5 +106,5 @@ class NormalisingWrapper(WaveformWrapper):
 
 
 def _takes_frames(model: Any) -> bool:
-    """Adapters' and compile's wrappers answer for the model inside them, and pass arguments on."""
+    """Whether the model takes ``num_frames``. Adapters and compile forward this lookup to it."""
     return hasattr(model, "_takes_frames") or hasattr(robust_class(model), "_takes_frames")

@@ -19,7 +19,7 @@ class CRDNN(Chain, stock.CRDNN):
         return in_groups(self, self._run_group, x, frames)
 
     def _run_group(self, x: Tensor, frames: Frames) -> Tensor:
-        """The convolutions split it further. A recurrent step costs the same for fewer rows."""
+        """Only the convolutions split it further: a recurrent step costs as much for few rows."""
         links = dict(children(self))
         if next(iter(links), None) != "CNN":
             return super()._run(x, frames)

@@ -79,7 +79,7 @@ class ConvolutionalSpatialGatingUnit(Composite, stock.ConvolutionalSpatialGating
         return run
 
     def _gate_tuned(self, x: Tensor, frames: Frames | None, groups: list[Any]) -> Tensor:
-        """``frames`` holds the shortest row."""
+        """Run the tuned kernel. ``frames`` must hold the shortest row, for the warning about it."""
         conv, norm = self.conv, self.norm.norm
         geometry, inner = conv._geometry(), conv.conv
         conv._check(x, frames, geometry)

@@ -32,7 +32,7 @@ def _join(op: Operation, tensors: Sequence[Tensor], dim: int = 0) -> Any:
 
 
 def _with_more_rows(op: Operation, parts: list[tuple[Tensor, Layout]], dim: int) -> Layout:
-    """Recipes append an augmented copy of the batch to the batch, or stack rows again."""
+    """The layout of tensors joined along the batch axis, such as a batch and its augmented copy."""
     first = next((own for _, own in parts if own.times), op.layout)
     rows: list[int] = []
     counts: list[list[int]] = [[] for _ in first.times]

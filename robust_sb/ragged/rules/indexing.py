@@ -165,7 +165,7 @@ def _cut(op: Operation, item: Any, counts: Sequence[int], size: int) -> tuple[Ax
 
 
 def _picked_by_row(x: Any, items: list[tuple[int | None, Any]], moved: dict[int, Any]) -> Tensor:
-    """Such as ``x[:, -1]``, where each row's last frame lies somewhere else."""
+    """Index where each row needs other positions, as ``x[:, -1]`` does for its last frame."""
     layout, index = x.row_layout, []
     for dim, item in items:
         if dim in moved:
@@ -233,7 +233,7 @@ def _set(op: Operation, x: Any, index: Any, value: Any) -> None:
         if given.is_padded:
             raise LostError("writes padded rows by a tensor of indices")
         return op.run()
-    for dim, item in items:  # Each row's part must lie where stock writes.
+    for dim, item in items:  # Each row's part must lie where stock writes it.
         if any(axis.frames for axis in layout.on([dim])) and not _is_all(item):
             axis = only_time(layout, x, dim)
             is_forward = isinstance(item, int) and not _has_size(item) and item >= 0
@@ -245,7 +245,7 @@ def _set(op: Operation, x: Any, index: Any, value: Any) -> None:
 
 
 def _after_writing(op: Operation, x: Tensor, items: Any, given: Layout) -> Layout:
-    """A ragged value brings its lengths to the dimensions that it fills."""
+    """The layout after an assignment: the dimensions that a ragged value fills become ragged."""
     layout = op.layout_of(x)
     kept = [(dim, item) for dim, item in items if not isinstance(item, int)]
     is_whole = all(_is_all(kept[axis.dim][1]) for axis in given.times)

@@ -86,7 +86,7 @@ def _step(op: Operation, input: Tensor, *_: Any) -> Any:
 
 @rule("pack_padded_sequence")
 def _pack(op: Operation, input: Tensor, *_: Any, **__: Any) -> Any:
-    """The caller gives the lengths. The packed data remembers whose rows it holds."""
+    """``pack_padded_sequence``, by the caller's lengths. The result keeps the rows' identity."""
     data, batch_sizes = op.run()
     layout = op.layout_of(input)
     is_known = len(layout.rows) == int(batch_sizes[0])

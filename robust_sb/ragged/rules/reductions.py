@@ -65,7 +65,7 @@ def own_count(layout: Layout, x: Tensor, dims: Sequence[int], times: Sequence[Ax
 
 
 def widened(x: Tensor) -> Tensor:
-    """Sums and squares can pass the range of half precision."""
+    """``x`` in float32 or wider, since sums and squares can overflow half precision."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 

@@ -82,7 +82,7 @@ def _refolded(
 
 
 def _unfolded(axis: Axis, axes: list[Axis]) -> Axis:
-    """Frames of ``step`` entries each are as good as ``step`` times as many frames."""
+    """Treat frames of ``step`` entries each as ``step`` times as many frames."""
     if axis.step == 1 or any(other.dim == axis.dim and other.step < axis.step for other in axes):
         return axis
     return Axis.ragged(axis.dim, axis.size * axis.step, [n * axis.step for n in axis.counts])
@@ -116,7 +116,7 @@ def _with_new_times(op: Operation, layout: Layout, sizes: Sequence[Any], y: Tens
 
 @rule("new_zeros new_ones new_empty new_full", takes_sizes=True)
 def _new(op: Operation, like: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """It is ragged if it has a ``PaddedSize``, and the rows where ``like`` has them."""
+    """A new tensor is ragged if its shape has a ``PaddedSize`` and the batch axis of ``like``."""
     y, layout = op.run(), op.layout_of(like).with_times(())
     sizes, batch = _shape_in(args[:1] if op.name == "new_full" else args), layout.batch
     is_batch = batch and batch.dim < len(sizes) and not isinstance(sizes[batch.dim], PaddedSize)

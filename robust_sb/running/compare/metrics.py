@@ -57,7 +57,7 @@ class Metric:
 
 
 def choose_metric(brain: Any, keys: dict[str, str]) -> Metric:
-    """Of those that a batch has just filled, the one that picks the recipe's checkpoint.
+    """Of the metrics that a batch has just filled, the one that picks the recipe's checkpoint.
 
     Failing that, a word error rate comes before other error rates, and those before the rest.
     """
@@ -97,7 +97,7 @@ def _is_classification(stats: Any) -> bool:
 
 
 def _scores(stats: Any) -> list[Score]:
-    """Empty for a metric that is no sum over utterances, such as BLEU or the equal error rate."""
+    """Each utterance's score. Empty for a metric that is no sum over them, such as BLEU."""
     if isinstance(stats, stock.ErrorRateStats):
         return [Score(s["num_edits"], s["num_ref_tokens"], s["hyp_tokens"]) for s in stats.scores]
     if _is_classification(stats):

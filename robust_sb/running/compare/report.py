@@ -14,7 +14,7 @@ VERSION = 1
 
 
 def as_json(result: Comparison) -> str:
-    """One object. A score covers the utterances that ran, and is null if there is none."""
+    """The comparison as JSON. A score covers the utterances that ran, and is null if none did."""
     rows = [
         {
             "policy": trial.policy,
@@ -61,7 +61,7 @@ def save_plot(result: Comparison, path: Path) -> None:
 
 
 def _shown_score(result: Comparison, trial: Trial) -> float | None:
-    """The utterances that did not crash are the easier ones, so their score would flatter."""
+    """The trial's score, or None after a crash: the utterances that ran are the easier ones."""
     return None if trial.crashed else result.score(trial)
 
 

@@ -1,4 +1,4 @@
-"""What the trials found, and which policy that speaks for."""
+"""The results of the trials, and the ranking of the policies."""
 
 import math
 from dataclasses import dataclass, field

@@ -141,7 +141,7 @@ class Decoder:
         self.brain.on_stage_start(Stage.VALID, getattr(counter, "current", 1))
         self.brain.modules.eval()
         self.brain.step = 0
-        if self.metric.attribute is not None:  # One that lives in the hparams is not made anew.
+        if self.metric.attribute is not None:  # A metric in the hparams still has old scores.
             self.metric.take_scores(self.brain)
 
     @torch.no_grad()

@@ -177,7 +177,7 @@ def _folders(arguments: Sequence[str]) -> list[Path | None]:
 
 
 def _copy(source: Path, target: Path, linked: set[Path | None]) -> None:
-    """Checkpoints and the corpus are only read, so they are linked. So is what was a link."""
+    """Copy an output folder. Checkpoints, the corpus and links are linked instead."""
     target.mkdir()
     for path in source.iterdir():
         is_checkpoint = path.name.startswith(CKPT_PREFIX) or path.name == PRIVATE

@@ -40,7 +40,7 @@ class BranchformerEncoderLayer(EncoderLayer, stock.BranchformerEncoderLayer):
     """One layer of ``BranchformerEncoder``."""
 
     def _packed_steps(self, packing: Packing, with_weights: bool) -> dict[str, Any]:
-        """With no dropout between them, attention's last projection joins the merging one."""
+        """Without dropout, fold attention's output projection into ``merge_proj``: one product."""
         mixer, merge = self._mixer(), getattr(self, "merge_proj", None)
         last: Any = getattr(mixer, "out_proj", None)
         if not (
