@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.tables import print_table
-from robust_sb.running.compare.result import Comparison
+from robust_sb.running.compare.ranking import Comparison
 from robust_sb.running.compare.trials import run_trials
 from robust_sb.running.compare.utterances import Utterances
 from robust_sb.running.compare.workspace import with_trained_brain

@@ -1,6 +1,8 @@
 """Drop-in SpeechBrain modules for short utterances."""
 
-from robust_sb.compat import aliases, upstream
+from robust_sb.compat import stored, upstream
+
+__version__ = "0.2.0"
 
 with upstream.explaining_imports():
     from robust_sb.check.min_length import min_input_length
@@ -16,10 +18,10 @@ with upstream.explaining_imports():
     from robust_sb.swap.entry import forward_with_lengths
     from robust_sb.swap.policy import convert_as_trained
     from robust_sb.swap.silence import PadWithSilence
-    from robust_sb.transcribing.run import transcribe
+    from robust_sb.transcribing.batching import transcribe
 
     catalogue.load()
-    aliases.install()
+    stored.install_pickled_modules()
 
 __all__ = [
     "Conv1d",

@@ -14,7 +14,7 @@ from robust_sb.testing import assert_batch_invariant
 from tests.zoo import DOCUMENTED, FOREIGN, enliven
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?:<!-- tested in (\S+) -->\n)?```(python|yaml)\n(.*?)```", re.DOTALL)
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

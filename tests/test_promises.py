@@ -3,6 +3,7 @@
 import numpy
 import pytest
 import torch
+from torch.jit.frontend import FrontendError
 from torch.testing import assert_close
 
 import robust_sb
@@ -187,8 +188,8 @@ def test_what_scripts_in_stock_scripts_here(name):
     x = case.input(2, case.sizes[0])
     try:
         expected = case.run(torch.jit.script(stock), x, None)
-    except Exception:
-        pytest.skip("Stock does not script.")
+    except (RuntimeError, FrontendError, torch.jit.Error) as error:
+        pytest.skip(f"Stock does not script: {type(error).__name__}.")
     assert_close(case.run(torch.jit.script(ours), x, None), expected, rtol=0, atol=tolerance(name))
 
 

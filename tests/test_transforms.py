@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import shutil
 
 import pytest
 import torch
@@ -90,6 +91,22 @@ def test_compiled_model_is_one_graph_that_serves_any_lengths(name):
         found, expected = compiled(*batch), case.run(model, *batch)
         assert_close(found, expected, rtol=0, atol=1e-4)
         assert_close(gradients(model, found), gradients(model, expected), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_a_branchformer_that_inductor_compiles_gives_eagers_outputs_and_gradients():
+    case = CASES["BranchformerEncoder"]
+    model = case.pair(length_aware=True)[1]
+    model.layers = model.layers[:1]
+    x, lengths = small_batch(case)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *batch: case.run(model, *batch))
+    for batch in (x, lengths), (x, lengths.flip(0)):
+        found, expected = compiled(*batch), case.run(model, *batch)
+        assert "CompiledFunction" in found.grad_fn.name()
+        assert_close(found, expected, rtol=0, atol=1e-4)
+        assert_close(gradients(model, found), gradients(model, expected), rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["CRDNN", "DepthwiseSeparableConv1d", "Pooling1d", "Deltas"])

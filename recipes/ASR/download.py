@@ -24,7 +24,7 @@ def find_or_download(find: Callable[[Path], Path | None], folder: Path, url: str
         try:
             with (
                 urllib.request.urlopen(url, timeout=60) as response,
-                tqdm.wrapattr(response, "read", desc="Download") as source,
+                tqdm.wrapattr(response, "read", desc="Download", disable=None) as source,
                 open(archive, "wb") as target,
             ):
                 shutil.copyfileobj(source, target)

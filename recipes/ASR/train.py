@@ -131,6 +131,7 @@ def main(argv: list[str]) -> ASR:
 
     modules, checkpointer = {"recognizer": recognizer}, hparams["checkpointer"]
     brain = ASR(modules, hparams["optimizer"], hparams, run_opts, checkpointer)
+    brain.noprogressbar |= not sys.stderr.isatty()
     policy = keep_policy(brain, argv)
     if hparams["preflight"] and not brain.test_only:
         preflight(brain, train, valid, test)

@@ -1,14 +1,13 @@
 """Spectrogram masking and warping that respect each utterance's length."""
 
 import random
-from typing import Any
 
 import torch
 from speechbrain.augment import freq_domain as stock
 from torch import Tensor
 
 from robust_sb.augment.own_frames import carrying_as, check_share, own_frames
-from robust_sb.core.lengths import along, check_rows, frame_mask
+from robust_sb.core.lengths import Lengths, along, check_rows, frame_mask
 from robust_sb.core.padding import extend
 from robust_sb.ragged.by_row import ByRow
 from robust_sb.ragged.tensor import layout_of, plain
@@ -50,7 +49,7 @@ class SpectrogramDrop(stock.SpectrogramDrop):
         check_share(max_share)
         self.max_share = max_share
 
-    def forward(self, spectrogram: Tensor, lengths: Any = None) -> Tensor:
+    def forward(self, spectrogram: Tensor, lengths: Lengths | None = None) -> Tensor:
         """Mask a copy of ``[batch, time, bins]`` or ``[batch, channels, time, bins]`` features."""
         batch_size, time = len(spectrogram), int(spectrogram.size(-2))
         if (
@@ -144,7 +143,7 @@ class Warping(stock.Warping):
     False
     """
 
-    def forward(self, spectrogram: Tensor, lengths: Any = None) -> Tensor:
+    def forward(self, spectrogram: Tensor, lengths: Lengths | None = None) -> Tensor:
         """Warp a copy of ``[batch, time, bins]`` or ``[batch, channels, time, bins]`` features."""
         x = plain(spectrogram)
         frames = own_frames(spectrogram, lengths, x.dim() - 2)

@@ -1,12 +1,10 @@
 """Silence after the speech, which a length-aware model no longer gets from its batch."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from robust_sb.augment.own_frames import own_frames
-from robust_sb.core.lengths import on_device, to_lengths, whole_samples
+from robust_sb.core.lengths import Lengths, on_device, to_lengths, whole_samples
 from robust_sb.core.padding import extend
 from robust_sb.ragged.tensor import plain
 
@@ -38,7 +36,7 @@ class TrailingSilence(torch.nn.Module):
             raise ValueError(f"probability must lie between 0 and 1, not {probability!r}.")
         self.max_samples, self.probability = whole_samples("max_samples", max_samples), probability
 
-    def forward(self, waveforms: Tensor, lengths: Any = None) -> tuple[Tensor, Tensor]:
+    def forward(self, waveforms: Tensor, lengths: Lengths | None = None) -> tuple[Tensor, Tensor]:
         """``[batch, time]`` or ``[batch, time, channels]`` audio, and its relative lengths."""
         x, frames = plain(waveforms), own_frames(waveforms, lengths, 1)
         counts = frames.counts.cpu()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from robust_sb.augment.own_frames import carrying_as, check_share, own_frames
 from robust_sb.compat.upstream import check_names
-from robust_sb.core.lengths import along
+from robust_sb.core.lengths import Lengths, along
 from robust_sb.core.padding import extend
 from robust_sb.ragged.tensor import plain
 from robust_sb.swap.proxy import Proxy
@@ -28,7 +28,7 @@ class AddReverb(stock.AddReverb):
         check_names(stock.AddReverb)
         super().__init__(*args, **kwargs)
 
-    def forward(self, waveforms: Tensor, lengths: Any = None) -> Tensor:
+    def forward(self, waveforms: Tensor, lengths: Lengths | None = None) -> Tensor:
         """Reverberate ``[batch, time]`` or ``[batch, time, channels]`` audio."""
         x, frames = plain(waveforms), own_frames(waveforms, lengths, 1)
         if x.numel() == 0:
@@ -69,7 +69,7 @@ class DropChunk(stock.DropChunk):
         check_share(max_share)
         self.max_share = max_share
 
-    def forward(self, waveforms: Tensor, lengths: Any = None) -> Tensor:
+    def forward(self, waveforms: Tensor, lengths: Lengths | None = None) -> Tensor:
         """Drop chunks from a copy of ``[batch, time]`` or ``[batch, time, channels]`` audio."""
         x, frames = plain(waveforms), own_frames(waveforms, lengths, 1)
         if x.numel() == 0:

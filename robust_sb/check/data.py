@@ -112,7 +112,9 @@ class DataCheck:
 
         pool = ThreadPoolExecutor(self.jobs)
         try:
-            with tqdm(total=len(entries), desc="Reading audio", unit=" files", delay=0.5) as bar:
+            with tqdm(
+                total=len(entries), desc="Reading audio", unit=" files", delay=0.5, disable=None
+            ) as bar:
                 for recordings in pool.map(read, range(0, len(entries), _CHUNK)):
                     bar.update(len(recordings))
                     yield from recordings

@@ -21,7 +21,7 @@ from robust_sb.utils.hparams import resolve_extends
 _REFERENCE = re.compile(r"<([^>\[.]*)[^>]*>")
 _BUILDS = ("!new:", "!apply:", "!applyref:", "!include:")
 _PLACEHOLDERS = {"!PLACEHOLDER", "PLACEHOLDER"}  # One recipe writes !<PLACEHOLDER>.
-_CONVERT = [f"!apply:robust_sb.{path}convert" for path in ("", "conversion.", "swap.conversion.")]
+_CONVERT = ["!apply:robust_sb.convert", "!apply:robust_sb.swap.conversion.convert"]
 DOWNLOADS = re.compile(
     r"huggingface|transformers\.|fairseq|from_hparams|from_pretrained|Pretrainer|fetch|torch\.hub"
 )

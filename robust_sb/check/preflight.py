@@ -7,12 +7,14 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from speechbrain import Brain, Stage
+from speechbrain.dataio.dataloader import LoopedLoader
 from speechbrain.decoders.seq2seq import S2SBaseSearcher
 from speechbrain.utils.epoch_loop import EpochCounter
+from torch.utils.data import DataLoader, Dataset
 
 from robust_sb.check.extremes import Extreme, extreme_batches
 from robust_sb.check.rehearsal import sandboxed, search_in_every_epoch
@@ -25,6 +27,7 @@ from robust_sb.core.snapshot import preserved
 from robust_sb.corpus.loaders import is_loader
 from robust_sb.nnet import losses
 from robust_sb.ragged.statistics import fill_in_statistics
+from robust_sb.swap.plan import plan_conversion
 from robust_sb.swap.policy import settled_by_the_command
 
 logger = logging.getLogger(__name__)
@@ -34,10 +37,10 @@ _SHOWN_IDS = 12
 _UNLOADABLE = "The batch could not be loaded. `robust-sb check` lists bad files and rows."
 _UNKNOWN = (
     "This is not a known length fault. The run would meet it too, unless it comes from the model "
-    "being untrained. If only a short batch fails, try robust_sb.convert and robust_sb.decoders; "
-    "otherwise correct the recipe."
+    "being untrained. Correct the recipe."
 )
 
+Data: TypeAlias = Dataset[Any] | DataLoader[Any] | LoopedLoader
 Split = tuple[Stage, Any, Mapping[str, Any] | None]  # With the data and its loader's options.
 
 
@@ -79,9 +82,9 @@ class PreflightError(RuntimeError):
 
 def preflight(
     brain: Brain,
-    train_set: Any = None,
-    valid_set: Any = None,
-    test_set: Any = None,
+    train_set: Data | None = None,
+    valid_set: Data | None = None,
+    test_set: Data | Mapping[str, Data] | None = None,
     train_loader_kwargs: Mapping[str, Any] | None = None,
     valid_loader_kwargs: Mapping[str, Any] | None = None,
     test_loader_kwargs: Mapping[str, Any] | None = None,
@@ -160,7 +163,7 @@ def rehearse(
         for failure in chain.from_iterable(gather(trial.failures)):
             distinct.setdefault((failure.stage, failure.ids, failure.cause), failure)
         failures = list(distinct.values())
-        may_need_it = (f.stage != "TRAIN" and f.remedy == _UNKNOWN for f in failures)
+        may_need_it = (f.stage != "TRAIN" and f.remedy.startswith(_UNKNOWN) for f in failures)
         if not (splits[0][0] == Stage.TRAIN and any(may_need_it)):
             break
     for note in trial.notes:
@@ -235,7 +238,8 @@ class _Trial:
                     _step(brain, root, stage, kept)
             except Exception as error:
                 module = getattr(error, "module", None) or diagnosis.module_that_raised(error, root)
-                self._fail(stage, extreme, error, module, _remedy(error, stage))
+                remedy = _remedy(error, stage, bool(plan_conversion(brain).changed))
+                self._fail(stage, extreme, error, module, remedy)
 
     def _fail(
         self, stage: Stage, extreme: Extreme, error: Exception, module: str | None, remedy: str
@@ -265,23 +269,28 @@ def _step(brain: Brain, root: torch.nn.Module, stage: Stage, batch: Any) -> None
         raise diagnosis.NotFiniteError(f"The gradient of {path} is not finite.", module)
 
 
-def _remedy(error: Exception, stage: Stage) -> str:
+def _remedy(error: Exception, stage: Stage, has_stock_layers: bool) -> str:
+    """Advise ``convert`` only where it has something left to change, unlike under ``run``."""
     if isinstance(error, InputTooShortError):
         return "Remove the empty utterances; `robust-sb check` lists them."
     if diagnosis.is_too_short(error):
-        remedy = (
-            "The batch is too short for this layer. Replace `speechbrain` with `robust_sb` in the "
-            "model's class path (`robust-sb check` prints the lines), or call robust_sb.convert"
+        remedy = "The batch is too short for this layer. " + (
+            "Replace `speechbrain` with `robust_sb` in the model's class path (`robust-sb check` "
+            "prints the lines), or call robust_sb.convert"
+            if has_stock_layers
+            else "We have no class for it. Run length-aware, which extends short rows for it, or "
+            "add silence with `robust-sb run --silence SECONDS`"
         )
         return remedy + ("." if stage == Stage.TEST else "; or filter with MinLengthSampler.")
     if diagnosis.is_out_of_memory(error):
         return "Lower the batch size or max_batch_length, or split the longest utterances."
     if isinstance(error, diagnosis.NotFiniteError):
-        return (
-            "Look for empty audio or text with `robust-sb check`. robust_sb.convert and "
-            "robust_sb.nnet.losses keep short and empty rows finite."
+        return "Look for empty audio or text with `robust-sb check`." + has_stock_layers * (
+            " robust_sb.convert and robust_sb.nnet.losses keep short and empty rows finite."
         )
-    return _UNKNOWN
+    return _UNKNOWN + has_stock_layers * (
+        " If only a short batch fails, first try robust_sb.convert and robust_sb.decoders."
+    )
 
 
 def loader_for(brain: Brain, stage: Stage, data: Any, options: Mapping[str, Any] | None) -> Any:

@@ -8,6 +8,7 @@ pass on a script's arguments untouched, declare them with ``nargs=argparse.REMAI
 import argparse
 from collections.abc import Sequence
 
+from robust_sb import __version__
 from robust_sb.cli import check, compare, run, transcribe
 
 
@@ -19,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="robust-sb", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"robust-sb {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for command in (run, transcribe, compare, check):
         command.add_parser(subparsers)

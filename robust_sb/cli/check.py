@@ -11,11 +11,11 @@ from pathlib import Path
 import speechbrain
 
 from robust_sb.check import report
+from robust_sb.check.checking import run_check
 from robust_sb.check.hparams import Hparams
 from robust_sb.check.pipeline import USUAL_KEYS
 from robust_sb.check.result import CheckError, Result
-from robust_sb.check.run import run_check
-from robust_sb.cli.options import plot_file
+from robust_sb.cli.options import drop_output, plot_file
 from robust_sb.core.diagnosis import describe, printable
 from robust_sb.corpus.errors import ManifestError, MissingReplacementError, shorten
 from robust_sb.corpus.segments import UNITS
@@ -99,8 +99,8 @@ def handle(args: argparse.Namespace, overrides: list[str]) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         print(report.as_json(result) if args.json else report.as_text(result), flush=True)
-    except BrokenPipeError:  # As in `| head`. Python would fail again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:
+        drop_output()
     return 1 if result.findings else 0
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from robust_sb.cli import options
-from robust_sb.running.compare import report
-from robust_sb.running.compare.result import Comparison
+from robust_sb.running.compare import table
+from robust_sb.running.compare.ranking import Comparison
 from robust_sb.running.compare.trials import run_trials
 from robust_sb.running.compare.utterances import BATCH_SIZE, Utterances
 from robust_sb.running.compare.workspace import with_trained_brain
@@ -77,7 +77,7 @@ def handle(args: argparse.Namespace, unclaimed: list[str]) -> int:
     except (RecipeError, CheckpointError, PolicyError) as error:
         return options.fail(error)
     recipe = [str(args.script), *args.arguments]
-    print(report.as_json(result) if args.json else report.as_text(result, recipe))
+    print(table.as_json(result) if args.json else table.as_text(result, recipe))
     if args.plot:
-        report.save_plot(result, args.plot)
+        table.save_plot(result, args.plot)
     return 0

@@ -14,8 +14,8 @@ from tqdm import tqdm
 from robust_sb.cli import options
 from robust_sb.core.diagnosis import printable
 from robust_sb.corpus.errors import ManifestError
+from robust_sb.transcribing.batching import BATCH_SECONDS, Transcript, transcribe
 from robust_sb.transcribing.errors import TranscribeError
-from robust_sb.transcribing.run import BATCH_SECONDS, Transcript, transcribe
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -63,8 +63,8 @@ def handle(args: argparse.Namespace, unclaimed: list[str]) -> int:
             mode = "w" if args.overwrite else "x"
             with open(args.output, mode, encoding="utf-8", errors="backslashreplace") as file:
                 return _write(results, file, as_json=True)
-    except BrokenPipeError:  # As in `| head`. Python would fail again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), screen.fileno())
+    except BrokenPipeError:
+        options.drop_output()
         return 0
     except (TranscribeError, ManifestError, OSError) as error:
         return options.fail(error)

@@ -1,1 +1,1 @@
-"""What we rely on inside torch and SpeechBrain, and the import paths of earlier releases."""
+"""What we rely on inside torch and SpeechBrain, and the data of earlier releases."""

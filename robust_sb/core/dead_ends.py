@@ -1,11 +1,9 @@
 """What every search does at a step that has no token left to pick."""
 
-import logging
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
-
-logger = logging.getLogger(__name__)
 
 
 def is_dead_end(scores: Tensor) -> Tensor:
@@ -20,13 +18,13 @@ def force_token(scores: Tensor, where: Tensor, token: int) -> Tensor:
     return torch.where(where.unsqueeze(-1), certain, scores)
 
 
-def warn_of_dead_ends(searcher: str, rows: Tensor) -> None:
+def warn_of_dead_ends(say_once: Callable[[str, str], None], rows: Tensor) -> None:
     """Name the rows of the batch, given as a mask, in which a hypothesis met a dead end."""
     if rows.any():
-        logger.warning(
-            "%s ended a hypothesis early in rows %s of the batch: its scores held NaN or were all "
-            "-inf, so no token was left to pick. Check the encoder's output and the weights for "
-            "NaN, and any mask on the vocabulary.",
-            searcher,
-            rows.nonzero().flatten().tolist(),
+        say_once(
+            "dead end",
+            f"ended a hypothesis early in rows {rows.nonzero().flatten().tolist()} of the batch: "
+            "its scores held NaN or were all -inf, so no token was left to pick. Check the "
+            "encoder's output and the weights for NaN, and any mask on the vocabulary. This is "
+            "said once per model.",
         )

@@ -4,13 +4,17 @@
 both are one ``Frames`` object.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from robust_sb.compat.torch_internals import edits_of, is_transformed
+
+Lengths = Tensor | np.ndarray | Sequence[float]  # Relative, as users may pass them.
 
 _ON_HOST = WeakIdKeyDictionary()
 

@@ -1,10 +1,12 @@
 """The processes that train together, of which there may be only one."""
 
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from speechbrain.utils import distributed
+
+T = TypeVar("T")
 
 _held: list[Any] = []
 
@@ -24,7 +26,7 @@ def world_size() -> int:
     return dist.get_world_size() if is_distributed() else 1
 
 
-def gather(mine: Any) -> list[Any]:
+def gather(mine: T) -> list[T]:
     """What each process passes, by rank. All of them must call it."""
     parts = [mine] * world_size()
     if is_distributed():

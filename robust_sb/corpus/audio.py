@@ -10,19 +10,9 @@ from torch import Tensor
 from robust_sb.corpus.decoding import open_audio
 from robust_sb.corpus.errors import AudioError
 from robust_sb.corpus.resampling import resample
-from robust_sb.corpus.sources import Seconds, Segment, Source, audio_source
+from robust_sb.corpus.sources import Segment, Source, audio_source
 
-__all__ = [
-    "AudioError",
-    "AudioInfo",
-    "Seconds",
-    "Source",
-    "audio_info",
-    "audio_source",
-    "bad_samples",
-    "load_audio",
-    "survey_audio",
-]
+__all__ = ["AudioError", "AudioInfo", "audio_info", "audio_source", "bad_samples", "load_audio"]
 
 # Floats scaled like 32-bit integers pass, with room for gain; a power spectrum is still finite.
 _LOUDEST = 2.0**36

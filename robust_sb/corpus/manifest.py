@@ -15,34 +15,15 @@ from robust_sb.corpus.csv_format import read_csv
 from robust_sb.corpus.entries import (
     AUDIO_COLUMNS,
     LENGTH_COLUMNS,
-    MAX_FIELD_LENGTH,
-    MAX_NESTING,
-    MAX_TITLE_LINES,
     TEXT_COLUMNS,
-    Entry,
     Manifest,
 )
-from robust_sb.corpus.errors import ManifestError, MissingReplacementError
-from robust_sb.corpus.foreign import is_nemo, name_format
+from robust_sb.corpus.errors import ManifestError
 from robust_sb.corpus.json_format import read_json, read_nemo
 from robust_sb.corpus.numbers import read_numbers
+from robust_sb.corpus.other_toolkits import is_nemo, name_format
 from robust_sb.corpus.segments import settle_segments
 from robust_sb.corpus.variables import fill_variables
-
-__all__ = [
-    "AUDIO_COLUMNS",
-    "LENGTH_COLUMNS",
-    "MAX_FIELD_LENGTH",
-    "MAX_NESTING",
-    "MAX_TITLE_LINES",
-    "TEXT_COLUMNS",
-    "Entry",
-    "Manifest",
-    "ManifestError",
-    "MissingReplacementError",
-    "load_dataset",
-    "read_manifest",
-]
 
 logger = logging.getLogger(__name__)
 

@@ -9,6 +9,7 @@ from speechbrain.utils import data_utils
 from torch import Tensor
 
 from robust_sb.core.frames import Frames
+from robust_sb.core.lengths import Lengths
 from robust_sb.ragged.relative import taken_off
 from robust_sb.swap.batches import carrying_lengths
 
@@ -39,7 +40,7 @@ def batch_pad_right(
     return data, lengths
 
 
-def unpad(x: Tensor, lengths: Any) -> list[Tensor]:
+def unpad(x: Tensor, lengths: Lengths) -> list[Tensor]:
     """The reverse of ``batch_pad_right``: each row of ``[batch, time, ...]``, cut to its length.
 
     >>> unpad(torch.tensor([[1, 2], [3, 0]]), [1.0, 0.5])

@@ -1,13 +1,14 @@
 """Samplers that leave out short utterances, say which, and resume where they stopped."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 from speechbrain.dataio import sampler as stock
-from torch.utils.data import Sampler
+from speechbrain.dataio.dataset import DynamicItemDataset
+from torch.utils.data import Sampler, Subset
 
 from robust_sb.compat.upstream import check_names
 from robust_sb.corpus.declared import manifest_entries, read_lengths, unit_of
@@ -51,7 +52,7 @@ class MinLengthSampler(Filtering, Sampler[int]):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: DynamicItemDataset | Subset[Any],
         min_length: float,
         length_key: str = "duration",
         shuffle: bool = False,
@@ -94,7 +95,7 @@ class DynamicBatchSampler(Filtering, stock.DynamicBatchSampler):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Sized,
         max_batch_length: float,
         num_buckets: int | None = None,
         length_func: Callable[[Any], Any] = itemgetter("duration"),

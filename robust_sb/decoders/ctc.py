@@ -35,7 +35,7 @@ class _CTCSearch(Robust, stock.CTCBaseSearcher):
         if log_probs.dtype == torch.bfloat16:  # NumPy has no such type.
             log_probs = log_probs.float()
         dead = is_dead_end(log_probs) & frame_mask(num_frames, time)
-        warn_of_dead_ends(self._path, dead.any(1))
+        warn_of_dead_ends(self._say_once, dead.any(1))
         num_frames = num_frames.minimum((dead.cumsum(1) == 0).sum(1))
 
         decode = super().decode_beams  # On whole rows, so that it has no length to truncate.
@@ -43,7 +43,9 @@ class _CTCSearch(Robust, stock.CTCBaseSearcher):
         return [decode(row[:, :count], None, lm_start_state)[0] for row, count in rows]
 
 
-def ctc_greedy_decode(probabilities: Tensor, seq_lens: Tensor, blank_id: int = -1) -> Any:
+def ctc_greedy_decode(
+    probabilities: Tensor, seq_lens: Tensor, blank_id: int = -1
+) -> list[list[int]]:
     """Stock's. If ``probabilities`` carries exact lengths, the waveform's give way to them."""
     return stock.ctc_greedy_decode(*taken_off(probabilities, seq_lens), blank_id)
 

@@ -112,7 +112,7 @@ class _GreedySearch(_Search):
             self._ended |= inp_tokens == self.eos_index
         self._step += 1
         dead = is_dead_end(logits)
-        warn_of_dead_ends(self._path, dead & ~self._ended)
+        warn_of_dead_ends(self._say_once, dead & ~self._ended)
         return force_token(logits, dead | self._ended, self.eos_index), *rest
 
     def _get_top_prediction(self, hyps: Tensor, *args: Tensor) -> tuple[Tensor, ...]:
@@ -168,7 +168,7 @@ class _BeamSearch(_Search):
         alive, dead = scores > -torch.inf, is_dead_end(log_probs)
         has_frames = self._num_frames > 0
         met_dead_end = self._any_beam(alive & dead)
-        warn_of_dead_ends(self._path, met_dead_end & has_frames & (step < self._limits))
+        warn_of_dead_ends(self._say_once, met_dead_end & has_frames & (step < self._limits))
 
         self._stuck = (met_dead_end & ~self._any_beam(alive & ~dead)) | ~has_frames
         stuck = self._by_beam(self._stuck)

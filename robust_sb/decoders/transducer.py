@@ -18,7 +18,8 @@ from speechbrain.decoders import transducer as stock
 from torch import Tensor
 
 from robust_sb.core.dead_ends import force_token, is_dead_end, warn_of_dead_ends
-from robust_sb.core.frames import Frames
+from robust_sb.core.frames import Counts, Frames
+from robust_sb.core.lengths import Lengths
 from robust_sb.ragged.notices import lengths_are_moot
 from robust_sb.ragged.tensor import holds_ragged
 from robust_sb.swap.conversion import Robust
@@ -73,14 +74,16 @@ class TransducerBeamSearcher(TakesFrames, Robust, stock.TransducerBeamSearcher):
     def _takes_frames(self) -> bool:
         return True
 
-    def forward(self, tn_output: Tensor, lengths: Any = None, num_frames: Any = None) -> Any:
+    def forward(
+        self, tn_output: Tensor, lengths: Lengths | None = None, num_frames: Counts | None = None
+    ) -> Any:
         """Search ``[batch, time, features]`` with relative ``lengths``; returns as stock."""
         if lengths is None and num_frames is None:
             return self.searcher(tn_output)
         return self.searcher(tn_output, num_frames=Frames.of(tn_output, lengths, num_frames))
 
     def transducer_greedy_decode(
-        self, tn_output: Tensor, *args: Any, num_frames: Any = None, **kwargs: Any
+        self, tn_output: Tensor, *args: Any, num_frames: Counts | None = None, **kwargs: Any
     ) -> Any:
         """As stock. A row that has ended keeps its state, and so can go on in a later chunk."""
         if holds_ragged(tn_output):
@@ -98,10 +101,12 @@ class TransducerBeamSearcher(TakesFrames, Robust, stock.TransducerBeamSearcher):
 
         longest = tn_output[:, : max(frames.tolist(), default=0)]
         result = self._search(self._stock.transducer_greedy_decode, step, longest, *args, **kwargs)
-        warn_of_dead_ends(self._path, met_dead_end)
+        warn_of_dead_ends(self._say_once, met_dead_end)
         return result
 
-    def transducer_beam_search_decode(self, tn_output: Tensor, *, num_frames: Any = None) -> Any:
+    def transducer_beam_search_decode(
+        self, tn_output: Tensor, *, num_frames: Counts | None = None
+    ) -> Any:
         """As stock, which also takes one row after another."""
         if holds_ragged(tn_output):
             return enter(self, self._site, (tn_output,), {}, self.transducer_beam_search_decode)
@@ -111,7 +116,7 @@ class TransducerBeamSearcher(TakesFrames, Robust, stock.TransducerBeamSearcher):
             self._search_row(tn_output[row : row + 1, :count], met_dead_end[row])
             for row, count in enumerate(counts)
         ]
-        warn_of_dead_ends(self._path, met_dead_end)
+        warn_of_dead_ends(self._say_once, met_dead_end)
         best, nbest, scores = ([result[part][0] for result in rows] for part in (0, 2, 3))
         return best, torch.tensor([float(result[1]) for result in rows]).mean(), nbest, scores
 

@@ -1,10 +1,9 @@
 """The encoder interfaces, whose batches agree with one file at a time if length-aware."""
 
-from typing import Any
-
 from speechbrain.inference import encoders as stock
 from torch import Tensor
 
+from robust_sb.core.lengths import Lengths
 from robust_sb.swap.interface import EncodesBatches, Interface
 from robust_sb.swap.registry import drop_in
 
@@ -29,7 +28,9 @@ class MelSpectrogramEncoder(Interface, stock.MelSpectrogramEncoder):
 
     mel_spectogram = mel_spectrogram  # As early releases of SpeechBrain spell it.
 
-    def encode_mel_spectrogram_batch(self, mel_specs: Tensor, lens: Any = None) -> Tensor:
+    def encode_mel_spectrogram_batch(
+        self, mel_specs: Tensor, lens: Lengths | None = None
+    ) -> Tensor:
         """As stock."""
         encode = super().encode_mel_spectrogram_batch
         return self._with_carried_lengths(

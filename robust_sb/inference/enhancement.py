@@ -6,6 +6,7 @@ import torch
 from speechbrain.inference import enhancement as stock
 from torch import Tensor
 
+from robust_sb.core.lengths import Lengths
 from robust_sb.core.padding import extend
 from robust_sb.ragged.signatures import parameters
 from robust_sb.swap.interface import Interface
@@ -13,7 +14,7 @@ from robust_sb.swap.registry import drop_in
 
 
 class _Enhancer(Interface):
-    def enhance_batch(self, noisy: Tensor, lengths: Any = None) -> Tensor:
+    def enhance_batch(self, noisy: Tensor, lengths: Lengths | None = None) -> Tensor:
         """As stock. Relative ``lengths`` may be passed, or carried on ``noisy``."""
         enhanced = self._by_row(lambda x, _: self._enhance(x, lengths), noisy, lengths)
         return extend(enhanced, 1, noisy.size(1)) if self.length_aware else enhanced

@@ -5,6 +5,7 @@ from typing import Any
 from speechbrain.inference import interpretability as stock
 from torch import Tensor
 
+from robust_sb.core.lengths import Lengths
 from robust_sb.swap.interface import Interface
 from robust_sb.swap.registry import drop_in
 
@@ -13,7 +14,9 @@ from robust_sb.swap.registry import drop_in
 class PIQAudioInterpreter(Interface, stock.PIQAudioInterpreter):
     """Stock's. If ``length_aware`` it runs row by row, since stock takes the batch's peak."""
 
-    def interpret_batch(self, wavs: Tensor, wav_lens: Any = None) -> tuple[Tensor, list[Any]]:
+    def interpret_batch(
+        self, wavs: Tensor, wav_lens: Lengths | None = None
+    ) -> tuple[Tensor, list[Any]]:
         """As stock. Relative ``wav_lens`` may be passed, or carried on ``wavs``."""
         interpret = super().interpret_batch
         sound, labels = self._by_row(lambda x, _: interpret(x), wavs, wav_lens, mixes_rows=True)

@@ -1,11 +1,10 @@
 """The interface that estimates how well a mixture was separated."""
 
-from typing import Any
-
 import torch
 from speechbrain.inference import metrics as stock
 from torch import Tensor
 
+from robust_sb.core.lengths import Lengths
 from robust_sb.swap.interface import Interface
 from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.registry import drop_in
@@ -17,7 +16,9 @@ class SNREstimator(Interface, stock.SNREstimator):
 
     _in_hparams = ("stat_pooling",)
 
-    def estimate_batch(self, mix: Tensor, predictions: Tensor, lengths: Any = None) -> Tensor:
+    def estimate_batch(
+        self, mix: Tensor, predictions: Tensor, lengths: Lengths | None = None
+    ) -> Tensor:
         """As stock. Relative ``lengths`` may be passed, or carried on ``mix``."""
         if predictions.shape[:2] != mix.shape:
             raise ValueError(

@@ -5,6 +5,7 @@ from typing import Any
 from speechbrain.inference import separation as stock
 from torch import Tensor
 
+from robust_sb.core.lengths import Lengths
 from robust_sb.core.padding import extend
 from robust_sb.swap.interface import Interface
 from robust_sb.swap.proxy import Proxy
@@ -15,7 +16,7 @@ from robust_sb.swap.registry import drop_in
 class SepformerSeparation(Interface, stock.SepformerSeparation):
     """Stock's, for any length. If ``length_aware``, a padded batch runs row by row."""
 
-    def separate_batch(self, mix: Tensor, lengths: Any = None) -> Tensor:
+    def separate_batch(self, mix: Tensor, lengths: Lengths | None = None) -> Tensor:
         """As stock. Relative ``lengths`` may be passed, or carried on ``mix``."""
         separate = super().separate_batch
         return extend(self._by_row(lambda x, _: separate(x), mix, lengths), 1, mix.size(1))
@@ -33,6 +34,6 @@ class SepformerSeparation(Interface, stock.SepformerSeparation):
         )
         return scaled.masked_fill(unscaled[0] == 0, 0)
 
-    def forward(self, mix: Tensor, lengths: Any = None) -> Tensor:
+    def forward(self, mix: Tensor, lengths: Lengths | None = None) -> Tensor:
         """As ``separate_batch``."""
         return self.separate_batch(mix, lengths)

@@ -5,7 +5,7 @@ from typing import Any
 from speechbrain.inference import vocoders as stock
 from torch import Tensor
 
-from robust_sb.core.lengths import as_tensor
+from robust_sb.core.lengths import Lengths, as_tensor
 from robust_sb.core.padding import extend
 from robust_sb.swap.interface import Interface
 from robust_sb.swap.proxy import Proxy
@@ -39,7 +39,7 @@ class HIFIGAN(_MelVocoder, stock.HIFIGAN):
     _in_hparams = ("generator",)
 
     def decode_batch(
-        self, spectrogram: Tensor, mel_lens: Any = None, hop_len: int | None = None
+        self, spectrogram: Tensor, mel_lens: Lengths | None = None, hop_len: int | None = None
     ) -> Tensor:
         """As stock. In place of ``mel_lens``, the spectrogram may carry its lengths."""
         return self._decode(super().decode_batch, spectrogram, mel_lens, hop_len)
@@ -52,7 +52,7 @@ class DiffWaveVocoder(_MelVocoder, stock.DiffWaveVocoder):
     _in_hparams = ("diffwave",)
 
     def decode_batch(
-        self, mel: Tensor, hop_len: int, mel_lens: Any = None, *args: Any, **kwargs: Any
+        self, mel: Tensor, hop_len: int, mel_lens: Lengths | None = None, *args: Any, **kwargs: Any
     ) -> Tensor:
         """As stock. In place of ``mel_lens``, the spectrogram may carry its lengths."""
         decode = super().decode_batch
@@ -67,7 +67,9 @@ class UnitHIFIGAN(Interface, stock.UnitHIFIGAN):
 
     _in_hparams = ("generator",)
 
-    def decode_batch(self, units: Tensor, spk: Tensor | None = None, lengths: Any = None) -> Tensor:
+    def decode_batch(
+        self, units: Tensor, spk: Tensor | None = None, lengths: Lengths | None = None
+    ) -> Tensor:
         """As stock. Relative ``lengths`` may be passed, or carried on ``units``."""
         return self._by_row(
             lambda own, rows: self._decode(own, None if spk is None else spk[rows]),

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from robust_sb.core.lengths import fill_padding
 from robust_sb.core.padding import Geometry, pad, source_frames
-from robust_sb.kernels.convolution import correlate, depthwise, weight_gradients, without_autocast
+from robust_sb.kernels.channels_last import correlate, depthwise, weight_gradients, without_autocast
 
 # Of padded input. Smaller blocks spend their time preparing the kernel, and larger ones leave the
 # cache. Training keeps every block anyway, and makes three times the calls.

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from robust_sb.compat.torch_internals import onednn_linear
-from robust_sb.kernels.convolution import without_autocast
-from robust_sb.kernels.dispatch import is_tuned_product
+from robust_sb.kernels.channels_last import without_autocast
+from robust_sb.kernels.selector import is_tuned_product
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

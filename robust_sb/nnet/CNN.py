@@ -20,16 +20,16 @@ from robust_sb.core.padding import (
     Geometry,
     conv_geometry,
 )
-from robust_sb.kernels.convolution import conv2d, depthwise
-from robust_sb.kernels.dispatch import (
+from robust_sb.kernels.channels_last import conv2d, depthwise
+from robust_sb.kernels.selector import (
     can_replace,
     has_narrow_blas,
     is_dense,
     is_depthwise,
     is_front_end,
 )
-from robust_sb.kernels.windows import convolve_windows
-from robust_sb.swap.convolution import Convolution, Convolution2d
+from robust_sb.kernels.unfolding import convolve_windows
+from robust_sb.swap.convolving import Convolution, Convolution2d
 from robust_sb.swap.following import follow_all, output_frames, told
 from robust_sb.swap.layer import Composite
 from robust_sb.swap.registry import drop_in

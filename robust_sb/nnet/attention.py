@@ -16,10 +16,10 @@ from torch import Tensor
 from robust_sb.core.deferred import Deferred, corner_of, rows_of
 from robust_sb.core.lengths import is_plain_cpu
 from robust_sb.core.packing import Packing
-from robust_sb.kernels.attention import relative_attention, shifted
 from robust_sb.kernels.blocks import LONG, Replacing, blocks, is_long, relative_attention_in_blocks
 from robust_sb.kernels.dropout import quick
 from robust_sb.kernels.products import linear
+from robust_sb.kernels.relative_scores import relative_attention, shifted
 from robust_sb.ragged.tensor import holds_ragged
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.packed import tuned

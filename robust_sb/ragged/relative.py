@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from robust_sb.core.frames import Frames
-from robust_sb.core.lengths import as_tensor, on_host
+from robust_sb.core.lengths import Lengths, as_tensor, on_host
 from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.notices import UNOWNED, Notices, Scope
 from robust_sb.ragged.operation import Operation
@@ -21,7 +21,7 @@ _MOVES = frozenset(
 )
 
 
-def carry(x: Tensor, lengths: Any, dim: int = 1, *, strict: bool = False) -> Tensor:
+def carry(x: Tensor, lengths: Lengths, dim: int = 1, *, strict: bool = False) -> Tensor:
     """Put relative ``lengths`` on a padded batch, whose time axis is ``dim``.
 
     They then go through any operator and module, and each row gets what it gets alone. Where that

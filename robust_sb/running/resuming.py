@@ -12,6 +12,7 @@ from speechbrain.dataio.dataloader import LoopedLoader, SaveableDataLoader
 from speechbrain.utils import checkpoints
 from speechbrain.utils.distributed import if_main_process
 
+from robust_sb.compat import stored
 from robust_sb.compat.upstream import check_names
 from robust_sb.core.ranks import gather, world_size
 from robust_sb.corpus.loaders import Relay, set_epoch
@@ -23,8 +24,6 @@ from robust_sb.running.settings import batch_settings, data_settings
 from robust_sb.utils.checkpoints import RUN, SETTINGS, Checkpointer
 from robust_sb.utils.private import PrivateCheckpoint
 from robust_sb.utils.verifying import VerifyingCheckpointer
-
-TRAINED_EPOCH = "trained-epoch"
 
 # How many fits have ended in each folder. Scripts train several folds or models in one.
 _ended: Counter[Path] = Counter()
@@ -158,15 +157,15 @@ def suspended() -> AbstractContextManager[None]:
 
 
 def _make_private(checkpointer: Any, even_if_alone: bool) -> None:
-    """Move a checkpoint before validation out from among the recipe's, where dd15f82 saved it."""
+    """Move an earlier release's checkpoint before validation out from among the recipe's."""
     found = checkpointer.list_checkpoints()
     gather(None)  # Every process has seen the folder as it was.
     if if_main_process() and (even_if_alone or len(found) > 1):
         for checkpoint in sorted(found, key=checkpoints.ckpt_recency):
-            if TRAINED_EPOCH in (meta := checkpoint.meta):
+            if (epoch := stored.epoch_before_validation(meta := checkpoint.meta)) is not None:
                 private = PrivateCheckpoint(checkpointer, 0)
                 private.take(checkpoint)
-                private.finish(meta[TRAINED_EPOCH], meta.get(SETTINGS, {}), None, meta["unixtime"])
+                private.finish(epoch, meta.get(SETTINGS, {}), None, meta["unixtime"])
     gather(None)
 
 

@@ -1,10 +1,9 @@
 """Dealing batches out to the processes, and collecting what they found."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import cycle, islice
-from typing import Any
 
-from torch.utils.data import Sampler
+from torch.utils.data import BatchSampler, Sampler
 
 from robust_sb.core import ranks
 from robust_sb.core.ranks import gather, prepare_to_exit
@@ -32,7 +31,11 @@ class Shard(Sampler[list[int]]):
     """
 
     def __init__(
-        self, sampler: Any, even: bool, rank: int | None = None, world_size: int | None = None
+        self,
+        sampler: Collection[list[int]] | BatchSampler,
+        even: bool,
+        rank: int | None = None,
+        world_size: int | None = None,
     ) -> None:
         self.sampler = sampler
         self.even = even

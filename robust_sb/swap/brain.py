@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 from speechbrain import Brain
 
+from robust_sb.compat import stored
 from robust_sb.core.utterances import working_on
 from robust_sb.ragged.notices import UNOWNED
 from robust_sb.ragged.tensor import plain
@@ -56,11 +57,8 @@ class PreparesBatches(Brain):
     _robust_sb_convert_again: Callable[[], None]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if isinstance(state.get("_convert_again"), partial):  # A pickle from dd15f82.
-            names = {"_carries_lengths", "_convert_again"}
-            state = {f"_robust_sb{k}" if k in names else k: v for k, v in state.items()}
         restore: Any = getattr(super(), "__setstate__", self.__dict__.update)
-        restore(state)
+        restore(stored.upgraded_brain(state))
 
     def on_fit_start(self, *args: Any, **kwargs: Any) -> Any:
         """As the recipe's. DDP and compile put new modules in place, which need lengths too."""

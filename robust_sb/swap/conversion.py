@@ -10,6 +10,7 @@ import torch
 from speechbrain import Brain
 from speechbrain.inference.interfaces import Pretrained
 
+from robust_sb.compat import stored
 from robust_sb.compat.torch_internals import intercept_calls, interceptor_of, release_calls
 from robust_sb.compat.upstream import check_class
 from robust_sb.ragged.given import names_for_lengths
@@ -20,7 +21,6 @@ from robust_sb.swap.brain import PreparesBatches, mix_in
 from robust_sb.swap.entry import intercepted, intercepted_method
 from robust_sb.swap.generating import generate
 from robust_sb.swap.plan import (
-    ConversionReport,
     foreign_modules,
     hparams_of,
     is_pipeline,
@@ -28,9 +28,7 @@ from robust_sb.swap.plan import (
     walk,
 )
 from robust_sb.swap.pretrained import call_pretrained
-from robust_sb.swap.registry import OPTIONS, REGISTRY, drop_in, robust_function
-
-__all__ = ["REGISTRY", "ConversionReport", "Robust", "convert", "drop_in", "plan_conversion"]
+from robust_sb.swap.registry import OPTIONS, REGISTRY, robust_function
 
 logger = logging.getLogger(__name__)
 
@@ -60,11 +58,7 @@ class Robust:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         getattr(super(), "__setstate__", vars(self).update)(state)
-        if "_said" in state:  # A pickle from version 0.1.0.
-            vars(self).pop("_forward_arguments", None)
-            self._configure(self.fallback, self.length_aware)
-            path = "" if self._path == type(self).__name__ else self._path
-            self._place(path, Notices(vars(self).pop("_said")))
+        stored.upgrade_layer(self, Notices)
 
     def _build_borrowing(self, *args: Any, **kwargs: Any) -> None:
         """The constructor of a searcher, which must not convert the model that is being trained."""

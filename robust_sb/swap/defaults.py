@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from robust_sb.compat import stored
 from robust_sb.compat.torch_internals import is_intercepted
 from robust_sb.swap.plan import walk
 
@@ -60,8 +61,8 @@ def choice_of(part: Any) -> str:
     state = getattr(part, "__dict__", {})
     if CHOICE in state:
         return state[CHOICE]
-    if "_site" in state:  # A pickle from a release in which nothing was unset.
-        return ON if state["length_aware"] else OFF
+    if (length_aware := stored.pickled_length_aware(state)) is not None:
+        return ON if length_aware else OFF
     return ON if state and is_intercepted(part) else UNSET
 
 

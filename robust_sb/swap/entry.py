@@ -13,7 +13,7 @@ from torch import Tensor
 
 from robust_sb.compat.torch_internals import call_directly, is_intercepted, never_compiled
 from robust_sb.core.frames import Frames
-from robust_sb.core.lengths import is_capturing
+from robust_sb.core.lengths import Lengths, as_tensor, is_capturing
 from robust_sb.ragged.given import counts_in_mask, names_for_lengths, takes_lengths
 from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.notices import Loss, Scope, Site, lengths_are_moot
@@ -26,7 +26,9 @@ from robust_sb.swap.following import heard, with_first
 from robust_sb.swap.foreign import call_foreign
 
 
-def forward_with_lengths(module: Any, x: Tensor, lengths: Any) -> tuple[Tensor, Any]:
+def forward_with_lengths(
+    module: torch.nn.Module, x: Tensor, lengths: Lengths
+) -> tuple[Tensor, Tensor]:
     """Call any module on a padded batch, and return its output and that one's relative lengths.
 
     They are exact for a converted module, also inside DDP, unless it has ``length_aware=False``.
@@ -47,7 +49,7 @@ def forward_with_lengths(module: Any, x: Tensor, lengths: Any) -> tuple[Tensor, 
     y = module(carry(x, lengths, getattr(inner, "_time_dim", 1)) if is_aware else x)
     y = y[0] if isinstance(y, tuple) else y
     layout = layout_of(y)
-    return plain(y), lengths_of(y) if layout and not layout.loss else lengths
+    return plain(y), lengths_of(y) if layout and not layout.loss else as_tensor(lengths)
 
 
 def intercepted(site: Site, is_outermost: bool, module: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor
 from robust_sb.compat.torch_internals import as_forward_of, children, ddp_round, is_inside_ddp
 from robust_sb.core.errors import InputTooShortError
 from robust_sb.core.frames import Counts, Frames
-from robust_sb.core.lengths import check_rows, is_capturing, to_num_frames
+from robust_sb.core.lengths import Lengths, check_rows, is_capturing, to_num_frames
 from robust_sb.core.packing import Packing
 from robust_sb.ragged.notices import Site
 from robust_sb.ragged.signatures import forward_parameters, lengths_argument
@@ -50,7 +50,9 @@ class TakesFrames:
             kwargs["lengths"] = None if is_offered else kwargs["lengths"]
         return super().__call__(*args, **kwargs)  # type: ignore[misc]
 
-    def forward_with_lengths(self, x: Tensor, lengths: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def forward_with_lengths(
+        self, x: Tensor, lengths: Lengths, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
         """Return the output and its relative lengths, which round to exact frame counts.
 
         Under DDP its gradients are averaged as those of ``forward`` are.
@@ -93,11 +95,6 @@ class Layer(TakesFrames, Robust):
 
     Methods that ``forward`` reaches outside an ``is_scripting`` test must stay scriptable.
     """
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if "_forward_frames" in vars(cls):  # Version 0.1.0's name for it, which takes a tensor.
-            cls._run = _run_on_counts  # type: ignore[method-assign]
 
     def __prepare_scriptable__(self) -> Any:
         if self.length_aware:
@@ -226,7 +223,3 @@ class Composite(Layer):
         side = bind(getattr(self, shortcut), self._site.child(shortcut), frames)
         y = self._stock.forward(self._with_frames(after, **{main: lambda _: y, shortcut: side}), x)
         return told(y, after)
-
-
-def _run_on_counts(self: Any, x: Tensor, frames: Frames) -> Any:
-    return self._forward_frames(x, frames.on(x.device))

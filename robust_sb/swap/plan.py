@@ -52,7 +52,7 @@ class ConversionReport:
         return "\n".join([self.summary(), *self._exceptions])
 
 
-def plan_conversion(model: Any) -> ConversionReport:
+def plan_conversion(model: object) -> ConversionReport:
     """Report what ``convert`` would change and how each module would run, changing nothing.
 
     Example

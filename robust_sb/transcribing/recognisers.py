@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,8 +24,8 @@ from robust_sb.ragged.tensor import plain
 from robust_sb.swap.conversion import convert
 from robust_sb.swap.policy import Policy, recorded_with_weights
 from robust_sb.swap.proxy import Proxy
+from robust_sb.transcribing.clips import LONGEST_PASS, Clip
 from robust_sb.transcribing.errors import TranscribeError
-from robust_sb.transcribing.windows import LONGEST_PASS, Clip
 
 HYPERPARAMS, CONFIG = "hyperparams.yaml", "config.json"
 
@@ -180,6 +181,8 @@ def _from_transformers(name: str, device: str) -> Recogniser:
         raise TranscribeError(f"{name} needs transformers: pip install 'robust-sb[transformers]'.")
     import transformers
 
+    if not sys.stderr.isatty():
+        transformers.utils.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(name)
     is_ctc = any(kind.endswith("ForCTC") for kind in config.architectures or ())
     if not (is_ctc or config.model_type == "whisper"):

@@ -86,6 +86,15 @@ def test_the_reported_crash_is_caught_with_ids_module_and_remedy(precision):
         assert text in str(error)
 
 
+def test_a_brain_that_is_converted_already_is_not_told_to_convert():
+    brain = make_brain()
+    brain.modules["csgu"] = torch.nn.Sequential(torch.nn.ReflectionPad2d((0, 0, 15, 15)))
+    (failure,) = failures(
+        convert(brain), make_data(LONG), make_data(SHORT), None, PAIRS, PAIRS
+    ).failures
+    assert "--silence" in failure.remedy and "convert" not in failure.remedy
+
+
 @pytest.mark.parametrize("test_only", [False, True])
 def test_a_fresh_global_normaliser_runs_on_the_device_and_stays_fresh(test_only, device):
     brain = make_brain(device=str(device), test_only=test_only)

@@ -8,7 +8,7 @@ from speechbrain.utils.edit_distance import accumulatable_wer_stats
 
 from robust_sb import cli
 from robust_sb.running.compare.metrics import Metric, Score
-from robust_sb.running.compare.result import Comparison, Trial
+from robust_sb.running.compare.ranking import Comparison, Trial
 from robust_sb.swap.policy import Policy
 from tests.cli.support import LONG, command, edited, plain_python, results
 
@@ -20,6 +20,12 @@ def trained(output):
     plain_python(output, valid_samples=LONG)
     logging.getLogger().handlers.clear()  # As at the end of its process, which closes log.txt.
     return output
+
+
+def test_no_progress_bar_is_drawn_where_there_is_no_terminal(trained, capsys):
+    capsys.readouterr()
+    assert command("compare --sample 2", trained) == 0
+    assert "\r" not in "".join(capsys.readouterr())
 
 
 def compare(capsys, folder, words="", **overrides):

@@ -10,8 +10,8 @@ from speechbrain.inference.ASR import EncoderASR, EncoderDecoderASR
 
 import robust_sb
 from robust_sb.cli import main
-from robust_sb.transcribing import recognisers, run
-from robust_sb.transcribing.windows import windows
+from robust_sb.transcribing import batching, recognisers
+from robust_sb.transcribing.clips import windows
 from tests.recipes import support
 from tests.recipes.conftest import containing
 from tests.recipes.support import RATE, noise
@@ -177,7 +177,7 @@ def test_a_long_recording_gets_each_word_once_and_the_command_says_how(
     asr.mods.encoder = Loudness()
     burst = np.r_[np.random.default_rng(0).normal(0, 0.2, 2000), np.zeros(2400)]
     soundfile.write("long.wav", np.tile(burst, 100), RATE)
-    (result,) = run.transcribe(asr, "long.wav")
+    (result,) = batching.transcribe(asr, "long.wav")
     assert result.text.replace(" ", "") == "g" * 100
     assert "'long.wav' lasts 55 s, so it is decoded in overlapping windows" in caplog.text
 

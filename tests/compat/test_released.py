@@ -22,10 +22,9 @@ from tests.recipes.conftest import contained  # noqa: F401
 from tests.recipes.support import RECIPE, arguments, clips, log, scored_ids, spoilt, write_corpus
 
 RELEASED = Path(__file__).parent / "released"
-INDEXES = {
-    file.parent.name: json.loads(file.read_bytes()) for file in RELEASED.glob("*/index.json")
-}
-INDEX = INDEXES["dd15f82"]
+INDEX = json.loads((RELEASED / "dd15f82" / "index.json").read_bytes())
+# CHANGELOG.md gives the step for each.
+REMOVED = ["robust_sb.compat.aliases.MOVED", "robust_sb.training"]
 MODELS = ["container", "ECAPA", "CRDNN", "searcher"]
 
 same_speechbrain = pytest.mark.skipif(
@@ -34,7 +33,7 @@ same_speechbrain = pytest.mark.skipif(
 )
 
 
-@pytest.fixture(params=sorted(INDEXES))
+@pytest.fixture(params=["55eb854", "dd15f82"])
 def release(request):
     return request.param
 
@@ -45,10 +44,10 @@ def unpacked(release, name, folder):
 
 
 @pytest.fixture
-def recipe(request, release, tmp_path, monkeypatch):
-    """Runs the released recipe or today's, which share their modules' names."""
+def recipe(request, tmp_path, monkeypatch):
+    """Runs dd15f82's recipe or today's, which share their modules' names."""
     is_released = getattr(request, "param", "released") == "released"
-    folder = unpacked(release, "recipe", tmp_path / "recipe") if is_released else RECIPE
+    folder = unpacked("dd15f82", "recipe", tmp_path / "recipe") if is_released else RECIPE
     names = [file.stem for file in folder.glob("*.py")]
     hidden = {name: sys.modules.pop(name) for name in names if name in sys.modules}
     monkeypatch.syspath_prepend(folder)
@@ -69,16 +68,16 @@ def recipe(request, release, tmp_path, monkeypatch):
     sys.modules.update(hidden)
 
 
-def test_every_name_in_the_released_docs_and_recipe_imports(release):
-    assert len(INDEXES[release]["names"]) > 100
+def test_every_name_in_the_released_docs_and_recipe_imports():
+    assert len(INDEX["names"]) > 100
     missing = []
-    for name in INDEXES[release]["names"]:
+    for name in INDEX["names"]:
         try:
             pkgutil.resolve_name(name)
         except (ImportError, AttributeError):
             if "integrations" not in name or hasattr(sb, "integrations"):
                 missing.append(name)
-    assert missing == []
+    assert missing == REMOVED
 
 
 @pytest.mark.parametrize("yaml", ["demo.yaml", "branchformer_large.yaml"])
@@ -158,6 +157,16 @@ def test_a_pickled_model_gives_its_outputs(release, tmp_path, name):
             if name == "container-length-aware" and len(call) == 2:
                 shares = model.forward_with_lengths(*call)[1]
             assert_close(model(*(part.clone() for part in call)), expected, shares)
+
+
+@same_speechbrain
+def test_a_pickle_that_names_the_first_module_of_silence_gives_its_output(tmp_path):
+    file = unpacked("55eb854", "silence", tmp_path) / "silence.pt"
+    assert b"robust_sb.silence" in file.read_bytes()
+    stored = torch.load(file, weights_only=False)
+    output, shares = stored["model"].forward_with_lengths(stored["x"], stored["lengths"])
+    assert_close(shares, stored["shares"])
+    assert_close(output, stored["output"], shares)
 
 
 @same_speechbrain

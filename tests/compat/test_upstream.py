@@ -34,8 +34,6 @@ UNCONVERTED = [sb.Brain, PaddedBatch, LoopedLoader, SaveableDataLoader, DynamicB
 UNCONVERTED += [AddReverb, CTCPrefixScore, Checkpointer]
 # Public in the standard library, despite their underscore.
 STANDARD = {"_asdict", "_replace", "_make", "_fields", "_SubParsersAction", "_getframe"}
-# What a user's subclass of the first release's layers defines.
-RELEASED = {"_forward_frames"}
 
 
 class Screened(SkipBadAudioMixin):
@@ -185,7 +183,7 @@ def unlisted_in_subclasses(classes, trees):
 def unlisted_elsewhere(modules):
     """Private names that we use and never define, unless the table or torch_internals has them."""
     found = {path: list(private_names(tree)) for path, tree in modules.items()}
-    known = STANDARD | RELEASED | set(" ".join(RELIED_ON.values()).split())
+    known = STANDARD | set(" ".join(RELIED_ON.values()).split())
     known |= {name for names in found.values() for name, is_defined in names if is_defined}
     found.pop("robust_sb.compat.torch_internals", None)
     found.pop("robust_sb.integrations.huggingface.internals", None)

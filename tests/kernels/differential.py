@@ -22,7 +22,7 @@ from speechbrain.lobes.models.transformer.Conformer import ConvolutionModule
 from speechbrain.nnet.CNN import Conv1d, Conv2d
 
 import robust_sb
-from robust_sb.kernels import dispatch
+from robust_sb.kernels import selector
 from robust_sb.nnet import CNN
 from robust_sb.swap.packed import tuned
 
@@ -117,7 +117,7 @@ def conformer_convolution(rng):
 
 def product(rng):
     inputs, outputs = (rng.choice([96, 128, 129, 144, 255, 512, 1031]) for _ in range(2))
-    shape = *rows_and_frames(rng, inputs * outputs, dispatch.MIN_PRODUCT), inputs
+    shape = *rows_and_frames(rng, inputs * outputs, selector.MIN_PRODUCT), inputs
     layer = torch.nn.Linear(inputs, outputs, bias=rng.random() < 0.7)
     turn = rng.choice([torch.clone, lambda w: w.T.contiguous().T, lambda w: w.repeat(1, 2)[:, ::2]])
     layer.weight.data = turn(layer.weight.data)
@@ -142,7 +142,7 @@ def compare_all(cases, seed):
     torch.manual_seed(seed)
     kinds = [image_convolution] * 2 + [sequence_convolution, gating_unit, conformer_convolution]
     kinds += [product, dense_convolution]
-    dispatch.has_narrow_blas = lambda: True  # On any CPU.
+    selector.has_narrow_blas = lambda: True  # On any CPU.
     CNN.has_narrow_blas = lambda: False
     for case, kind in enumerate([documented_front_end, *rng.choices(kinds, k=cases)]):
         theirs, shape = kind(rng)
@@ -160,7 +160,7 @@ def compare_all(cases, seed):
         if kind is product:
             ours.weight.data, inner = theirs.weight.data, [ours]
             ours.forward = tuned(ours)
-            calls[ours] = 2 * (not dispatch.is_tuned_product(x, ours.weight))
+            calls[ours] = 2 * (not selector.is_tuned_product(x, ours.weight))
         for found, expected in zip(results(ours, x), results(theirs, x), strict=True):
             scale = max(float(expected.abs().max()), 1)
             torch.testing.assert_close(found, expected, rtol=0, atol=3e-4 * scale)

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import robust_sb
 from robust_sb import convert
 from robust_sb.core.padding import conv_geometry
-from robust_sb.kernels import convolution, gating
+from robust_sb.kernels import channels_last, gating
 from robust_sb.testing import assert_batch_invariant
 from tests.draws import draws
 
@@ -85,7 +85,7 @@ def doubles(*shapes):
 @pytest.mark.parametrize("check", [gradcheck, gradgradcheck])
 @pytest.mark.parametrize("padding", [0, 2, 4])
 def test_depthwise_derivatives_match_finite_differences(check, padding):
-    assert check(convolution.depthwise, (*doubles((2, 7, 3), (3, 1, 5), (3,)), padding))
+    assert check(channels_last.depthwise, (*doubles((2, 7, 3), (3, 1, 5), (3,)), padding))
 
 
 @pytest.mark.parametrize("check", [gradcheck, gradgradcheck])
@@ -188,7 +188,7 @@ def test_other_tuned_convolutions_are_within_rounding_of_stock(build, shape, mon
 
 def test_depthwise_output_may_be_changed_in_place():
     x, weight = (t.float() for t in doubles((2, 9, 3), (3, 1, 5)))
-    y = convolution.depthwise(x, weight, None).relu_()
+    y = channels_last.depthwise(x, weight, None).relu_()
     expected = F.conv1d(x.mT, weight, groups=3).mT.relu()
     assert_close(torch.autograd.grad(y.sum(), x), torch.autograd.grad(expected.sum(), x))
 

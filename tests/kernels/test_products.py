@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import robust_sb
-from robust_sb.kernels import dispatch, products
+from robust_sb.kernels import products, selector
 from tests.swap.support import batch
 from tests.swap.test_packed import SIZES, build, call
 
@@ -20,9 +20,9 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 @pytest.fixture
 def onednn(monkeypatch):
     """Every product of float32 goes to oneDNN, whose calls this counts."""
-    monkeypatch.setattr(dispatch, "has_narrow_blas", lambda: True)
-    monkeypatch.setattr(dispatch, "MIN_PRODUCT", 1)
-    monkeypatch.setattr(dispatch, "MIN_SIDE", 1)
+    monkeypatch.setattr(selector, "has_narrow_blas", lambda: True)
+    monkeypatch.setattr(selector, "MIN_PRODUCT", 1)
+    monkeypatch.setattr(selector, "MIN_SIDE", 1)
     with mock.patch.object(products, "onednn_linear", wraps=products.onednn_linear) as calls:
         yield calls
 
@@ -52,7 +52,7 @@ def test_a_packed_encoder_uses_it_for_every_weight_and_gives_the_same(onednn, na
     used = {each.args[1].data_ptr() for each in onednn.mock_calls}
     weights = [p for name, p in model.named_parameters() if p.dim() == 2 and "pos_bias" not in name]
     assert {weight.data_ptr() for weight in weights} <= used
-    monkeypatch.setattr(dispatch, "has_narrow_blas", lambda: False)
+    monkeypatch.setattr(selector, "has_narrow_blas", lambda: False)
     assert_close(found, results(), rtol=1e-3, atol=1e-3)
 
 
@@ -87,4 +87,4 @@ def test_it_is_chosen_where_mkl_leaves_avx512_unused(
         mock.patch.object(Path, "read_text", return_value=f"vendor_id\t: {vendor}\n"),
         mock.patch.object(Path, "exists", return_value=True),
     ):
-        assert dispatch.has_narrow_blas.__wrapped__() == expected
+        assert selector.has_narrow_blas.__wrapped__() == expected

@@ -45,7 +45,9 @@ def test_robust_classes_finish_and_score_every_utterance(corpus, output, capsys,
     assert complaints(output) == []
     assert log(output, "train_log.txt").count("valid scored: 4, valid filtered: 0") == 2
     wer = re.match(r"%WER (\S+)", log(output, "wer_test.txt"))[1]
-    score, _, command = capsys.readouterr().out.splitlines()[-3:]
+    printed = capsys.readouterr()
+    assert "\r" not in printed.err  # No progress bar, since this is no terminal.
+    score, _, command = printed.out.splitlines()[-3:]
     assert score == f"Test WER: {wer}% on 5 utterances"
     _, verb, model, audio = shlex.split(command)
     assert (verb, model) == ("transcribe", str(output / "pretrained"))

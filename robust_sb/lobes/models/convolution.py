@@ -13,9 +13,9 @@ from robust_sb.core.lengths import (
     is_capturing,
 )
 from robust_sb.core.packing import Packing
-from robust_sb.kernels.dispatch import can_replace, is_depthwise
 from robust_sb.kernels.dropout import quick
 from robust_sb.kernels.gating import gate
+from robust_sb.kernels.selector import can_replace, is_depthwise
 from robust_sb.nnet.CNN import Conv1d
 from robust_sb.nnet.containers import BuiltByRunning, Chain
 from robust_sb.swap.following import output_frames

@@ -7,7 +7,7 @@ from torch import Tensor
 from robust_sb.core.padding import Geometry, conv_geometry, pad
 from robust_sb.lobes.models.positions import first_positions, table_suffices
 from robust_sb.swap.conversion import Robust
-from robust_sb.swap.convolution import Convolution
+from robust_sb.swap.convolving import Convolution
 from robust_sb.swap.registry import drop_in
 
 

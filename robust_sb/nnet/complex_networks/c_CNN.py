@@ -4,7 +4,7 @@ from speechbrain.nnet.complex_networks import c_CNN as stock
 from torch import Tensor
 
 from robust_sb.core.frames import Counts
-from robust_sb.swap.convolution import Convolution, Convolution2d
+from robust_sb.swap.convolving import Convolution, Convolution2d
 from robust_sb.swap.registry import drop_in
 
 

@@ -2,7 +2,7 @@
 
 from speechbrain.nnet.quaternion_networks import q_CNN as stock
 
-from robust_sb.swap.convolution import Convolution, Convolution2d
+from robust_sb.swap.convolving import Convolution, Convolution2d
 from robust_sb.swap.registry import drop_in
 
 

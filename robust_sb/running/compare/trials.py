@@ -10,7 +10,7 @@ from tqdm import tqdm
 from robust_sb.core.diagnosis import describe, first_true, is_out_of_memory, tensors_in
 from robust_sb.corpus.errors import shorten
 from robust_sb.running.compare.metrics import Metric, Score, choose_metric, fingerprint
-from robust_sb.running.compare.result import Comparison, Trial, name_of
+from robust_sb.running.compare.ranking import Comparison, Trial, name_of
 from robust_sb.running.compare.utterances import Utterances
 from robust_sb.running.script import RecipeError
 from robust_sb.swap.conversion import revert
@@ -56,7 +56,7 @@ def run_trials(
 
     trials = []
     total = len(policies) * len(batchings) * len(utterances.examples)
-    with tqdm(total=total, unit="utt", leave=False, dynamic_ncols=True) as progress:
+    with tqdm(total=total, unit="utt", leave=False, dynamic_ncols=True, disable=None) as progress:
         for name, policy in policies.items():
             if policy is not None:
                 policy.apply(brain)

@@ -38,7 +38,10 @@ class Utterances:
         indices = sorted({int(index) for batch in loader.batch_sampler for index in batch})
         if sample is not None and sample < len(indices):
             indices = sorted(random.Random(0).sample(indices, sample))
-        loaded = (loader.dataset[i] for i in tqdm(indices, "Loading", leave=False, unit="utt"))
+        loaded = (
+            loader.dataset[i]
+            for i in tqdm(indices, "Loading", leave=False, unit="utt", disable=None)
+        )
         self.examples = list(filter(self._is_sound, loaded))
         if not self.examples:
             raise RecipeError("The validation set has no utterance that can be decoded.")

@@ -153,6 +153,16 @@ def write_others(folder):
     torch.save(stored, folder / "others.pt")
 
 
+def write_silence(folder):
+    """The first release has ``PadWithSilence`` in a module of its own."""
+    layers = robust_sb.PadWithSilence(1200), Fbank(sample_rate=8000, n_fft=256, n_mels=8)
+    model = LengthsCapableSequential(*layers, length_aware=True)
+    x = torch.randn(3, 2400) / 10
+    output, shares = model.forward_with_lengths(x, LENGTHS)
+    stored = {"model": model, "x": x, "lengths": LENGTHS, "output": output, "shares": shares}
+    torch.save(stored, folder / "silence.pt")
+
+
 def write_stops(folder, scratch):
     """Folders that ``robust-sb run`` left, the weights of an unbroken run, and its comparison."""
     from robust_sb.cli import main
@@ -224,21 +234,25 @@ def pack(name, root, files):
 
 
 if __name__ == "__main__":
-    torch.manual_seed(0)
     TARGET = HERE / sys.argv[1]
-    TARGET.mkdir()
+    TARGET.mkdir(exist_ok=True)
+    is_first = TARGET.name == "55eb854"  # It has no `robust-sb run`, and its programs are not kept.
     with tempfile.TemporaryDirectory() as temporary:
-        scratch = Path(temporary)
-        (scratch / "models").mkdir()
-        write_models(scratch / "models")
-        write_run(scratch / "run", scratch)
-        parts = ["models", "run"]
-        if TARGET.name != "55eb854":  # That release has no `robust-sb run`.
-            write_others(scratch / "models")
-            write_stops(scratch / "stops", scratch)
-            parts.append("stops")
-        for part in parts:
-            pack(f"{part}.tar.xz", scratch / part, (scratch / part).rglob("*"))
-    pack("recipe.tar.xz", RECIPE, recipe_files())
-    index = {"speechbrain": sb.__version__, "torch": torch.__version__, "names": public_names()}
-    (TARGET / "index.json").write_text(json.dumps(index, indent=1) + "\n", encoding="utf-8")
+        for part in "models", "run", "silence" if is_first else "stops":
+            if (TARGET / f"{part}.tar.xz").exists():
+                continue
+            torch.manual_seed(0)
+            (folder := Path(temporary, "stored", part)).mkdir(parents=True)
+            if part == "models":
+                write_models(folder)
+                if not is_first:
+                    write_others(folder)
+            elif part == "silence":
+                write_silence(folder)
+            else:
+                (write_run if part == "run" else write_stops)(folder, Path(temporary))
+            pack(f"{part}.tar.xz", folder, folder.rglob("*"))
+    if not (is_first or (TARGET / "index.json").exists()):
+        pack("recipe.tar.xz", RECIPE, recipe_files())
+        index = {"speechbrain": sb.__version__, "torch": torch.__version__, "names": public_names()}
+        (TARGET / "index.json").write_text(json.dumps(index, indent=1) + "\n", encoding="utf-8")

@@ -6,14 +6,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from speechbrain.inference.interfaces import Pretrained
 from tqdm import tqdm
 
 from robust_sb.core.diagnosis import describe
 from robust_sb.corpus.audio import AudioError, audio_info
+from robust_sb.transcribing.clips import LONGEST_PASS, Clip, whole, windows
 from robust_sb.transcribing.errors import TranscribeError
 from robust_sb.transcribing.inputs import Recording, recordings_in
 from robust_sb.transcribing.recognisers import Recogniser, load_recogniser
-from robust_sb.transcribing.windows import LONGEST_PASS, Clip, whole, windows
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ class Transcript(NamedTuple):
 
 
 def transcribe(
-    model: Any,
+    model: str | os.PathLike[str] | Pretrained,
     audio: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
     *,
     device: str | None = None,
