@@ -6,7 +6,8 @@ import random
 import pytest
 from speechbrain.dataio.dataset import DynamicItemDataset
 
-from robust_sb.corpus.manifest import MAX_FIELD_LENGTH, MAX_NESTING, ManifestError, load_dataset
+from robust_sb.corpus.entries import MAX_FIELD_LENGTH, MAX_NESTING
+from robust_sb.corpus.manifest import ManifestError, load_dataset
 
 ROOT = {"data_root": "/data"}
 HEAD = "ID,duration,wav,wrd\n"

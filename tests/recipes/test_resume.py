@@ -26,6 +26,8 @@ train.ASR.fit_batch = fit_batch
 train.main(sys.argv[1:])
 """
 
+pytestmark = pytest.mark.slow
+
 
 def assert_ends_as_an_uninterrupted_run(corpus, output, **settings):
     whole = output.with_name("whole")
@@ -38,7 +40,6 @@ def assert_ends_as_an_uninterrupted_run(corpus, output, **settings):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
-@pytest.mark.slow
 def test_a_process_killed_in_mid_epoch_resumes_at_its_batch(corpus, output, watch, monkeypatch):
     settings = STEADY | {"dynamic_batching": False}
     monkeypatch.setenv("PYTHONPATH", str(RECIPE), prepend=":")
@@ -50,7 +51,6 @@ def test_a_process_killed_in_mid_epoch_resumes_at_its_batch(corpus, output, watc
     assert_ends_as_an_uninterrupted_run(corpus, output, **settings)
 
 
-@pytest.mark.slow
 def test_dynamic_batches_from_a_loader_worker_resume_in_mid_epoch(corpus, output, watch):
     settings = STEADY | {"dynamic_batching": True, "num_workers": 1, "preflight": False}
     watch.stop_at = (sb.Stage.TRAIN, 2, 2)
@@ -62,7 +62,6 @@ def test_dynamic_batches_from_a_loader_worker_resume_in_mid_epoch(corpus, output
 
 
 @SAMPLERS
-@pytest.mark.slow
 def test_a_failed_validation_is_retried_without_training_again(corpus, output, watch, dynamic):
     settings = STEADY | {"dynamic_batching": dynamic, "ckpt_interval_steps": 0}
     watch.stop_at = (sb.Stage.VALID, 1, 2)
@@ -75,7 +74,6 @@ def test_a_failed_validation_is_retried_without_training_again(corpus, output, w
 
 
 @SAMPLERS
-@pytest.mark.slow
 def test_a_checkpoint_cut_short_gives_way_to_the_last_whole_one(corpus, output, watch, dynamic):
     settings = STEADY | {"dynamic_batching": dynamic}
     watch.stop_at = (sb.Stage.TRAIN, 2, 3)

@@ -6,7 +6,7 @@ import pytest
 
 from tests.running.forks import KILLED, PYTHON, RUN, files_in, launch, scripts
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs fork")]
 
 SCRIPTS = scripts("as_recipes.py", "as_people.py")
 KILLS = ["TRAIN:2", "VALID:3", "TEST", ""]
@@ -40,7 +40,6 @@ def test_a_whole_run_leaves_the_same(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-@pytest.mark.slow
 def test_a_run_that_is_killed_in_each_stage_leaves_the_same(name, tmp_path):
     kills = [kill for kill in KILLS if name in AS_IF_KILLED or "VALID" not in kill]
     expected_statuses, expected = outcome(PYTHON, name, tmp_path / "python", kills)

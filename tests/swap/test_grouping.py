@@ -28,7 +28,7 @@ MODELS = {
         (40,),
     ),
     "ContextNet": (lambda: ContextNet((2, 20, 40), 8, [8, 8], 3, [1, 2], 2, 1), (40,)),
-    "ECAPA": (lambda: ECAPA_TDNN(8, channels=[128] * 4 + [384], lin_neurons=4), (8,)),
+    "ECAPA": (lambda: ECAPA_TDNN(40, channels=[16] * 4 + [48], lin_neurons=4), (40,)),
     "x-vector": (lambda: Xvector(in_channels=40, tdnn_channels=[16] * 5, lin_neurons=4), (40,)),
 }
 

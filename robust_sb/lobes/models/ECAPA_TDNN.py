@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from speechbrain.lobes.models import ECAPA_TDNN as stock
 from torch import Tensor
 
-from robust_sb.compat.torch_internals import count_weights, is_watched, parts_of
+from robust_sb.compat.torch_internals import is_watched, parts_of
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import (
     as_tensor,
@@ -201,7 +201,7 @@ class ECAPA_TDNN(_TakesLengths, stock.ECAPA_TDNN):
         return 2
 
     def _run_padded(self, x: Tensor, frames: Frames) -> Tensor:
-        return in_groups(self, super()._run_padded, x, frames, count_weights(self))
+        return in_groups(self, super()._run_padded, x, frames)
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
         """One embedding for each row."""
