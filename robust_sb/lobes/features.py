@@ -10,6 +10,7 @@ from torch import Tensor
 from robust_sb.compat.torch_internals import is_watched
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import is_plain_cpu
+from robust_sb.processing.features import STFT
 from robust_sb.swap.following import answer, bind
 from robust_sb.swap.grouping import in_groups
 from robust_sb.swap.layer import Composite
@@ -51,8 +52,8 @@ class _Extractor(Composite):
             """Compute the power here. Stock's sum is slow on a CPU, so it was given no rows."""
             if len(power) < len(spectra[0]):
                 parts = spectra.pop()
-                is_kept = parts.requires_grad or is_watched(self.compute_STFT)
-                squares = parts.square() if is_kept else parts.square_()
+                is_ours = type(self.compute_STFT) is STFT and not is_watched(self.compute_STFT)
+                squares = parts.square_() if is_ours and not parts.requires_grad else parts.square()
                 power = torch.add(*squares.unbind(-1))
             return filters(power)
 

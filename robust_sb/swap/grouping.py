@@ -49,7 +49,10 @@ def in_groups(module: Any, run: Run, x: Tensor, frames: Frames, work: float | No
     counts, first = torch.zeros_like(frames.counts), results[0][1]
     for rows, (_, after) in zip(groups, results, strict=True):
         counts[rows] = after.counts
-    output = joined([output for output, _ in results], groups, first.batch_dim)
+    try:
+        output = joined_groups([output for output, _ in results], groups, first.batch_dim)
+    except NotByRowError:
+        return run(x, frames)
     return told(output, Frames(counts, first.dim, first.batch_dim))
 
 
@@ -65,7 +68,7 @@ def on_groups(run: Run, x: Tensor, frames: Frames, groups: Groups) -> list[Any]:
     return results
 
 
-def joined(outputs: list[Any], groups: Groups, batch_dim: int | None = None) -> Any:
+def joined_groups(outputs: list[Any], groups: Groups, batch_dim: int | None = None) -> Any:
     """The groups' outputs as the batch's: tensors padded with zeros, and lists in the rows' order.
 
     Raises ``NotByRowError`` if an output does not show which of its entries belong to which row.
@@ -84,9 +87,10 @@ def _joined(parts: tuple[Any, ...], groups: Groups, batch_dim: int | None) -> An
         return [by_row[row] for row in range(len(order))]
     shapes = [part.shape if isinstance(part, Tensor) else () for part in parts]
     axes = [list(seen) for seen in zip(*shapes, strict=False)]
-    if batch_dim is None and axes.count(sizes) != 1:
+    dims = [i for i, seen in enumerate(axes) if seen == sizes and batch_dim in (i, None)]
+    if len(dims) != 1:
         raise NotByRowError("its result has no one axis for the rows")
-    dim = axes.index(sizes) if batch_dim is None else batch_dim
+    dim = dims[0]
     y = parts[0].new_zeros([len(order) if i == dim else max(seen) for i, seen in enumerate(axes)])
     for rows, part in zip(groups, parts, strict=True):
         y[tuple(rows if i == dim else slice(n) for i, n in enumerate(part.shape))] = part

@@ -24,7 +24,7 @@ from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.ragged.tensor import Ragged, layout_of, mark, plain
 from robust_sb.swap.batches import extended
 from robust_sb.swap.conversion import Robust
-from robust_sb.swap.grouping import groups_for, joined, on_groups
+from robust_sb.swap.grouping import groups_for, joined_groups, on_groups
 from robust_sb.swap.policy import Policy, recorded_with_weights
 from robust_sb.swap.registry import OPTIONS, robust_class
 
@@ -75,7 +75,7 @@ class Interface(Robust):
         if self._may_split() and (groups := groups_for(self, x, frames)):
             outputs = on_groups(lambda part, own: run(part, own.relative(part)), x, frames, groups)
             with suppress(NotByRowError):
-                return joined(outputs, groups)
+                return joined_groups(outputs, groups)
         return run(x, lengths)
 
     def _may_split(self) -> bool:

@@ -54,6 +54,22 @@ def test_a_skewed_batch_runs_in_groups_and_gives_every_output(name, device):
     )
 
 
+def test_an_adapter_may_read_the_weights_of_the_layer_that_it_wraps():
+    class Adapter(torch.nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, x):
+            return self.inner(x) / self.inner.weight.norm()
+
+    stock = tiny.model("Wav2Vec2Model")
+    attention = stock.encoder.layers[0].attention
+    attention.q_proj = Adapter(attention.q_proj)
+    ours, x = robust_sb.convert(copy.deepcopy(stock)), tiny.batch()[0]
+    tiny.assert_rows_equal(ours(x, tiny.mask())[0], lambda x: stock(x)[0], x)
+
+
 def test_stock_is_found_to_differ_at_its_group_norm():
     with pytest.raises(AssertionError, match=r"conv_layers\.0\.layer_norm \(GroupNorm\)"):
         assert_batch_invariant(tiny.model("Wav2Vec2ForCTC"), *tiny.batch(SIZES[:2]), fill=0.0)

@@ -16,7 +16,7 @@ import robust_sb
 from robust_sb.core.frames import Frames
 from robust_sb.nnet.containers import LengthsCapableSequential
 from robust_sb.ragged.joining import NotByRowError
-from robust_sb.swap.grouping import groups_for, joined
+from robust_sb.swap.grouping import groups_for, joined_groups
 from tests.swap.support import assert_rows_equal_alone, batch, counts_of, multiplications
 
 SKEWED = (40, 900, 30, 0)
@@ -102,7 +102,7 @@ def test_a_container_runs_a_batch_of_mostly_padding_in_groups():
 def test_outputs_are_joined_by_the_one_axis_that_follows_the_groups():
     first = {"text": ["b"], "layers": torch.ones(2, 1, 3), "cache": None}
     second = {"text": ["c", "a"], "layers": torch.full((2, 2, 1), 2.0), "cache": None}
-    found = joined([first, second], [[1], [2, 0]])
+    found = joined_groups([first, second], [[1], [2, 0]])
     assert found["text"] == ["a", "b", "c"] and found["cache"] is None
     assert found["layers"][1].tolist() == [[2, 0, 0], [1, 1, 1], [2, 0, 0]]
 
@@ -110,4 +110,4 @@ def test_outputs_are_joined_by_the_one_axis_that_follows_the_groups():
 @pytest.mark.parametrize("part", [torch.ones(()), torch.ones(2, 2), "text", ["a"]])
 def test_an_output_that_does_not_show_its_rows_is_refused(part):
     with pytest.raises(NotByRowError):
-        joined([part, part], [[0, 1], [2, 3]])
+        joined_groups([part, part], [[0, 1], [2, 3]])

@@ -106,7 +106,9 @@ class _Packed(Proxy):
         layer = self._target
         if not is_watched(layer, *parts_of(layer)):
             parts = {name: tuned(part) for name, part in children(layer).items()}
-            layer = _with(layer, **parts) if parts else tuned(layer)
+            # An adapter may read its children's weights, where transformers' code only calls them.
+            is_library = type(layer).__module__.startswith("transformers.")
+            layer = _with(layer, **parts) if is_library else tuned(layer)
         return self.packing.unpack(layer(self.packing.pack(x)))
 
 
