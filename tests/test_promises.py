@@ -1,5 +1,7 @@
 """Every class against the promises: drop-in, any length, any batch, nothing silent."""
 
+import re
+
 import numpy
 import pytest
 import torch
@@ -190,6 +192,10 @@ def test_what_scripts_in_stock_scripts_here(name):
         expected = case.run(torch.jit.script(stock), x, None)
     except (RuntimeError, FrontendError, torch.jit.Error) as error:
         pytest.skip(f"Stock does not script: {type(error).__name__}.")
+    except (OSError, TypeError, AttributeError) as error:
+        if not re.search("Failed to get source|not a valid constant|'WeightNorm'", str(error)):
+            raise
+        pytest.skip("Stock holds something that TorchScript cannot read.")
     assert_close(case.run(torch.jit.script(ours), x, None), expected, rtol=0, atol=tolerance(name))
 
 

@@ -76,7 +76,8 @@ def test_a_codec_that_looks_ahead_decodes_each_row_as_alone(name):
     for row, size in sorted(enumerate(sizes), key=lambda pair: -pair[1]):
         alone = round_trip(stock, x[row : row + 1, :, :size], mask[row : row + 1, :size])[1]
         assert_close(y[row : row + 1, :, :size], alone, rtol=0, atol=1e-4 * alone.abs().max())
-    assert (leaky[row, :, :size] - alone).abs().max() > 1e-3 * alone.abs().max()
+    if name == "MimiModel":  # With some releases' weights, the tiny Encodec hides stock's leak.
+        assert (leaky[row, :, :size] - alone).abs().max() > 1e-3 * alone.abs().max()
 
 
 @pytest.mark.parametrize("options", [{}, {"use_cache": False}, {"num_beams": 2}])
@@ -155,7 +156,7 @@ def test_a_decoder_that_miscounts_the_frames_generates_row_by_row(options, caplo
     expected = torch.nn.utils.rnn.pad_sequence([*chain(*alone)], True, 7)
     ours = robust_sb.convert(copy.deepcopy(stock))
     assert ours.generate(x, attention_mask=mask, **options).equal(expected)
-    assert not caplog.messages
+    assert not [record for record in caplog.records if record.name.startswith("robust_sb")]
     options |= {"return_dict_in_generate": True, "output_scores": True}
     scores = stock.generate(x[2:, :5000], **options).scores[0]
     assert_close(ours.generate(x, attention_mask=mask, **options).scores[0][-len(scores) :], scores)
