@@ -98,7 +98,7 @@ class Filtering:
             unit=unit,
             dropped_ids=[ids[i] for i in np.flatnonzero(~keep).tolist()],
         )
-        level = logging.WARNING if self.report.dropped_ids else logging.INFO
+        level = logging.WARNING if self.report.dropped_ids else logging.DEBUG
         logger.log(level, "%s: %s", type(self).__name__, self.report)
 
     def _order(self, shuffle: bool) -> np.ndarray:

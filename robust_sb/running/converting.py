@@ -20,7 +20,7 @@ from robust_sb.running.interfaces import seeing_interfaces
 from robust_sb.running.script import RecipeError
 from robust_sb.swap import defaults
 from robust_sb.swap.batches import waveform_names
-from robust_sb.swap.conversion import FALLBACKS
+from robust_sb.swap.conversion import FALLBACKS, Robust
 from robust_sb.swap.plan import ConversionReport, plan_conversion, walk
 from robust_sb.swap.policy import Policy, recorded_with_weights, settled_by
 from robust_sb.swap.registry import REGISTRY, robust_class
@@ -124,7 +124,8 @@ class Converter:
 
 def _summary(model: Any, report: ConversionReport) -> Iterator[str]:
     counts = [f"{n} {name}" for name, n in Counter(report.changed.values()).most_common()]
-    yield f"Made robust in {type(model).__name__}: {_some(counts) or 'nothing'}."
+    if counts or not any(isinstance(part, Robust) for _, part in walk(model)):
+        yield f"Made robust in {type(model).__name__}: {_some(counts) or 'nothing'}."
     if names := [f"{path} ({name})" for path, name in report.unrecognised.items()]:
         yield f"Not recognised, so these may fail on short input: {_some(names)}."
 

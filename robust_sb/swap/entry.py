@@ -17,7 +17,7 @@ from robust_sb.core.lengths import Lengths, as_tensor, is_capturing
 from robust_sb.ragged.given import counts_in_mask, names_for_lengths, takes_lengths
 from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.notices import Loss, Scope, Site, lengths_are_moot
-from robust_sb.ragged.relative import are_own, carry, lengths_of
+from robust_sb.ragged.relative import are_own, carry, layout_for, lengths_of
 from robust_sb.ragged.signatures import given_lengths, parameters, unwrap, with_lengths
 from robust_sb.ragged.tensor import begin, holds_ragged, layout_of, mark, plain
 from robust_sb.swap import routes
@@ -46,10 +46,23 @@ def forward_with_lengths(
     if is_aware and is_capturing():  # A graph holds no ragged tensor.
         return inner.forward_with_lengths(x, lengths)
     is_aware = is_aware or is_intercepted(inner) or is_intercepted(module)
-    y = module(carry(x, lengths, getattr(inner, "_time_dim", 1)) if is_aware else x)
+    dim, outer = getattr(inner, "_time_dim", 1), audited_layout(x)
+    if is_aware and outer:
+        frames = Frames.of(x := plain(x), plain(lengths), dim=dim)
+        x = begin(x, layout_for(x, frames, outer.scope, outer.rows))
+    elif is_aware:
+        x = carry(x, lengths, dim)
+    y = module(x)
     y = y[0] if isinstance(y, tuple) else y
     layout = layout_of(y)
-    return plain(y), lengths_of(y) if layout and not layout.loss else as_tensor(lengths)
+    lengths = lengths_of(y) if layout and not layout.loss else as_tensor(lengths)
+    return y if outer else plain(y), lengths
+
+
+def audited_layout(x: Tensor) -> Layout | None:
+    """The layout of ``x`` inside an audited call, whose output must keep its lengths."""
+    layout = None if is_capturing() else layout_of(x)
+    return layout if layout and layout.scope.is_audited else None
 
 
 def intercepted(site: Site, is_outermost: bool, module: Any, /, *args: Any, **kwargs: Any) -> Any:

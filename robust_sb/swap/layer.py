@@ -14,11 +14,12 @@ from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import Lengths, check_rows, is_capturing, to_num_frames
 from robust_sb.core.packing import Packing
 from robust_sb.ragged.notices import Site
+from robust_sb.ragged.relative import layout_for
 from robust_sb.ragged.signatures import forward_parameters, lengths_argument
-from robust_sb.ragged.tensor import holds_ragged, layout_of, plain
+from robust_sb.ragged.tensor import begin, holds_ragged, layout_of, plain
 from robust_sb.swap.conversion import Robust
-from robust_sb.swap.entry import enter
-from robust_sb.swap.following import answer, bind, first_tensor, follow, told
+from robust_sb.swap.entry import audited_layout, enter
+from robust_sb.swap.following import answer, bind, first_tensor, follow, told, with_first
 from robust_sb.swap.packed import packed
 from robust_sb.swap.plan import foreign_modules
 from robust_sb.swap.proxy import Proxy
@@ -57,11 +58,14 @@ class TakesFrames:
 
         Under DDP its gradients are averaged as those of ``forward`` are.
         """
-        x = plain(x)
+        outer, x, lengths = audited_layout(x), plain(x), plain(lengths)
         run = partial(self._follow, self._frames_of(x, lengths, None), x, **kwargs)
         output, frames = run() if is_capturing() else self._within_ddp(run)
         y: Any = output[0] if isinstance(output, tuple) else output
-        return y, frames.relative(y if is_capturing() else first_tensor(y))  # type: ignore[arg-type]
+        shares = frames.relative(y if is_capturing() else first_tensor(y))  # type: ignore[arg-type]
+        if outer:
+            y = with_first(y, lambda y: begin(y, layout_for(y, frames, outer.scope, outer.rows)))
+        return y, shares
 
     def _follow(self, frames: Frames, x: Tensor, **kwargs: Any) -> tuple[Any, Frames]:
         return follow(self, self._site, frames, x, **kwargs)

@@ -81,6 +81,14 @@ def test_what_run_trained_is_tested_and_exported_alike_by_python(
             assert asr.transcribe_file(str(corpus / f"{name}.wav")) == hypothesis
 
 
+@pytest.mark.parametrize("yaml", ["demo.yaml", "branchformer_large.yaml"])
+def test_our_recipe_passes_every_audit_under_run(corpus, output, yaml):
+    words = arguments(corpus, output, RECIPE / "hparams" / yaml, number_of_epochs=1)
+    assert cli.main(["run", "--strict", str(RECIPE / "train.py"), *words]) == 0
+    text = (output / "log.txt").read_text(encoding="utf-8")
+    assert "row by row" not in text and "one utterance at a time" not in text
+
+
 def test_an_override_is_remembered_and_a_later_one_wins(corpus, output, capsys):
     def settings(**overrides):
         model = run(corpus, output, flags=["--test_only"], **overrides).hparams.Transformer

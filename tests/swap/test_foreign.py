@@ -199,3 +199,22 @@ def test_one_row_needs_no_lengths_even_if_a_layer_gets_its_chunks_as_rows(caplog
     model = CASES["SepformerWrapper"].build("speechbrain").eval()
     robust_sb.convert(model.masknet, length_aware=True)(model.encoder(torch.randn(1, 400)))
     assert not caplog.messages
+
+
+@pytest.mark.parametrize("is_method", [False, True])
+def test_a_module_that_passes_the_lengths_on_by_itself_stays_batched(is_method, caplog):
+    class Explicit(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = robust_sb.Conv1d(4, 3, in_channels=4, stride=2)
+
+        def forward(self, x, lengths):
+            if is_method:
+                return self.conv.forward_with_lengths(x, lengths)
+            return robust_sb.forward_with_lengths(self.conv, x, lengths)
+
+    model, (x, lengths) = robust_sb.convert(Explicit(), length_aware=True), batch(4)
+    y, after = model(robust_sb.carry(x, lengths), lengths)
+    assert_rows_equal_alone(y, model.conv, x)
+    assert (after * 12).round().tolist() == counts_of(y) == [12, 5, 9, 5, 6]
+    assert not caplog.messages
