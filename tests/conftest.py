@@ -21,6 +21,13 @@ def pytest_addoption(parser):
     parser.addoption("--one-in", type=int, default=1, metavar="N", help=about)
 
 
+def pytest_configure(config):
+    # Autograd counts the devices at its first pass. After an export it would find a fake GPU and
+    # start a thread for it, and no fork could then run a backward pass.
+    if config.getoption("--device") != STAND_IN:
+        torch.ones((), requires_grad=True).backward()
+
+
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--device") == STAND_IN:
         items[:] = [item for item in items if "device" in getattr(item, "fixturenames", ())]

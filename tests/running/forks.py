@@ -51,6 +51,8 @@ def _wait(process):
 
 
 def _fork(words, script, name, folder, environment):
+    if torch.cuda.is_available():
+        pytest.skip("Beside a GPU, autograd cannot run in a fork. Set CUDA_VISIBLE_DEVICES=''.")
     folder.mkdir(exist_ok=True)
     _warm_up()
     if process := os.fork():
