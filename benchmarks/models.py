@@ -1,6 +1,6 @@
 """Race length-aware encoders and whole models against stock, on batches of mixed lengths.
 
-python -m benchmarks.models [--device cuda] [--only whole encoders] [--plot docs/performance.png]
+python -m benchmarks.models [--device cuda] [--only whole encoders]
 """
 
 import argparse
@@ -30,7 +30,7 @@ def print_with_limits(
     print_races(title, races, last=(f"share of the limit, {rate / 5e8:.0f} GFLOP/s", limits))
 
 
-def whole(args: argparse.Namespace) -> Races:
+def whole(args: argparse.Namespace) -> None:
     races, products = {}, {}
     for kind, (build, rows, longest) in workloads.WHOLE.items():
         stock, batch = build(), Batch.even(rows, longest, 0.75)
@@ -40,10 +40,9 @@ def whole(args: argparse.Namespace) -> Races:
             name = f"{kind}, {label}"
             races[name], products[name] = race(steps, args.device, args.seconds, args.rounds), count
     print_with_limits("From the waveform, at 75% speech", races, products, args.device)
-    return races
 
 
-def encoders(args: argparse.Namespace) -> Races:
+def encoders(args: argparse.Namespace) -> None:
     races, products, memory = {}, {}, []
     for kind in ("branchformer", "conformer"):
         stock = workloads.encoder(kind)
@@ -69,10 +68,9 @@ def encoders(args: argparse.Namespace) -> Races:
                     memory.append([name, f"{theirs:.0f}", f"{own:.0f}", f"{own / theirs:.2f}"])
     print_with_limits("Encoders, by share of speech", races, products, args.device)
     print_table("Peak memory", ["", "stock, MB", f"{OURS}, MB", "share"], memory)
-    return races
 
 
-def skewed(args: argparse.Namespace) -> Races:
+def skewed(args: argparse.Namespace) -> None:
     batch, rows = Batch([30 * 16000] + [16000] * 15), []
     models = {name: build for name, (build, _, _) in workloads.WHOLE.items() if "Small" not in name}
     for name, build in (models | {"wav2vec 2.0": workloads.Wav2Vec2}).items():
@@ -88,32 +86,16 @@ def skewed(args: argparse.Namespace) -> Races:
         rows.append([name, *(f"{share:.2f}" for share in shares)])
     head = ["", "time, over stock's", "over ours", "memory, over stock's", "over ours"]
     print_table("30 s beside fifteen of 1 s, against a loop over the clips", head, rows)
-    return {}
-
-
-def plot(races: Races, path: str) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 0.27 * len(races) + 0.7), layout="constrained")
-    axes, bars = figure.subplots(), [results[OURS] for results in races.values()]
-    spread = [[bar.ratio - bar.low for bar in bars], [bar.high - bar.ratio for bar in bars]]
-    colours = ["tab:orange" if name.endswith("training") else "tab:blue" for name in races]
-    axes.barh(list(races), [bar.ratio for bar in bars], xerr=spread, color=colours)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xlabel="length-aware, times as fast as stock's batch", ylim=(len(races) - 0.4, -0.6))
-    figure.savefig(path, dpi=100)
 
 
 def main() -> None:
     sections = {section.__name__: section for section in (whole, encoders, skewed)}
     parser = make_parser(__doc__, sections, 3.0)
     parser.add_argument("--rounds", type=int, default=4, help="least rounds for each race")
-    parser.add_argument("--plot", help="write the speeds to this PNG")
     args = parser.parse_args()
     set_up(args)
-    races = {label: row for name in args.only for label, row in sections[name](args).items()}
-    if args.plot:
-        plot(races, args.plot)
+    for name in args.only:
+        sections[name](args)
 
 
 if __name__ == "__main__":
