@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
+from robust_sb.compat.torch_internals import is_forward_mode
 from robust_sb.core import padding
 from robust_sb.core.lengths import (
     along,
@@ -23,8 +24,6 @@ from robust_sb.core.lengths import (
 from robust_sb.core.padding import Geometry
 
 T = TypeVar("T")
-
-LONG = 2000  # Samples. A CPU fills the end of such a row faster than it makes a mask for it.
 
 
 class Frames:
@@ -92,11 +91,13 @@ class Frames:
 
         They are for a model's inside, where nothing turns finite values into others.
         """
-        if self.is_clean:
-            return x, self
+        return (x, self) if self.is_clean else (self.fill(x), self.as_clean())
+
+    def as_clean(self) -> "Frames":
+        """The same counts for a tensor whose padding is known to be finite."""
         cleaned = Frames(self.counts, self.dim, self.batch_dim, self._cache)
         cleaned.is_clean = True
-        return self.fill(x), cleaned
+        return cleaned
 
     def map(self, rule: Callable[[Tensor], Tensor]) -> "Frames":
         """The frames that a rule on counts, such as a layer's ``output_frames``, makes of these."""
@@ -154,12 +155,11 @@ class Frames:
         size = x.size(self.dim)
         if self.are_all(size):
             return x
-        if self.is_known and is_plain_cpu(x) and x.dim() == 2 and self.dim == 1 and size > LONG:  # noqa: SIM102
-            if x.dtype == torch.float32 and not x.requires_grad:
-                y = x.clone()
-                for row, count in zip(y.numpy(), self.tolist(), strict=True):
-                    row[count:] = value
-                return y
+        if self.dim == 1 and self.is_known and _is_mere_data(x):
+            y = x.clone()
+            for row, count in zip(y.numpy(), self.tolist(), strict=True):
+                row[count:] = value
+            return y
         return self._select(x, self.mask(x), value, ("padding frames", size))
 
     def as_one_row(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -205,12 +205,19 @@ class Frames:
         self, x: Tensor, keep: Tensor, value: float, key: Hashable, is_new: bool = False
     ) -> Tensor:
         # The CPU selects element by element, several times slower than it copies and fills frames.
+        if is_new and self.dim == 1 and _is_mere_data(x):
+            x.numpy()[~keep.numpy()] = value
+            return x
         if is_plain_cpu(keep) and self.dim == 1 and x.dim() > 2 and x.is_contiguous():
             others = self.cached(key, lambda: (~keep).flatten().nonzero().squeeze(1))
-            if is_new and not x.requires_grad:
-                return x.flatten(0, 1).index_fill_(0, others, value).view(x.shape)
             return x.flatten(0, 1).index_fill(0, others, value).view(x.shape)
         return torch.where(along(keep, x, self.dim), x, value)
+
+
+def _is_mere_data(x: Tensor) -> bool:
+    """Whether no derivative follows ``x``, so that NumPy, which is faster at it, may fill it."""
+    is_followed = x.requires_grad or is_forward_mode()
+    return is_plain_cpu(x) and x.dtype == torch.float32 and not is_followed
 
 
 # The type of a ``num_frames`` argument. TorchScript must read it as a tensor.

@@ -61,8 +61,8 @@ class Packing:
         for rows in group_rows(counts.tolist(), price, only_if_skewed=self.is_tight):
             if rows := sorted(row for row in rows if counts[row]):
                 own, steps = counts[rows], np.arange(counts[rows].max())
-                self.groups.append(Group(rows, len(steps), Frames(torch.from_numpy(own))))
-                self.groups[-1].frames.is_clean = True
+                inner = Frames(torch.from_numpy(own)).as_clean()
+                self.groups.append(Group(rows, len(steps), inner))
                 held = np.minimum(steps, own[:, None] - 1) + size * np.array(rows)[:, None]
                 places[rows, : len(steps)] = start + np.arange(held.size).reshape(held.shape)
                 sources.append(held.ravel())

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from robust_sb.core.deferred import Deferred, rows_of
 from robust_sb.core.lengths import is_capturing
+from robust_sb.kernels.relative_scores import shifted
 
 LONG = 1024  # Frames. Up to this many, all the scores are computed at once.
 _SCORES = 1 << 22  # In a block. For more, the allocator would fetch new pages each time.
@@ -59,14 +60,10 @@ def relative_attention_in_blocks(
     def offsets(queries: slice) -> Tensor:
         """What is added to the scores by content: those by position, and the masks."""
         start, stop, _ = queries.indices(size)
-        count, width = stop - start, size + stop - start - 1
-        by_place = place[:, :, queries] @ positions[:, size - stop : size - stop + width].mT
-        # Each query's keys start one position before the last query's, which a stride can say.
-        strides = *by_place.stride()[:2], max(width - 1, 1), 1
-        scores = by_place.as_strided((rows, heads, count, size), strides, count - 1)
+        scores = shifted(place[:, :, queries] @ positions[:, size - stop : 2 * size - start - 1].mT)
         if mask is not None:
             own = rows_of(mask, queries)
-            own = own if own.dim() == 2 else own.reshape(-1, heads, count, size)
+            own = own if own.dim() == 2 else own.reshape(-1, heads, stop - start, size)
             scores = scores.masked_fill_(own, -inf) if own.dtype == torch.bool else scores.add_(own)
         return scores if hidden is None else scores.masked_fill_(hidden, -inf)
 

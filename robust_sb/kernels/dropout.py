@@ -10,10 +10,12 @@ LEVELS = 1 << 16
 
 
 def quick(layer: Any) -> Any:
-    """``layer``, or for an active ``Dropout`` a function that draws other masks, sooner."""
-    if type(layer) is torch.nn.Dropout and layer.training and 0 < round(layer.p * LEVELS) < LEVELS:
-        return partial(_dropout, layer)
-    return layer
+    """``layer``, or for a ``Dropout`` a faster function, which draws other masks."""
+    if type(layer) is not torch.nn.Dropout:
+        return layer
+    if not layer.training:
+        return lambda x: x
+    return partial(_dropout, layer) if 0 < round(layer.p * LEVELS) < LEVELS else layer
 
 
 def _dropout(layer: Any, x: Tensor) -> Tensor:

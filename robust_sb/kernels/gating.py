@@ -30,8 +30,8 @@ class Block(NamedTuple):
     frames: slice
     sources: Tensor  # The input frames to normalise, counted in half-width frames.
     spread: Tensor | None  # Each padded frame's place among them, unless they are one to one.
-    zeros: Tensor | None  # The padded frames that are zero instead.
-    unused: Tensor | None  # The block's frames that lie past their row's end.
+    zeros: np.ndarray  # The padded frames that are zero instead.
+    unused: np.ndarray  # The block's frames that lie past their row's end.
 
     def of(self, x: Tensor) -> Tensor:
         """Its part of a contiguous tensor, as ``[rows, time, channels]``."""
@@ -69,12 +69,8 @@ def gate(
     return _forward(job(BLOCK_ELEMENTS), (x.contiguous(), *weights))
 
 
-def _positions(flags: np.ndarray) -> Tensor | None:
-    return torch.from_numpy(np.flatnonzero(flags)) if flags.any() else None
-
-
 @lru_cache(maxsize=8)  # Every layer of an encoder asks for the same plan.
-def _plan(job: Job, channels: int) -> tuple[list[Block], Tensor | None]:
+def _plan(job: Job, channels: int) -> tuple[list[Block], np.ndarray]:
     """The blocks, and all the frames that lie past their row's end."""
     blocks, past_ends, first = [], [], 0
     for size, counts in job.groups:
@@ -82,7 +78,7 @@ def _plan(job: Job, channels: int) -> tuple[list[Block], Tensor | None]:
         blocks += _blocks(job, counts, past_end, first, channels)
         past_ends.append(past_end.ravel())
         first += past_end.size
-    return blocks, _positions(np.concatenate(past_ends))
+    return blocks, np.flatnonzero(np.concatenate(past_ends))
 
 
 def _blocks(
@@ -105,7 +101,7 @@ def _blocks(
             start, stop = piece * longest // pieces, (piece + 1) * longest // pieces
             sources, kept = (a[rows, start : stop + overlap].ravel() for a in (index, keep))
             sources = np.where(kept, sources, sources[kept][0])  # Padding is never read.
-            zeros, unused = _positions(~kept), _positions(past_end[rows, start:stop])
+            zeros, unused = np.flatnonzero(~kept), np.flatnonzero(past_end[rows, start:stop])
             spread = None
             distinct, places = np.unique(sources, return_inverse=True)
             repeats = len(sources) - len(distinct)  # Short rows are mostly reflections.
@@ -116,9 +112,9 @@ def _blocks(
     return blocks
 
 
-def _zero(x: Tensor, frames: Tensor | None) -> Tensor:
-    if frames is not None:
-        x.view(-1, x.size(-1)).index_fill_(0, frames, 0)
+def _zero(x: Tensor, frames: np.ndarray) -> Tensor:
+    if len(frames):  # NumPy fills a frame at a time, and torch a value at a time.
+        x.view(-1, x.size(-1)).numpy()[frames] = 0
     return x
 
 

@@ -7,13 +7,12 @@ from torch import Tensor
 
 
 def shifted(scores: Tensor) -> Tensor:
-    """A view of contiguous scores by relative position, ``[..., n, 2n - 1]``, as scores by key."""
-    size, positions = scores.shape[-2:]
+    """Contiguous scores by position, ``[..., queries, queries + keys - 1]``, viewed by key."""
+    queries, positions = scores.shape[-2:]
     # Each query's keys start one position before the last query's, which a stride can say.
-    strides = (*scores.stride()[:-2], positions - 1, 1)
-    return scores.as_strided(
-        (*scores.shape[:-1], size), strides, scores.storage_offset() + size - 1
-    )
+    strides = (*scores.stride()[:-2], max(positions - 1, 1), 1)
+    shape = (*scores.shape[:-1], positions - queries + 1)
+    return scores.as_strided(shape, strides, scores.storage_offset() + queries - 1)
 
 
 def relative_attention(

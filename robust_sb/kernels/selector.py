@@ -37,12 +37,12 @@ def is_tuned_product(x: Tensor, weight: Tensor) -> bool:
     """Whether oneDNN is faster than torch at ``F.linear(x, weight)`` and at its gradients."""
     return (
         has_narrow_blas()
+        and x.numel() * len(weight) >= MIN_PRODUCT
         and _can_use_onednn(x)
         and type(weight) in (Tensor, torch.nn.Parameter)
         and (weight.dtype, weight.layout, weight.is_cpu) == (x.dtype, torch.strided, True)
         and weight.shape[1:] == x.shape[-1:]
         and min(*weight.shape, x.shape[:-1].numel()) >= MIN_SIDE
-        and x.numel() * len(weight) >= MIN_PRODUCT
     )
 
 
@@ -88,6 +88,14 @@ def is_dense(conv: Any) -> bool:
         and conv.kernel_size[0] <= 5
         and conv.out_channels >= MIN_SIDE
     )
+
+
+def is_one_product(conv: Any, x: Tensor) -> bool:
+    """Whether a dense ``conv`` on ``[rows, channels, time]`` is faster as its weight times a row.
+
+    ECAPA-TDNN's joined rows are such. With narrow BLAS, torch's convolution is the faster one.
+    """
+    return conv.kernel_size == (1,) and len(x) == 1 and not has_narrow_blas()
 
 
 def is_front_end(conv: Any) -> bool:

@@ -23,10 +23,10 @@ from robust_sb.core.padding import (
 from robust_sb.kernels.channels_last import conv2d, depthwise
 from robust_sb.kernels.selector import (
     can_replace,
-    has_narrow_blas,
     is_dense,
     is_depthwise,
     is_front_end,
+    is_one_product,
 )
 from robust_sb.kernels.unfolding import convolve_windows
 from robust_sb.swap.convolving import Convolution, Convolution2d
@@ -73,9 +73,9 @@ class Conv1d(Convolution, stock.Conv1d):
         if not self.skip_transpose:
             self._check(x, frames, g)
             return convolve_windows(x, conv, frames, g, self.fallback)
-        if g.window > 1 or len(x) > 1 or not frames.are_all(x.size(2)) or has_narrow_blas():
+        if not (is_one_product(conv, x) and frames.are_all(x.size(2))):
             return None
-        y = (conv.weight.squeeze(2) @ x[0]).unsqueeze(0)  # One row, as ECAPA's joined ones are.
+        y = (conv.weight.squeeze(2) @ x[0]).unsqueeze(0)
         return y if conv.bias is None else y.add_(conv.bias.unsqueeze(1))
 
     def _is_tuned_for(self, x: Tensor) -> bool:

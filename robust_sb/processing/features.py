@@ -183,5 +183,5 @@ class InputNormalization(KnowsItsOriginal, Layer, stock.InputNormalization):
         count = mask.sum(1, keepdim=True).clamp(min=1)
         wide = torch.where(mask, x, 0).to(torch.promote_types(x.dtype, torch.float32))
         mean = wide.sum(1, keepdim=True) / count
-        variance = torch.where(mask, wide - mean, 0).square().sum(1, keepdim=True) / count
+        variance = ((wide - mean) * mask).square().sum(1, keepdim=True) / count
         return mean.squeeze(1).to(x.dtype), safe_sqrt(variance, 1.0).squeeze(1).to(x.dtype)

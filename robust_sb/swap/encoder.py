@@ -20,9 +20,9 @@ from robust_sb.swap.packed import can_skip_padding, repays_packing
 from robust_sb.swap.registry import REGISTRY
 
 MIXERS = ("mha_layer", "self_att")
-# What one more group of rows costs a layer, in multiply-adds, and what a frame costs besides those
-# of its weights. Both are estimates from profiles on a CPU.
-GROUP_COST, FRAME_COST = 60_000_000, 150_000
+# What a layer spends on one more group of rows, on a frame besides its weights, and on attention
+# from one frame to another. They are in multiply-adds, and are estimates from profiles on a CPU.
+GROUP_COST, FRAME_COST, PAIR_COST = 60_000_000, 150_000, 4000
 
 
 class EncoderPart(Composite):
@@ -86,8 +86,8 @@ class EncoderPart(Composite):
         self, x: Tensor, frames: Frames, src_mask: Any, pos_embs: Any, with_weights: bool
     ) -> Any:
         """Pack once, run stock's ``forward`` on that, and unpack what it returns."""
-        weights = count_weights(self._layers()[0])
-        packing = Packing.of(frames, x, GROUP_COST // (weights + FRAME_COST))
+        work = count_weights(self._layers()[0]) + FRAME_COST + PAIR_COST * x.size(1)
+        packing = Packing.of(frames, x, GROUP_COST // work)
         run = self._on_packed(packing, with_weights)
         y, attended, *hidden = run(packing.pack(x), src_mask, None, pos_embs)
         states = [[x, *map(packing.unpack, states[1:])] for states in hidden]

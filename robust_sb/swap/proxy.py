@@ -14,11 +14,10 @@ class Proxy:
 
     def __init__(self, module: Any, /, **replaced: Any) -> None:
         object.__setattr__(self, "_target", module)
-        object.__setattr__(self, "_replaced", replaced)
+        for name, value in replaced.items():
+            object.__setattr__(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
-        if name in self._replaced:
-            return self._replaced[name]
         method = getattr(type(self._target), name, None)
         if isinstance(method, FunctionType):  # Helper methods must see the replacements too.
             return partial(method, self)
