@@ -25,8 +25,11 @@ def test_torchs_seed_decides_the_mask_as_activation_checkpointing_needs():
     assert masks[0] == masks[1] != masks[2]
 
 
-@pytest.mark.parametrize(
-    "layer", [torch.nn.Dropout(0), torch.nn.Dropout(1), torch.nn.Dropout().eval(), torch.nn.ReLU()]
-)
+def test_eval_mode_drops_nothing():
+    x = torch.randn(5)
+    assert quick(torch.nn.Dropout().eval())(x) is x
+
+
+@pytest.mark.parametrize("layer", [torch.nn.Dropout(0), torch.nn.Dropout(1), torch.nn.ReLU()])
 def test_any_other_layer_stays(layer):
     assert quick(layer) is layer

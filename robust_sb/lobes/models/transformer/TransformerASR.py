@@ -18,6 +18,7 @@ from robust_sb.ragged.tensor import holds_ragged, layout_of, plain
 from robust_sb.swap.encoder import EncoderPart
 from robust_sb.swap.entry import enter
 from robust_sb.swap.layer import Composite
+from robust_sb.swap.packed import skipping_padding
 from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.registry import drop_in
 
@@ -125,7 +126,9 @@ class TransformerASR(Composite, stock.TransformerASR):
         self._require_frames(src)
         frames, model = self._frames(src, wav_len, num_frames), self
         if frames is not None:
-            src, model = frames.fill(src), self._with_frames(frames)
+            src, name = frames.fill(src), "custom_src_module"
+            source = skipping_padding(getattr(self, name), self._site.child(name), src, frames)
+            model = self._with_frames(frames, custom_src_module=source)
             if hasattr(self, fork.SWITCH):
                 return model, src, frames.relative(src)
         elif (
