@@ -41,14 +41,16 @@ def peak() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def in_a_new_process(function: Callable[..., Any], *args: Any) -> Any:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function, args)
+def in_new_processes(function: Callable[..., Any], calls: list[Any]) -> list[Any]:
+    """The results of ``calls``, which are tuples of arguments. Two run at a time."""
+    with multiprocessing.get_context("spawn").Pool(2, maxtasksperchild=1) as pool:
+        return pool.starmap(function, calls, chunksize=1)
 
 
 @torch.no_grad()
 def encode(module: str, attention: str, length_aware: bool) -> list[float]:
     """What 4,000 and 8,000 frames add to the peak, and the whole process's at 40,000."""
+    torch.set_num_threads(1)
     options = {"encoder_module": module, "attention_type": attention, "normalize_before": True}
     model = TransformerASR(5, 256, 256, 4, 2, 0, 1024, causal=False, **options).eval()
     robust_sb.convert(model, length_aware=length_aware)
@@ -62,11 +64,10 @@ def encode(module: str, attention: str, length_aware: bool) -> list[float]:
 
 
 def memory() -> Iterator[list[object]]:
-    for module, attention in ENCODERS:
-        for length_aware in False, True:
-            short, double, longest = in_a_new_process(encode, module, attention, length_aware)
-            sizes = f"{short:.0f}", f"{double:.0f}", f"{double / short:.1f}", f"{longest:.0f}"
-            yield [f"{module}, {attention}", length_aware, *sizes]
+    cases = [(*encoder, length_aware) for encoder in ENCODERS for length_aware in (False, True)]
+    for case, (short, double, longest) in zip(cases, in_new_processes(encode, cases), strict=True):
+        sizes = f"{short:.0f}", f"{double:.0f}", f"{double / short:.1f}", f"{longest:.0f}"
+        yield [", ".join(case[:2]), case[2], *sizes]
 
 
 def edits(reference: str, text: str) -> int:
@@ -100,7 +101,7 @@ def joined(files: list[Path], references: list[str], seconds: float) -> list[obj
     repeats = max(round(seconds * RATE / len(audio)), 1)
     with tempfile.TemporaryDirectory() as folder:
         soundfile.write(path := f"{folder}/joined.wav", audio.repeat(repeats).numpy(), RATE)
-        text, wall, megabytes = in_a_new_process(one_recording, path)
+        [(text, wall, megabytes)] = in_new_processes(one_recording, [(path,)])
     reference = " ".join(references * repeats)
     errors = edits(reference, text) / len(reference.split())
     return [
