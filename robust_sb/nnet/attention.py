@@ -32,6 +32,12 @@ def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(mask, dtype=dtype).masked_fill(mask.bool(), float("-inf"))
 
 
+def _with_a_key(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """An additive mask in which a query that had no key has them all, and which those are."""
+    blind = (mask == float("-inf")).all(-1, keepdim=True)
+    return mask.masked_fill(blind, 0), blind
+
+
 def _is_long(module: torch.nn.Module, query: Tensor, key: Tensor) -> bool:
     return not holds_ragged((query, key)) and is_long(module, query, key)
 
@@ -104,8 +110,8 @@ class MultiheadAttention(Robust, stock.MultiheadAttention):
                 mask = mask[:, None, None] + (
                     attn_mask if attn_mask.dim() == 2 else attn_mask.reshape(shape)
                 )
-                blind = (mask == float("-inf")).all(-1, keepdim=True)
-                attn_mask = mask.masked_fill(blind, 0).expand(shape).flatten(0, 1).contiguous()
+                mask, blind = _with_a_key(mask)
+                attn_mask = mask.expand(shape).flatten(0, 1).contiguous()
                 key_padding_mask, blind = None, blind.any(1).squeeze(-1)
         result = super().forward(
             query, key, value, attn_mask, key_padding_mask, return_attn_weights, pos_embs
@@ -194,9 +200,7 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
                 hidden = frames.cached(("additive", part.dtype), make)
             if mask is not None:
                 pattern = _additive(corner_of(mask, size), part.dtype).unsqueeze(0)
-                hidden = pattern if hidden is None else hidden + pattern
-                blind = (hidden == float("-inf")).all(-1, keepdim=True).unsqueeze(1)
-                hidden = hidden.masked_fill(blind[:, 0], 0)
+                hidden, blind = _with_a_key(pattern if hidden is None else hidden + pattern)
             y, own = relative_attention(
                 part,
                 to_place,
@@ -206,8 +210,8 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
                 quick(self.dropout_att),
             )
             if blind is not None:  # A query with no key gives zeros, as in stock.
-                y = y.masked_fill(blind.transpose(1, 2), 0)
-                own = own.masked_fill(blind, 0) if with_weights else own
+                y = y.masked_fill(blind.unsqueeze(2), 0)
+                own = own.masked_fill(blind.unsqueeze(1), 0) if with_weights else own
             outputs.append(y.flatten(2))
             weights.append(own if with_weights else None)
         return tuned(self.out_proj)(packing.join(outputs)), weights
