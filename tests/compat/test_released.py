@@ -17,6 +17,7 @@ from speechbrain.inference.ASR import EncoderASR
 import robust_sb
 from robust_sb import cli
 from robust_sb.core.frames import Frames
+from robust_sb.swap.defaults import OFF, ON, choice_of
 from robust_sb.utils.checkpoints import CheckpointError
 from tests.recipes.conftest import contained  # noqa: F401
 from tests.recipes.support import RECIPE, arguments, clips, log, scored_ids, spoilt, write_corpus
@@ -160,6 +161,17 @@ def test_a_pickled_model_gives_its_outputs(release, tmp_path, name):
 
 
 @same_speechbrain
+@pytest.mark.parametrize(("name", "choice"), [("ECAPA", OFF), ("ECAPA-length-aware", ON)])
+def test_a_pickled_model_keeps_its_arithmetic_when_converted_again(release, tmp_path, name, choice):
+    stored = torch.load(unpacked(release, "models", tmp_path) / f"{name}.pt", weights_only=False)
+    model = robust_sb.convert(stored["model"])
+    assert choice_of(model) == choice
+    with torch.no_grad():
+        for call, expected in zip(stored["calls"], stored["outputs"], strict=True):
+            assert_close(model(*call), expected)
+
+
+@same_speechbrain
 def test_a_pickle_that_names_the_first_module_of_silence_gives_its_output(tmp_path):
     file = unpacked("55eb854", "silence", tmp_path) / "silence.pt"
     assert b"robust_sb.silence" in file.read_bytes()
@@ -186,16 +198,26 @@ def test_pickled_modules_of_other_classes_and_a_pickled_brain_stay_exact(tmp_pat
 
 @same_speechbrain
 @pytest.mark.parametrize(
-    ("stop", "steps"), [("validation1", 8), ("validation2", 4), ("training", 6)]
+    ("stop", "steps", "validations"),
+    [("validation1", 8, 3), ("validation2", 4, 2), ("training", 6, 2)],
 )
-def test_a_folder_that_run_left_resumes_whole(tmp_path, monkeypatch, stop, steps):
-    folder, trained = unpacked("dd15f82", "stops", tmp_path), []
-    fit_batch = sb.Brain.fit_batch
+def test_a_folder_that_run_left_resumes_whole(tmp_path, monkeypatch, stop, steps, validations):
+    folder, trained, validated = unpacked("dd15f82", "stops", tmp_path), [], set()
+    fit_batch, evaluate_batch = sb.Brain.fit_batch, sb.Brain.evaluate_batch
+
+    def evaluate(brain, batch, stage):
+        if stage == sb.Stage.VALID:
+            validated.add(len(trained))
+            seen = brain.checkpointer.list_checkpoints()  # The recipe may average what it finds.
+            assert not any("trained-epoch" in checkpoint.meta for checkpoint in seen)
+        return evaluate_batch(brain, batch, stage)
+
+    monkeypatch.setattr(sb.Brain, "evaluate_batch", evaluate)
     monkeypatch.setattr(sb.Brain, "fit_batch", lambda *args: trained.append(1) or fit_batch(*args))
     words = [str(folder / "recipe" / name) for name in ("train.py", "hparams.yaml")]
     words += ["--device=cpu", "--number_of_epochs=3", f"--output_folder={folder / stop}"]
     assert cli.main(["run", "--no-preflight", *words]) == 0
-    assert len(trained) == steps
+    assert (len(trained), len(validated)) == (steps, validations)
     assert_close(torch.load(folder / stop / "rank0.pt"), torch.load(folder / "weights.pt"))
     assert not any("trained-epoch" in f.read_text() for f in (folder / stop).rglob("CKPT.yaml"))
 
