@@ -150,6 +150,11 @@ class Frames:
             lambda: frame_mask(self.counts, size).flatten().nonzero().squeeze(1).to(device),
         )
 
+    def spread(self, own: Tensor, size: int) -> Tensor:
+        """A flattened ``[batch, size]`` with ``own`` at ``own_places``, and zeros elsewhere."""
+        places = self.own_places(size, own.device)
+        return own.new_zeros(len(self) * size, *own.shape[1:]).index_copy_(0, places, own)
+
     def fill(self, x: Tensor, value: float = 0.0) -> Tensor:
         """Replace what lies past each row's end. It selects, so NaN there cannot spread."""
         size = x.size(self.dim)
@@ -187,7 +192,12 @@ class Frames:
         key = (size, geometry, fallback, device, self.is_clean)
         index, keep = self.cached(key, sources)
         y = padding.take_frames(x, self.dim, index)
-        return y if keep is None else self._select(y, keep, 0.0, ("zeros", key), is_new=True)
+        if keep is None:
+            return y
+        if self.dim == 1 and _is_mere_data(y):  # It is a new tensor, so in place.
+            y.numpy()[~keep.numpy()] = 0
+            return y
+        return self._select(y, keep, 0.0, ("zeros", key))
 
     def hold_last(self, x: Tensor) -> Tensor:
         """Repeat each row's last frame over its padding, along axis 1."""
@@ -201,13 +211,8 @@ class Frames:
         wide = torch.promote_types(x.dtype, torch.float32)  # A sum can pass fp16's range.
         return (self.fill(x).sum(self.dim, keepdim=True, dtype=wide) / count).to(x.dtype)
 
-    def _select(
-        self, x: Tensor, keep: Tensor, value: float, key: Hashable, is_new: bool = False
-    ) -> Tensor:
+    def _select(self, x: Tensor, keep: Tensor, value: float, key: Hashable) -> Tensor:
         # The CPU selects element by element, several times slower than it copies and fills frames.
-        if is_new and self.dim == 1 and _is_mere_data(x):
-            x.numpy()[~keep.numpy()] = value
-            return x
         if is_plain_cpu(keep) and self.dim == 1 and x.dim() > 2 and x.is_contiguous():
             others = self.cached(key, lambda: (~keep).flatten().nonzero().squeeze(1))
             return x.flatten(0, 1).index_fill(0, others, value).view(x.shape)

@@ -31,6 +31,4 @@ def convolve_windows(x: Tensor, conv: Any, frames: Frames, g: Geometry, fallback
     windows = x.flatten(0, 1).index_select(0, sources)
     windows = windows.index_fill_(0, zeros, 0) if len(zeros) else windows
     y = linear(windows.view(len(own), weight.size(1)), weight, conv.bias)
-    if not is_whole:
-        y = y.new_zeros(rows * size, y.size(1)).index_copy_(0, own, y)
-    return y.view(rows, size, -1)
+    return (y if is_whole else frames.spread(y, size)).view(rows, size, -1)

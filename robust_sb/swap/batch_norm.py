@@ -35,8 +35,7 @@ def on_own_rows(norm: Any, x: Tensor, frames: Frames, size: int) -> Tensor:
         own = torch.arange(size, device=x.device) < frames.on(x.device).unsqueeze(1)
         return _by_mask(norm, x, own.view(-1, *[1] * (x.dim() - 1)))
     own = frames.own_places(size, x.device)
-    y = normalise(norm, x.index_select(0, own))
-    return y.new_zeros(x.shape).index_copy_(0, own, y)
+    return frames.spread(normalise(norm, x.index_select(0, own)), size)
 
 
 def normalise(norm: Any, x: Tensor) -> Tensor:

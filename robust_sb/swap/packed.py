@@ -65,8 +65,7 @@ def skipping_padding(module: Any, site: Site, x: Tensor, frames: Frames) -> Any:
     def run(x: Tensor) -> Tensor:
         own = frames.own_places(size, x.device)
         y = tuned(module)(x.flatten(0, 1).index_select(0, own).unsqueeze(0))[0]
-        padded = y.new_zeros(len(x) * size, *y.shape[1:]).index_copy_(0, own, y)
-        return padded.unflatten(0, (len(x), size))
+        return frames.spread(y, size).unflatten(0, (len(x), size))
 
     return run
 
