@@ -43,7 +43,7 @@ def peak() -> float:
 
 def in_new_processes(function: Callable[..., Any], calls: list[Any]) -> list[Any]:
     """The results of ``calls``, which are tuples of arguments. Two run at a time."""
-    with multiprocessing.get_context("spawn").Pool(2, maxtasksperchild=1) as pool:
+    with multiprocessing.get_context("spawn").Pool(min(2, len(calls)), maxtasksperchild=1) as pool:
         return pool.starmap(function, calls, chunksize=1)
 
 
