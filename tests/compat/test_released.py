@@ -23,18 +23,18 @@ from tests.recipes.conftest import contained  # noqa: F401
 from tests.recipes.support import RECIPE, arguments, clips, log, scored_ids, spoilt, write_corpus
 
 RELEASED = Path(__file__).parent / "released"
-INDEX = json.loads((RELEASED / "dd15f82" / "index.json").read_bytes())
-# CHANGELOG.md gives the step for each.
-REMOVED = ["robust_sb.compat.aliases.MOVED", "robust_sb.training"]
+LATEST = "5100f57"
+INDEX = json.loads((RELEASED / LATEST / "index.json").read_bytes())
 MODELS = ["container", "ECAPA", "CRDNN", "searcher"]
 
+since_the_second = pytest.mark.parametrize("release", ["dd15f82", LATEST])
 same_speechbrain = pytest.mark.skipif(
     sb.__version__.split(".")[:2] != INDEX["speechbrain"].split(".")[:2],
     reason=f"stored under SpeechBrain {INDEX['speechbrain']}, whose objects other versions lack",
 )
 
 
-@pytest.fixture(params=["55eb854", "dd15f82"])
+@pytest.fixture(params=["55eb854", "dd15f82", LATEST])
 def release(request):
     return request.param
 
@@ -46,9 +46,9 @@ def unpacked(release, name, folder):
 
 @pytest.fixture
 def recipe(request, tmp_path, monkeypatch):
-    """Runs dd15f82's recipe or today's, which share their modules' names."""
+    """Runs the latest release's recipe or today's, which share their modules' names."""
     is_released = getattr(request, "param", "released") == "released"
-    folder = unpacked("dd15f82", "recipe", tmp_path / "recipe") if is_released else RECIPE
+    folder = unpacked(LATEST, "recipe", tmp_path / "recipe") if is_released else RECIPE
     names = [file.stem for file in folder.glob("*.py")]
     hidden = {name: sys.modules.pop(name) for name in names if name in sys.modules}
     monkeypatch.syspath_prepend(folder)
@@ -78,7 +78,7 @@ def test_every_name_in_the_released_docs_and_recipe_imports():
         except (ImportError, AttributeError):
             if "integrations" not in name or hasattr(sb, "integrations"):
                 missing.append(name)
-    assert missing == REMOVED
+    assert missing == []
 
 
 @pytest.mark.parametrize("yaml", ["demo.yaml", "branchformer_large.yaml"])
@@ -182,9 +182,10 @@ def test_a_pickle_that_names_the_first_module_of_silence_gives_its_output(tmp_pa
 
 
 @same_speechbrain
-def test_pickled_modules_of_other_classes_and_a_pickled_brain_stay_exact(tmp_path, monkeypatch):
+@since_the_second
+def test_pickled_foreign_modules_and_a_pickled_brain_stay_exact(release, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(RELEASED)
-    stored = torch.load(unpacked("dd15f82", "models", tmp_path) / "others.pt", weights_only=False)
+    stored = torch.load(unpacked(release, "models", tmp_path) / "others.pt", weights_only=False)
     brain, lengths = stored["brain"], stored["lengths"]
     with torch.no_grad():
         output, shares = robust_sb.forward_with_lengths(stored["model"], stored["x"], lengths)
@@ -201,8 +202,9 @@ def test_pickled_modules_of_other_classes_and_a_pickled_brain_stay_exact(tmp_pat
     ("stop", "steps", "validations"),
     [("validation1", 8, 3), ("validation2", 4, 2), ("training", 6, 2)],
 )
-def test_a_folder_that_run_left_resumes_whole(tmp_path, monkeypatch, stop, steps, validations):
-    folder, trained, validated = unpacked("dd15f82", "stops", tmp_path), [], set()
+@since_the_second
+def test_a_stopped_run_resumes_whole(release, tmp_path, monkeypatch, stop, steps, validations):
+    folder, trained, validated = unpacked(release, "stops", tmp_path), [], set()
     fit_batch, evaluate_batch = sb.Brain.fit_batch, sb.Brain.evaluate_batch
 
     def evaluate(brain, batch, stage):
@@ -225,3 +227,17 @@ def test_a_folder_that_run_left_resumes_whole(tmp_path, monkeypatch, stop, steps
         assert cli.main(["compare", "--json", "--sample=2", *words]) == 0
     now, then = json.loads(printed.getvalue()), json.loads((folder / "compare.json").read_bytes())
     assert now.keys() >= then.keys() and now["rows"][0].keys() >= then["rows"][0].keys()
+
+
+@same_speechbrain
+def test_transcribe_writes_the_lines_that_the_release_wrote(tmp_path, monkeypatch):
+    model = unpacked(LATEST, "run", tmp_path / "run") / "pretrained"
+    monkeypatch.chdir(unpacked(LATEST, "transcripts", tmp_path / "audio"))
+    words = [str(model), "list.csv", "zwölf.wav", "broken.wav", "--device=cpu"]
+    assert cli.main(["transcribe", *words, "--output=now.jsonl"]) == 1
+
+    def records(name):  # An error's wording is no part of the format.
+        lines = map(json.loads, Path(name).read_bytes().splitlines())
+        return {line["path"]: line | {"error": "error" in line} for line in lines}
+
+    assert records("now.jsonl") == records("texts.jsonl")

@@ -3,15 +3,17 @@
 import importlib
 import io
 import json
+import pkgutil
 import re
 import runpy
 import shutil
 import sys
 import tarfile
 import tempfile
-from contextlib import redirect_stdout, suppress
+from contextlib import chdir, redirect_stdout, suppress
 from pathlib import Path
 
+import soundfile
 import speechbrain as sb
 import torch
 from speechbrain.decoders.scorer import ScorerBuilder
@@ -173,7 +175,9 @@ def write_stops(folder, scratch):
     text = text.replace("wavs, lengths = self.hparams.augment(wavs, lengths)", "pass")
     text = text.replace("self.hparams.augment.replicate_multiple_labels(*", "(")
     own = "sb.dataio.dataloader.make_dataloader(train, batch_size=2), valid, False"
-    (recipe / "train.py").write_text(text.replace("train, valid, False", own), encoding="utf-8")
+    if TARGET.name == "dd15f82":  # Later releases save such a loader's place only with the mixin.
+        text = text.replace("train, valid, False", own)
+    (recipe / "train.py").write_text(text, encoding="utf-8")
     text = (recipe / "hparams.yaml").read_text(encoding="utf-8")
     text = text.replace("    strides: [2]\n", "    strides: [2]\n    dropout: 0\n")
     (recipe / "hparams.yaml").write_text(text, encoding="utf-8")
@@ -203,6 +207,20 @@ def write_stops(folder, scratch):
     (folder / "compare.json").write_text(report, encoding="utf-8")
 
 
+def write_transcripts(folder, scratch):
+    """What ``transcribe`` wrote for a manifest, a file and a broken file, with its inputs."""
+    from robust_sb.cli import main
+
+    shutil.unpack_archive(TARGET / "run.tar.xz", scratch / "exported")
+    for name in ("one", "zwölf"):
+        soundfile.write(folder / f"{name}.wav", torch.randn(2400).numpy() / 10, 8000)
+    (folder / "broken.wav").write_bytes(b"RIFF")
+    (folder / "list.csv").write_text("ID,duration,wav\nfirst,0.3,one.wav\n", encoding="utf-8")
+    words = [str(scratch / "exported" / "pretrained"), "list.csv", "zwölf.wav", "broken.wav"]
+    with chdir(folder):
+        assert main(["transcribe", *words, "--device=cpu", "--output=texts.jsonl"]) == 1
+
+
 def public_names():
     """The dotted names that the README, the docs and the recipe use."""
     files = [RELEASE / "README.md", *RELEASE.glob("docs/*.md"), *recipe_files()]
@@ -215,7 +233,15 @@ def public_names():
         paths = [f"robust_sb.{path}" for path in re.findall(r"`([\w.]+)[^`]*`", first)]
         classes = re.findall(r"`(\w+)`", second) if second.startswith("`") else []
         names |= {*paths, *(f"{paths[0]}.{name}" for name in classes)}
-    return sorted(names)
+    return sorted(filter(exists, names))
+
+
+def exists(name):
+    """Whether the release has this name. The patterns above also match a few that are none."""
+    with suppress(ImportError, AttributeError):
+        pkgutil.resolve_name(name)
+        return True
+    return False
 
 
 def recipe_files():
@@ -236,9 +262,10 @@ def pack(name, root, files):
 if __name__ == "__main__":
     TARGET = HERE / sys.argv[1]
     TARGET.mkdir(exist_ok=True)
-    is_first = TARGET.name == "55eb854"  # It has no `robust-sb run`, and its programs are not kept.
+    is_first = TARGET.name == "55eb854"  # It has no `robust-sb run`.
     with tempfile.TemporaryDirectory() as temporary:
-        for part in "models", "run", "silence" if is_first else "stops":
+        later = [] if is_first or TARGET.name == "dd15f82" else ["transcripts"]
+        for part in "models", "run", "silence" if is_first else "stops", *later:
             if (TARGET / f"{part}.tar.xz").exists():
                 continue
             torch.manual_seed(0)
@@ -250,9 +277,10 @@ if __name__ == "__main__":
             elif part == "silence":
                 write_silence(folder)
             else:
-                (write_run if part == "run" else write_stops)(folder, Path(temporary))
+                writers = {"run": write_run, "stops": write_stops, "transcripts": write_transcripts}
+                writers[part](folder, Path(temporary))
             pack(f"{part}.tar.xz", folder, folder.rglob("*"))
-    if not (is_first or (TARGET / "index.json").exists()):
+    if later and not (TARGET / "index.json").exists():
         pack("recipe.tar.xz", RECIPE, recipe_files())
         index = {"speechbrain": sb.__version__, "torch": torch.__version__, "names": public_names()}
         (TARGET / "index.json").write_text(json.dumps(index, indent=1) + "\n", encoding="utf-8")
