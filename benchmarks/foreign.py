@@ -69,7 +69,7 @@ def wrapper(seconds: float) -> None:
 
 def audits(_: float) -> None:
     """The share of a training run that is spent in audits."""
-    ladder: Any = importlib.import_module("robust_sb.ragged.ladder")
+    ladder: Any = importlib.import_module("robust_sb.audit.ladder")
     classifier = importlib.import_module("tests.ragged.models").Classifier(80, 128)
     models = {
         "ResNet": ResNet(80, channels=[4, 4, 8, 8], block_sizes=[1] * 4),

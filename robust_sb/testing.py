@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from robust_sb.audit.comparison import Pair, Parting, pairs
+from robust_sb.audit.copying import UncopyableError
+from robust_sb.audit.trial import Mode, find_parting
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import along, as_tensor, frame_mask, to_lengths, to_num_frames
-from robust_sb.ragged.comparison import Pair, first_parting, pairs
 from robust_sb.ragged.relative import carry
 from robust_sb.ragged.signatures import (
     encoder_of,
@@ -20,7 +23,6 @@ from robust_sb.ragged.signatures import (
     with_lengths,
 )
 from robust_sb.ragged.tensor import plain
-from robust_sb.ragged.trial import Mode, trial
 from robust_sb.swap.defaults import choices_in, is_any_on
 
 Run = Callable[[Any, Tensor, Tensor], Any]
@@ -93,14 +95,13 @@ def assert_batch_invariant(
                 pair = _pair(batched, alone, row, len(x))
                 gap = math.nan if pair.alone.isnan().any() else pair.difference
                 if pair.own is None or not gap <= atol:
-                    runs = (
-                        partial(run, model, x.clone(), lengths),
-                        partial(run, model, clip.clone(), full),
-                    )
-                    culprit = _culprit(model, *runs, (row, len(x), lambda p: p.difference > atol))
+                    parting = Parting(row, len(x), lambda pair: pair.difference > atol)
+                    calls: list[Any] = [((model, clip, full), {}), ((model, x, lengths), {})]
+                    with suppress(UncopyableError):
+                        find_parting(parting, run, calls[0], calls[1], Mode.EVAL)
                     raise AssertionError(
                         f"Row {row} ({count} of {size} frames) differs by {gap:.3g} between the "
-                        f"batch and alone. It starts to differ at {culprit}."
+                        f"batch and alone. It starts to differ at {_place(model, parting.module)}."
                     )
                 weights = torch.randn(pair.alone.shape, generator=random).to(pair.alone)
                 batch_loss = batch_loss + (pair.own * weights).sum()
@@ -134,11 +135,10 @@ def _first(output: Any) -> Any:
 
 
 def _pair(batched: Tensor, alone: Tensor, row: int, rows: int) -> Pair:
-    return next(pairs(batched, alone, row, rows), Pair(batched, None, plain(alone)))
+    return next(iter(pairs(batched, alone, row, rows)), Pair(batched, None, plain(alone)))
 
 
-def _culprit(model: torch.nn.Module, run_batch: Any, run_row: Any, at: Any) -> str:
-    module = first_parting(partial(trial, model, Mode.EVAL), run_batch, run_row, at).module
+def _place(model: torch.nn.Module, module: torch.nn.Module | None) -> str:
     path = next((path for path, part in model.named_modules() if part is module), "")
     kind = type(module if path else model).__name__
     return f"{path} ({kind})" if path else f"the model's own forward ({kind})"

@@ -6,10 +6,10 @@ import torch
 from speechbrain.augment import freq_domain as stock
 from torch import Tensor
 
+from robust_sb.audit.rows import ByRow
 from robust_sb.augment.own_frames import carrying_as, check_share, own_frames
 from robust_sb.core.lengths import Lengths, along, check_rows, frame_mask
 from robust_sb.core.padding import extend
-from robust_sb.ragged.by_row import ByRow
 from robust_sb.ragged.tensor import layout_of, plain
 
 

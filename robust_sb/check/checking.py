@@ -12,7 +12,7 @@ from robust_sb.check.hparams import Hparams
 from robust_sb.check.manifests import own_manifests
 from robust_sb.check.pipeline import FrameRate, Pipeline, find_keys, stated_rate
 from robust_sb.check.result import CheckError, Finding, ModelError, Result
-from robust_sb.core.snapshot import preserved
+from robust_sb.core.muting import muted
 from robust_sb.corpus.errors import shorten
 from robust_sb.swap.policy import USUAL_RATE
 
@@ -37,7 +37,7 @@ def run_check(
         keys = find_keys(hparams) if keys is None else keys
         if tokenize is None and keys and hparams.value("token_type") == "char":
             tokenize = _load_tokenizer("char")
-        with preserved():  # Keeps the warnings of our trials out of the report.
+        with muted():  # Keeps the warnings of our trials out of the report.
             result, frame_rate = _measure(hparams, keys, for_ctc=tokenize is not None)
     except ModelError as error:
         result, tokenize, frame_rate = _without_model(hparams, shorten(str(error))), None, None

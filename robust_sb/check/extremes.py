@@ -77,17 +77,16 @@ def extreme_batches(loader: Any, may_use_up: bool = False) -> tuple[list[Extreme
     return list(found.values()), note if count == limit else None
 
 
-def mixed_batch(loader: Any) -> Any:
-    """The shortest, a middle and the longest utterance as one batch, if that can be made."""
-    inner = innermost(loader)
-    if not isinstance(inner, DataLoader) or isinstance(inner.dataset, IterableDataset):
-        return None
-    if inner.batch_sampler is None:
-        return None
-    order = [index for batch in inner.batch_sampler for index in batch]
-    if lengths := _manifest_lengths(inner.dataset):
-        order.sort(key=lengths[1].__getitem__)
-    return _load(loader, list(dict.fromkeys([order[0], order[len(order) // 2], order[-1]])))
+def three_utterances(loader: Any) -> dict[int, str]:
+    """The IDs of the shortest, a middle and the longest utterance by index, if a loader has any."""
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return {}
+    order = [int(index) for batch in loader.batch_sampler or () for index in batch]
+    if manifest := _manifest_lengths(loader.dataset):
+        order.sort(key=manifest[1].__getitem__)
+    ids = manifest[0] if manifest else getattr(loader.dataset, "data_ids", None)
+    chosen = order and (order[0], order[len(order) // 2], order[-1])
+    return {index: str(ids[index]) if ids else f"number {index}" for index in chosen}
 
 
 def _is_used_up_by_reading(loader: Any) -> bool:

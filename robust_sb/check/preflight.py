@@ -17,15 +17,13 @@ from speechbrain.utils.epoch_loop import EpochCounter
 from torch.utils.data import DataLoader, Dataset
 
 from robust_sb.check.extremes import Extreme, extreme_batches
-from robust_sb.check.rehearsal import sandboxed, search_in_every_epoch
+from robust_sb.check.rehearsal import search_in_every_epoch, without_checkpoints
 from robust_sb.compat.torch_internals import children
 from robust_sb.core import diagnosis
 from robust_sb.core.errors import InputTooShortError
-from robust_sb.core.journal import Journal
 from robust_sb.core.ranks import alone, gather
 from robust_sb.core.snapshot import preserved
 from robust_sb.corpus.loaders import is_loader
-from robust_sb.nnet import losses
 from robust_sb.ragged.statistics import fill_in_statistics
 from robust_sb.swap.plan import plan_conversion
 from robust_sb.swap.policy import settled_by_the_command
@@ -34,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 SEARCH_STEPS = 4
 _SHOWN_IDS = 12
-_UNLOADABLE = "The batch could not be loaded. `robust-sb check` lists bad files and rows."
+UNLOADABLE = "The batch could not be loaded. `robust-sb check` lists bad files and rows."
 _UNKNOWN = (
     "This is not a known length fault. The run would meet it too, unless it comes from the model "
     "being untrained. Correct the recipe."
@@ -95,12 +93,11 @@ def preflight(
     with the loader's workers. ``on_stage_end`` runs only for training, and only if a later batch
     fails without it. No checkpoint is read or written.
 
-    Afterwards these are as they were, which takes one copy of the weights in host memory: weights,
-    buffers, optimisers, schedulers, the loss scale, samplers, random generators, the attributes of
-    your own and SpeechBrain's objects, the variables that your methods name, and the files that
-    they open. These are not: a file that was open before or that C code writes, a NumPy array that
-    is changed in place, state inside a dataset or another library's object, and an iterator that is
-    advanced. A split that is or holds an iterator is therefore skipped.
+    Afterwards the Brain and what it holds are as they were, which takes one copy of the weights in
+    host memory: weights, buffers, optimisers, schedulers, the loss scale, samplers, the attributes
+    of your own and SpeechBrain's objects, and the random generators. All else that a step changes
+    stays changed: files, global and class variables, a NumPy array, state inside a dataset or
+    another library's object, and an iterator. A split that is or holds an iterator is skipped.
 
     It acts as epoch 1 with untrained weights, so reshuffling can make a shorter batch later, and a
     recipe that needs a trained model fails here. Batches are ranked by the ``duration`` or
@@ -151,14 +148,10 @@ def rehearse(
     With ``is_last`` no run follows, so nothing is put back and streams are read too.
     """
     settled_by_the_command(brain)  # Now, since the trial hides checkpoints.
-    for ends_training in (True,) if is_last else (False, True):
+    for ends_training in False, True:
         trial = _Trial(brain, screen, is_last)
-        with (
-            nullcontext() if is_last else trial.journal.recording(),
-            preserved(*() if is_last else (brain, splits, losses.report)),
-        ):
+        with preserved(*() if is_last else (brain, splits)):
             trial.run(splits, ends_training)
-            gather(None)  # No process puts a file back that another is still writing.
         distinct: dict[Any, Failure] = {}
         for failure in chain.from_iterable(gather(trial.failures)):
             distinct.setdefault((failure.stage, failure.ids, failure.cause), failure)
@@ -177,14 +170,13 @@ class _Trial:
 
     def __init__(self, brain: Brain, screen: Callable[..., Any] | None, is_last: bool) -> None:
         self.brain, self.screen, self.is_last = brain, screen, is_last
-        self.journal = Journal(keeps_new_files=False)
         self.failures: list[Failure] = []
         self.notes: list[str] = []
         self.first_error: Exception | None = None
 
     def run(self, splits: list[Split], ends_training: bool) -> None:
         brain = self.brain
-        with alone(), brain.no_sync(), sandboxed(brain):
+        with alone(), brain.no_sync(), without_checkpoints(brain):
             loaders = [(stage, loader_for(brain, stage, *split)) for stage, *split in splits]
             epoch = None
             if splits[0][0] != Stage.TEST:
@@ -214,17 +206,15 @@ class _Trial:
 
     def _try_split(self, stage: Stage, loader: Any) -> None:
         brain, root = self.brain, _recipe_modules(self.brain)
-        with self.journal.paused():  # A dataset may keep a cache, and remember what is in it.
-            batches, note = extreme_batches(loader, may_use_up=self.is_last)
+        batches, note = extreme_batches(loader, may_use_up=self.is_last)
         if note:
             self.notes.append(f"{stage.name}: {note}")
         for extreme in batches:
             try:
-                with self.journal.paused():
-                    batch = extreme.load()
+                batch = extreme.load()
                 kept = self.screen(batch, stage, fill=True) if self.screen else batch
             except Exception as error:
-                self._fail(stage, extreme, error, None, _UNLOADABLE)
+                self._fail(stage, extreme, error, None, UNLOADABLE)
                 continue
             if kept is None:
                 note = f"the {extreme.name} batch has no usable audio, and was not tried."
@@ -294,7 +284,7 @@ def _remedy(error: Exception, stage: Stage, has_stock_layers: bool) -> str:
 
 
 def loader_for(brain: Brain, stage: Stage, data: Any, options: Mapping[str, Any] | None) -> Any:
-    """The loader that the run will use. In the sandbox it has every rank's batches."""
+    """The loader that the run will use. With no wrapping, it has every rank's batches."""
     if is_loader(data):
         return data
     options = dict(options or {}) | ({} if stage == Stage.TRAIN else {"ckpt_prefix": None})

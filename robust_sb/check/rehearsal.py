@@ -1,4 +1,4 @@
-"""Bring a Brain to where its batches can run, with no effect on its files or on other processes."""
+"""Bring a Brain to where its batches can run, with no effect on its checkpoints."""
 
 import re
 import tempfile
@@ -26,7 +26,7 @@ def search_in_every_epoch(brain: Brain) -> None:
 
 
 @contextmanager
-def sandboxed(brain: Any) -> Iterator[None]:
+def without_checkpoints(brain: Any) -> Iterator[None]:
     """Within this, the Brain wraps no module, and its checkpointers have an empty folder."""
     held = [brain.checkpointer, *hparams_of(brain).values()]
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as patches:

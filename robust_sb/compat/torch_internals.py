@@ -3,8 +3,8 @@
 import copy
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
@@ -101,37 +101,42 @@ def never_compiled(function: F) -> F:
 
 
 @contextmanager
-def refusing_collectives(error: type[Exception]) -> Iterator[None]:
-    """Within this, a call that would talk to another process raises ``error`` instead."""
+def before_each_operator(check: Callable[[str, Any], None]) -> Iterator[None]:
+    """Within this, ``check`` gets each operator's name, such as ``aten::gather``, and arguments."""
 
-    class Refusing(TorchDispatchMode):
+    class Checking(TorchDispatchMode):
         def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if "c10d" in op.namespace:
-                raise error(f"it calls {op.name()}")
+            if torch.is_inference_mode_enabled():  # Composite operators then arrive whole.
+                with self:
+                    if (y := op.decompose(*args, **kwargs or {})) is not NotImplemented:
+                        return y
+            check(op._schema.name, args)
             return op(*args, **kwargs or {})
 
-    with Refusing():
+    with Checking():
         yield
 
 
-@contextmanager
-def without_observers(modules: Iterable[Module]) -> Iterator[None]:
-    """Within this, only the hooks that a forward pass needs are called, such as weight norm's."""
+def lazy_clone(x: torch.Tensor) -> torch.Tensor:
+    """A clone that shares the memory of ``x`` until either is written, if that memory allows it."""
+    if type(x) is torch.Tensor and x.layout == torch.strided:
+        with suppress(RuntimeError):  # Shared memory, a mapped file or NumPy's.
+            return torch._lazy_clone(x)
+    return x.clone()
 
-    def needed(hooks: dict[int, Any]) -> dict[int, Any]:
-        homes = {key: getattr(hook, "__module__", None) or "" for key, hook in hooks.items()}
-        return OrderedDict((k, hooks[k]) for k in hooks if homes[k].startswith("torch.nn."))
 
-    owners = [(vars(module), name) for module in modules for name in _HOOKS[:2]]
-    owners += [(vars(torch_module), f"_global{name}") for name in _HOOKS[:2]]
-    saved = [(table, name, table[name]) for table, name in owners if table.get(name)]
-    for table, name, hooks in saved:
-        table[name] = needed(hooks)
-    try:
-        yield
-    finally:
-        for table, name, hooks in saved:
-            table[name] = hooks
+def hooks_without_observers(module: Module) -> dict[int, Any]:
+    """By the ``id`` of each table of hooks, one with only torch's own, such as weight norm's."""
+
+    def is_torchs(hook: Any) -> bool:
+        return (getattr(hook, "__module__", None) or "").startswith("torch.nn.")
+
+    tables = (vars(module).get(name) for name in _HOOKS)
+    return {
+        id(table): OrderedDict((key, hook) for key, hook in table.items() if is_torchs(hook))
+        for table in tables
+        if table
+    }
 
 
 def ddp_round(module: Any) -> DistributedDataParallel | None:
@@ -173,6 +178,11 @@ def parts_of(module: Module) -> list[Module]:
         if part._modules:
             parts += [child for child in part._modules.values() if child is not None]
     return parts
+
+
+def count_training(module: Any) -> int:
+    """How many of ``module`` and its parts are in training mode."""
+    return sum(m.training for m in (module, *parts_of(module))) if isinstance(module, Module) else 0
 
 
 def count_weights(module: Module) -> int:

@@ -22,6 +22,8 @@ _TOO_SHORT = re.compile(
     r"|Length of all samples has to be greater than 0|sequence length to be larger than 0"
     r"|choose a window size"
 )
+# cuBLAS, cuDNN and cuFFT say ALLOC_FAILED or ALLOCATION_FAILED.
+_OUT_OF_MEMORY = re.compile(r"out.of.memory|allocate|alloc(ation)?_failed|bad_alloc", re.IGNORECASE)
 
 
 class NotFiniteError(ValueError):
@@ -54,7 +56,8 @@ def first_true(test: Callable[[int], bool], high: int, low: int = 0) -> int:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether the host or the device ran out of memory."""
-    return isinstance(error, MemoryError) or bool(re.search("out of memory|allocate", str(error)))
+    is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return is_typed or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

@@ -1,62 +1,52 @@
-"""Run a model for a trial, then put back everything that the trial changed.
+"""Run some objects for a trial, then put back what the trial changed in them.
 
-Each object is restored in place, which keeps every reference to it valid.
+Each is restored in place, which keeps every reference to it valid. Global variables, classes and
+files are left alone, since another thread may own them.
 """
 
-import logging
 import random
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from types import CellType
+from types import CellType, FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torch.utils.data import DataLoader
 
-from robust_sb.core.reach import held_by, is_users, reachable
+from robust_sb.core.muting import muted
+from robust_sb.core.reach import held_by, reachable
 
 CONTAINERS = (dict, list, set, deque)
 
 
-class Snapshot:
-    """The state of ``roots``, of all that they hold and of the global random generators.
-
-    A trial that trains nothing saves a copy of the model by leaving out the weights and optimisers.
-    """
-
-    def __init__(self, *roots: Any, with_weights: bool = True) -> None:
-        inside = held_by if with_weights else _held_for_forward
-        parts = [part for _, part in reachable(roots, inside)]
-        if not with_weights:
-            parts = [p for p in parts if not isinstance(p, torch.nn.Parameter) or is_lazy(p)]
-        self.modules = [part for part in parts if isinstance(part, torch.nn.Module)]
-        self._undo = [step for part in parts for step in _undo_steps(part)]
-        self._undo.append(partial(set_random_state, random_state()))
-
-    @contextmanager
-    def restored(self) -> Iterator[list[torch.nn.Module]]:
-        """Restore the state on exit. Logging is muted until then: the real run will repeat it."""
-        level = logging.root.manager.disable
-        logging.disable(max(logging.ERROR, level))
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                yield self.modules
-        finally:
-            for step in self._undo:
-                step()
-            logging.disable(level)
+@contextmanager
+def preserved(*roots: Any) -> Iterator[list[torch.nn.Module]]:
+    """Restore ``roots`` and all that they hold on exit, and yield the modules among that."""
+    parts = [part for _, part in reachable(roots, _owned_by)]
+    with muted(), same_draws_after(), ExitStack() as undo:
+        for step in reversed([step for part in parts for step in _undo_steps(part)]):
+            undo.callback(step)
+        yield [part for part in parts if isinstance(part, torch.nn.Module)]
 
 
-def preserved(*roots: Any) -> AbstractContextManager[list[torch.nn.Module]]:
-    """Restore ``roots`` on exit, and yield the modules that they hold."""
-    return Snapshot(*roots).restored()
+@contextmanager
+def same_draws_after() -> Iterator[None]:
+    """What is drawn within this from the global generators is drawn again afterwards."""
+    before = random_state()
+    try:
+        yield
+    finally:
+        set_random_state(before)
+
+
+def is_same_state(one: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
+    """Whether nothing was drawn between two calls of ``random_state``."""
+    both = zip(*([s[0], *s[1], s[2], *s[3]] for s in (one, other)), strict=False)
+    return all(a == b if isinstance(a, tuple) else np.array_equal(a, b) for a, b in both)
 
 
 def random_state() -> tuple[Any, ...]:
@@ -114,15 +104,20 @@ def has_values(tensor: Tensor) -> bool:
     return not (is_lazy(tensor) or tensor.is_meta or tensor.layout != torch.strided)
 
 
-def _held_for_forward(part: Any) -> dict[Any, Any]:
-    return {} if isinstance(part, torch.optim.Optimizer | DataLoader) else held_by(part)
+def _owned_by(part: Any) -> dict[Any, Any]:
+    if not isinstance(part, FunctionType | type):
+        return held_by(part)
+    # Of what a function or a class names, only what a step may train.
+    used = (
+        held_by(v).get("contents") if isinstance(v, CellType) else v for v in held_by(part).values()
+    )
+    kinds = torch.nn.Module, torch.optim.Optimizer, FunctionType
+    return dict(enumerate(value for value in used if isinstance(value, kinds)))
 
 
 def _undo_steps(part: Any) -> Iterator[Callable[[], Any]]:
     if (saved := contents(part)) is not None:
         yield partial(refill, part, saved)
-    elif isinstance(part, type) and is_users(part.__module__):
-        yield partial(_restore_class, part, dict(vars(part)))
     elif isinstance(part, Tensor):
         yield _tensor_undo(part)
     elif isinstance(part, torch.jit.ScriptModule):  # Its state lives outside Python.
@@ -130,12 +125,6 @@ def _undo_steps(part: Any) -> Iterator[Callable[[], Any]]:
         yield from map(_tensor_undo, [*part.parameters(False), *part.buffers(False)])
     elif isinstance(part, torch.nn.Module):  # A lazy module changes class at its first call.
         yield partial(object.__setattr__, part, "__class__", type(part))
-
-
-def _restore_class(kind: type, saved: dict[str, Any]) -> None:
-    for name, value in saved.items():
-        if vars(kind).get(name) is not value:
-            setattr(kind, name, value)
 
 
 def _tensor_undo(tensor: Tensor) -> Callable[[], None]:

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from speechbrain.inference import ASR as stock
@@ -13,7 +14,6 @@ from torch.nn.utils.rnn import pad_sequence
 from robust_sb.core.frames import Frames
 from robust_sb.core.padding import extend
 from robust_sb.core.reach import reachable
-from robust_sb.core.snapshot import Snapshot
 from robust_sb.nnet.containers import LengthsCapableSequential
 from robust_sb.ragged.notices import lengths_are_moot
 from robust_sb.ragged.relative import carry_both
@@ -85,7 +85,7 @@ class WhisperASR(_Transcriber, stock.WhisperASR):
 
     def _transcribe_long(self, wav: Tensor) -> tuple[Any, list[int]]:
         # Stock leaves this clip's language and prompt on the searcher.
-        with Snapshot(self.mods.decoder, with_weights=False).restored():
+        with patch.dict(vars(self.mods.decoder)):
             reader = Proxy(self, load_audio=lambda _: wav.float())
             segments = list(self._stock.transcribe_file_streaming(reader, "", verbose=True))
         text = " ".join(segment.words for segment in segments if segment.words)

@@ -13,6 +13,8 @@ import torch
 from speechbrain.nnet import losses as stock
 from torch import Tensor
 
+from robust_sb.audit.arguments import Arguments
+from robust_sb.audit.rows import ByRow
 from robust_sb.core.ctc import frames_needed_by_row
 from robust_sb.core.lengths import (
     as_tensor,
@@ -22,8 +24,11 @@ from robust_sb.core.lengths import (
     on_host,
     to_num_frames,
 )
+from robust_sb.core.muting import is_muted
+from robust_sb.ragged.layout import Layout
+from robust_sb.ragged.notices import UNOWNED, Scope
 from robust_sb.ragged.relative import taken_off
-from robust_sb.ragged.tensor import layout_of, plain
+from robust_sb.ragged.tensor import layout_of, mark, plain
 from robust_sb.swap.registry import FUNCTIONS
 
 logger = logging.getLogger(__name__)
@@ -56,7 +61,7 @@ class LossReport:
 
     def _add(self, kind: str, rows: int, message: str) -> None:
         """Count ``rows``. A message that recurs, as it does in each epoch, is logged as debug."""
-        if rows:
+        if rows and not is_muted():
             setattr(self, kind, getattr(self, kind) + rows)
             level = logging.DEBUG if message in self._said else logging.WARNING
             self._said.add(message)
@@ -259,8 +264,11 @@ def _on_own_samples(loss: Callable[..., Tensor], source: Tensor, estimate: Tenso
     frames = next((own for own in carried if own and (own.dim, own.batch_dim) == (1, 0)), None)
     if frames is None:
         return loss(source, estimate)
-    rows = zip(plain(source).split(1), plain(estimate).split(1), frames.tolist(), strict=True)
-    return torch.cat([loss(a[:, : max(n, 1)], b[:, : max(n, 1)]) for a, b, n in rows])
+    layout = Layout.of(
+        plain(source), frames.map(lambda counts: counts.clamp(min=1)), Scope(UNOWNED)
+    )
+    both = Arguments((mark(plain(source), layout), mark(plain(estimate), layout)), {})
+    return torch.cat(ByRow(loss).each(both))
 
 
 def _count_infeasible(num_frames: Tensor, needed: Tensor) -> None:

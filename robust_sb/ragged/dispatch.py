@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -11,14 +12,16 @@ from torch import Tensor
 
 from robust_sb.compat.torch_internals import as_plain_tensors, never_compiled, tree_leaves
 from robust_sb.core.diagnosis import describe, is_out_of_memory
+from robust_sb.core.indices import checking_indices
 from robust_sb.ragged import rules
 from robust_sb.ragged.joining import NotByRowError, joined_like
-from robust_sb.ragged.layout import Layout
+from robust_sb.ragged.layout import Axis, Layout
+from robust_sb.ragged.means import run_on_means
 from robust_sb.ragged.notices import InexactError
-from robust_sb.ragged.operation import RULES, TAKE_SIZES, LostError, Operation
+from robust_sb.ragged.operation import RULES, TAKE_SIZES, LostError, Operation, UnevenError
 from robust_sb.ragged.relative import run_on_lengths
 from robust_sb.ragged.sizes import PaddedSize
-from robust_sb.ragged.tensor import Ragged, adopt, layout_of, plain
+from robust_sb.ragged.tensor import Ragged, adopt, layout_of, mark, plain
 
 _ERRORS = (RuntimeError, ValueError, TypeError, IndexError, AssertionError)
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -29,6 +32,7 @@ _BLIND = frozenset(
     new new_tensor""".split()  # noqa: SIM905
 )
 _ARITHMETIC = frozenset("add radd sub rsub mul rmul div truediv rdiv rtruediv pow".split())  # noqa: SIM905
+_CUTS = frozenset(["getitem", "setitem", "narrow", "select"])
 
 
 def run_operator(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -45,21 +49,59 @@ def run_operator(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
             return op.run()
         if not op.ragged:
             return run_on_lengths(op)
-        layout = op.layout
-        if op.sizes and op.name in _ARITHMETIC and op.sizes[0].is_padded and not layout.loss:
+        return run_on_means(op, _run) if any(x.own_mean for x in op.ragged) else _run(op)
+
+
+def _run(op: Operation) -> Any:
+    layout = op.layout
+    if op.sizes and not layout.loss:
+        if op.name in _ARITHMETIC and op.sizes[0].is_padded:
             op.doubt("takes the padded size for a number")
-        if not layout.axes and not (layout.rows and op.name == "pad_packed_sequence"):
-            return _as_it_is(op, layout)
-        try:
-            return _by_rule(op)
-        except LostError as error:
-            return _lose(op, _as_stock(op), str(error))
-        except _ERRORS as error:
-            if isinstance(error, InexactError) or is_out_of_memory(error):
-                raise
-        if not op.is_padded:
-            return _as_it_is(op, Layout(layout.scope))
-        return run_by_row(op)
+        if op.name in _CUTS and not layout.scope.is_audited and any(s.is_a_part for s in op.sizes):
+            op.doubt("cuts at a part of the padded size")  # The recipe cuts its mask there too.
+            op = op.changed(lambda value: int(value) if isinstance(value, PaddedSize) else value)
+    if not layout.axes and not (layout.rows and op.name == "pad_packed_sequence"):
+        return _as_it_is(op, layout)
+    try:
+        return _by_rule(op)
+    except UnevenError as error:
+        return _run_lengthened(op, *error.args)
+    except LostError as error:
+        return _lose(op, _as_stock(op), str(error))
+    except _ERRORS as error:
+        if isinstance(error, InexactError) or is_out_of_memory(error):
+            raise
+    if not op.is_padded:
+        return _as_it_is(op, Layout(layout.scope))
+    return run_by_row(op)
+
+
+def _run_lengthened(op: Operation, one: Axis, other: Axis, mixes_rows: bool) -> Any:
+    """Give each row the longer of two lengths, as in mixup. The shorter goes on with zeros."""
+    if not mixes_rows:
+        op.doubt("joins tensors whose rows have other lengths")
+    longer, both = list(map(max, one.counts, other.counts)), (one.counts, other.counts)
+
+    def lengthen(x: Any) -> Any:
+        if (layout := layout_of(x)) is None:
+            return x
+        copies = 1 if layout.batch else len(longer)
+        times = [t for t in layout.times if t.size == one.size and t.counts * copies in both]
+        if not times:
+            return x
+        y = layout.fill(x, 0, times)
+        for axis in times:  # A single row that is broadcast needs no length of its own.
+            new = axis.recounted(axis.size, longer)._replace(step=axis.step)
+            layout = layout.swapped(axis, new if layout.batch else None)
+        if mixes_rows and layout.batch:
+            layout = replace(layout, rows=tuple(range(-len(longer), 0)))
+        return adopt(x.copy_(y), layout) if op.is_in_place and x is op.args[0] else mark(y, layout)
+
+    before = [x.row_layout for x in op.ragged]
+    lengthened = op.changed(lengthen)
+    if all(any(x.row_layout is layout for layout in before) for x in lengthened.ragged):
+        return _lose(op, _as_stock(op), "joins tensors whose rows have other lengths")
+    return _run(lengthened)
 
 
 def _by_rule(op: Operation) -> Any:
@@ -98,7 +140,8 @@ def _as_stock(op: Operation) -> Any:
 
 
 def run_by_row(op: Operation) -> Any:
-    """Run an operator on each row alone. Its result on the padded batch tells the axes."""
+    """Run an operator on each row alone. The axes are inferred from a run on the padded batch."""
+    op.note_sensitive()
     target = op.args[0] if op.is_in_place else None
     before = None if target is None else target.clone()
     stock = _as_stock(op)
@@ -109,7 +152,8 @@ def run_by_row(op: Operation) -> Any:
         if len({x.row_layout.rows for x in op.ragged if x.row_layout.axes}) > 1:
             raise NotByRowError("its arguments hold other rows")
         rows = {id(x): x.row_layout.split(before if x is target else x) for x in op.ragged}
-        results = [_run_row(op, rows, row, before) for row in range(len(op.layout.rows))]
+        with checking_indices(op.ragged[0]):
+            results = [_run_row(op, rows, row, before) for row in range(len(op.layout.rows))]
         y = joined_like(results, like, op.layout, op.ragged[0].shape)
     except _ERRORS as error:
         if is_out_of_memory(error):
@@ -142,6 +186,7 @@ def _run_row(op: Operation, rows: dict[int, list[Tensor]], row: int, before: Any
 
 
 def _lose(op: Operation, y: Any, reason: str) -> Any:
+    op.note_sensitive()
     loss = op.layout.scope.lose(f"`{op.name}` {reason}")
     layout = Layout(op.layout.scope, loss=loss)
     if op.is_in_place and not isinstance(op.args[0], torch.nn.Parameter):

@@ -14,18 +14,6 @@ from robust_sb.ragged.tensor import mark, plain
 SQUEEZED = -1  # The batch axis is the first, and a single row has lost it.
 
 
-class Clues:
-    """Says how rows' results are joined. By default the batch is axis 0, and scalars are means."""
-
-    def batch_dim(self, number: int, parts: Sequence[Tensor]) -> int | None:
-        """The batch axis of the output with this ``number``, or None if it has none."""
-        return 0 if parts[0].dim() and len(set(map(len, parts))) == 1 else None
-
-    def is_sum(self, number: int, mean: Tensor) -> bool:
-        """Whether that output is a scalar that grows with the rows, as opposed to a mean."""
-        return False
-
-
 class NotByRowError(RuntimeError):
     """The results of single rows do not make a batch."""
 
@@ -48,33 +36,35 @@ def joined_like(results: list[Any], like: Any, layout: Layout, source: Sequence[
     return tree_unflatten(joined, spec)
 
 
-def joined(results: list[Any], layout: Layout, clues: Clues) -> Any:
+def joined(results: list[Any], layout: Layout, dims: Sequence[int | None] | None = None) -> Any:
     """A function's results. None stands for an empty row, which gets zeros.
 
-    Lists and dicts that hold no tensor, such as transcripts, are put end to end. What has no batch
-    axis, and is no scalar, is the longest row's.
+    ``dims`` has each output's batch axis, which is otherwise the first. Lists and dicts that hold
+    no tensor, such as transcripts, are put end to end. A scalar is the mean, and any other output
+    with no batch axis is the longest row's.
     """
     ran = [row for row, result in enumerate(results) if result is not None]
     columns, spec = _columns([results[row] for row in ran])
+    if dims and len(dims) != len(columns):
+        raise NotByRowError("the number of its results depends on the length")
     counts = layout.times[0].counts if layout.times else [0] * len(results)
     longest = max(range(len(ran)), key=lambda i: counts[ran[i]])
     outputs = []
     for number, parts in enumerate(columns):
-        if not isinstance(parts[0], Tensor):
+        if not isinstance(first := parts[0], Tensor):
             outputs.append(_joined_text(parts, longest))
-        elif (dim := clues.batch_dim(number, parts)) is None and parts[0].dim():
-            outputs.append(parts[longest])
-        elif dim is None:
-            total = torch.stack(parts).sum()
-            mean = total / len(parts) if total.is_floating_point() else parts[longest]
-            outputs.append(total if clues.is_sum(number, mean) else mean)
+            continue
+        has_rows = first.dim() and len(set(map(len, parts))) == 1
+        if (dim := dims[number] if dims else 0 if has_rows else None) is None:
+            is_scalar = first.dim() == 0 and first.is_floating_point()
+            outputs.append(torch.stack(parts).mean() if is_scalar else parts[longest])
         else:
             if dim == SQUEEZED:
                 dim, parts = 0, [part.unsqueeze(0) for part in parts]
             by_row = dict(zip(ran, parts, strict=True))
             empty = _empty_like(parts, dim)
             parts = [by_row.get(row, empty) for row in range(len(results))]
-            batch = Axis(dim, len(parts), parts[0].size(dim))
+            batch = Axis(dim, len(parts), 1 if dims else parts[0].size(dim))
             outputs.append(_join(parts, layout, batch, _padded_shape(parts, layout)))
     return tree_unflatten(outputs, spec)
 

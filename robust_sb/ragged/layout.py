@@ -63,7 +63,8 @@ class Layout:
     Attributes
     ----------
     rows : tuple of int
-        Each row's number in the batch that it came from. A single row needs no batch axis.
+        Each row's number in the batch that it came from. A single row needs no batch axis. Rows
+        that were mixed from several have negative numbers.
     loss : Loss or None
         Set if the tensor may hold padding whose place is no longer known.
     """

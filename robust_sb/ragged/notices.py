@@ -15,6 +15,7 @@ import torch
 
 from robust_sb.compat.torch_internals import constant_under_compile, is_in_backward
 from robust_sb.core.lengths import is_capturing
+from robust_sb.core.muting import is_muted
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +36,6 @@ class Notices:
     """The warnings that one model has given. If ``strict``, an inexact result raises instead."""
 
     strict = False
-    inexact: str | None = None  # The first place where a row may differ from itself alone.
 
     def __init__(self, said: set[str] | None = None, strict: bool = False) -> None:
         self.said = set() if said is None else said
@@ -46,7 +46,7 @@ class Notices:
         """Log a warning and return True, unless this model has already spoken on ``topic``."""
         if torch.compiler.is_compiling():
             _say_while_compiling(self.token, topic, message)
-        elif topic not in self.said:
+        elif topic not in self.said and not is_muted():
             self.said.add(topic)
             logger.warning("%s", message)
             return True
@@ -54,10 +54,8 @@ class Notices:
 
     def say_inexact(self, topic: str, message: str) -> bool:
         """``say`` that a row may differ from itself alone."""
-        if self.strict:
+        if self.strict and (torch.compiler.is_compiling() or not is_muted()):
             raise InexactError(message)
-        if not torch.compiler.is_compiling():
-            self.inexact = self.inexact or topic
         return self.say(topic, message)
 
 
@@ -80,17 +78,20 @@ class Scope:
     lengths : list of float, or None
         The relative lengths that the batch began with.
     doubts : dict or None
-        Inside an audited call, what may have made it inexact, with the places.
+        Inside an audited call, what may have made it inexact, by the line.
     is_short : bool
         Whether an operator has met a row that is too short for it.
+    is_sensitive : bool
+        Whether an operator has strided, padded, cut or picked along time. On plain tensors, that
+        may read the padding in some batches and not in others.
     is_tried : bool
         Whether this is an audit's own run, in which reading the padding must show.
     """
 
     def __init__(self, notices: Notices, lengths: list[float] | None = None) -> None:
         self.notices, self.lengths = notices, lengths
-        self.doubts: dict[str, None] | None = None
-        self.is_short = self.is_tried = self._is_open = False
+        self.doubts: dict[str, str] | None = None
+        self.is_short = self.is_sensitive = self.is_tried = self._is_open = False
 
     @contextmanager
     def audited(self, notices: Notices) -> Iterator["Scope"]:
@@ -116,12 +117,13 @@ class Scope:
         return self._report(reason, "so it runs on the padded batch and the lengths are lost.")
 
     def _report(self, reason: str, effect: str) -> Loss:
-        place = f"{_line()}, where {reason}"
+        line = _line()
+        place = f"{line}, where {reason}"
         message = f"At {place}, {effect} {_MOVE_IT}"
         if self.is_audited and self.doubts is not None:
-            self.doubts[place] = None
+            self.doubts.setdefault(line, place)
             return Loss(place, message, False)
-        return Loss(place, message, self.notices.say_inexact(place, message))
+        return Loss(place, message, self.notices.say_inexact(line, message))
 
 
 def is_inner(frame: FrameType) -> bool:
@@ -196,10 +198,11 @@ class Site:
         """Warn that this model's input has lost its lengths, unless that has just been said."""
         if scope.is_audited or are_lengths_moot():
             return
+        line = loss.place.partition(", where ")[0]
         if loss.was_said and not self.notices.strict:
-            self.notices.said.add(loss.place)
+            self.notices.said.add(line)
         else:
-            self.notices.say_inexact(loss.place, loss.message)
+            self.notices.say_inexact(line, loss.message)
 
 
 def are_lengths_moot() -> bool:

@@ -31,6 +31,13 @@ class LostError(Exception):
     """The operator has to run on the padded batch. The message completes "`name` ..."."""
 
 
+class UnevenError(Exception):
+    """Two tensors are joined frame by frame, and their rows have other lengths.
+
+    The arguments are the two axes, and whether they belong to different rows of the batch.
+    """
+
+
 def rule(names: str, takes_sizes: bool = False) -> Callable[[Rule], Rule]:
     """Enter a function as the rule for these operators, in each spelling and also in place.
 
@@ -98,8 +105,14 @@ class Operation:
 
     def run(self, change: Callable[[Any], Any] | None = None) -> Any:
         """The operator's own result, with ``change`` applied to each tensor and size."""
-        if change is None:
-            return self.function(*self.args, **self.kwargs)
+        args, kwargs = (self.args, self.kwargs) if change is None else self._arguments(change)
+        return self.function(*args, **kwargs)
+
+    def changed(self, change: Callable[[Any], Any]) -> "Operation":
+        """The same operator, with ``change`` applied to each tensor and size."""
+        return Operation(self.function, *self._arguments(change))
+
+    def _arguments(self, change: Callable[[Any], Any]) -> tuple[Sequence[Any], dict[str, Any]]:
         changed: dict[int, Any] = {}
 
         def visit(value: Any) -> Any:
@@ -113,8 +126,7 @@ class Operation:
                 return (list if isinstance(value, list) else tuple)(map(visit, value))
             return value
 
-        kwargs = {key: visit(value) for key, value in self.kwargs.items()}
-        return self.function(*map(visit, self.args), **kwargs)
+        return tuple(map(visit, self.args)), {key: visit(v) for key, v in self.kwargs.items()}
 
     def run_filled(self, value: Any = 0) -> Any:
         """``run`` with ``value`` in the padding of each ragged argument."""
@@ -147,11 +159,8 @@ class Operation:
                 return y if layout_of(y) is layout else mark(y, layout)
         return adopt(y, layout)
 
-    def merged(self, layouts: Iterable[Layout], longest: bool = False) -> Layout:
-        """The layout of what is made of tensors with these, whose dimensions are aligned.
-
-        Where their counts differ, each row gets the fewest, or the ``longest``.
-        """
+    def merged(self, layouts: Iterable[Layout]) -> Layout:
+        """The layout of what is made of tensors with these, whose dimensions are aligned."""
         known = [layout for layout in layouts if layout.axes]
         known = [layout for layout in known if layout.times] or known
         if not known:
@@ -170,11 +179,7 @@ class Operation:
             for axis in layout.times:
                 other = times.setdefault(axis[:3], axis)
                 if other.frames is not axis.frames and other.counts != axis.counts:
-                    self.doubt("joins tensors whose rows have other lengths")
-                    counts = map(max if longest else min, other.counts, axis.counts)
-                    times[axis[:3]] = Axis.ragged(axis.dim, axis.size, counts)._replace(
-                        step=axis.step
-                    )
+                    raise UnevenError(other, axis, len({each.rows for each in known}) > 1)
         scope = next((each.scope for each in known if each.scope.is_audited), first.scope)
         return Layout(scope, first.rows, first.batch, tuple(times.values()))
 
@@ -188,8 +193,13 @@ class Operation:
         Code that handles padding itself moves its mask in the same way as its frames, so outside
         an audited call they have to stay where stock puts them.
         """
+        self.note_sensitive()
         if self.is_padded and not self.layout.scope.is_audited:
             raise LostError("moves frames along time")
+
+    def note_sensitive(self) -> None:
+        """Note that on plain tensors this may read the padding, and only in some batches."""
+        self.layout.scope.is_sensitive = True
 
     def _collect(self, values: Iterable[Any]) -> None:
         for value in values:

@@ -84,10 +84,11 @@ def are_own(lengths: Any, layout: Layout) -> bool:
     Recipes pass the waveform's lengths to every later stage, where they are often a frame off. The
     tensor's own counts then apply. Any other lengths are taken at their word.
     """
+    is_mixed = min(layout.rows, default=0) < 0
     if isinstance(lengths, Ragged) and lengths.shares is not None:
-        return True
+        return not is_mixed or lengths.row_layout.rows == layout.rows
     first = layout.scope.lengths
-    if first is None or max(layout.rows, default=0) >= len(first):
+    if first is None or is_mixed or max(layout.rows, default=0) >= len(first):
         return False
     own = [first[row] for row in layout.rows] or first
     given = on_host(plain(lengths)).flatten().tolist()

@@ -11,6 +11,8 @@ from typing import Any
 
 from robust_sb.ragged.notices import Scope, is_inner
 
+_FAR = 10**6
+
 
 class PaddedSize(int):
     """A padded size that also knows each row's own: ``counts``, for the ``rows`` of a layout."""
@@ -19,6 +21,7 @@ class PaddedSize(int):
     rows: tuple[int, ...]
     scope: Scope
     is_remainder = False
+    slope = 1.0  # How much it grows for one more frame.
 
     @staticmethod
     def of(size: int, counts: Sequence[int], rows: tuple[int, ...], scope: Scope) -> "PaddedSize":
@@ -29,6 +32,11 @@ class PaddedSize(int):
     @property
     def is_padded(self) -> bool:
         return any(count != int(self) for count in self.counts)
+
+    @property
+    def is_a_part(self) -> bool:
+        """Whether it is a part of each row, as ``size // 2`` is and ``size - 1`` is not."""
+        return self.is_padded and 0 < abs(self.slope) < 1
 
     def __reduce__(self) -> Any:
         return int, (int(self),)
@@ -54,6 +62,8 @@ class PaddedSize(int):
             return value
         result = PaddedSize.of(value, counts, self.rows, self.scope)
         result.is_remainder = self.is_remainder or function is operator.mod
+        far = [int(n) + round(getattr(n, "slope", 0) * _FAR) for n in (self, other)]
+        result.slope = round((function(*far) - value) / _FAR, 2)
         return result
 
     def _compare(self, function: Callable[[int, int], bool], other: Any) -> Any:

@@ -6,13 +6,21 @@ threads need nothing of us. ``dispatch`` runs each operator on it. Our own layer
 
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from robust_sb.compat.torch_internals import as_plain_tensors, tree_leaves, tree_map
 from robust_sb.ragged.layout import Layout
+
+
+class OwnMean(NamedTuple):
+    """What a mean over each row's own ``counts`` of ``size`` frames would be on stock."""
+
+    on_stock: Callable[[], Tensor]
+    counts: list[int]
+    size: int
 
 
 class Ragged(Tensor):
@@ -24,6 +32,7 @@ class Ragged(Tensor):
 
     row_layout: Layout
     shares: Tensor | None = None
+    own_mean: OwnMean | None = None
     run_operator: ClassVar[Callable[..., Any]]
 
     @classmethod
@@ -39,6 +48,9 @@ class Ragged(Tensor):
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return repr(plain(self))
+
+    def __format__(self, spec: str) -> str:
+        return format(plain(self), spec)
 
 
 def adopt(x: Any, layout: Layout, shares: Tensor | None = None) -> Tensor:

@@ -1,9 +1,8 @@
 """``robust-sb run --dry-run``: each split's worst batches, in place of ``fit`` and ``evaluate``."""
 
 import os
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NoReturn
 from unittest.mock import patch
@@ -14,7 +13,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from robust_sb.check.preflight import PreflightError, Split, rehearse
 from robust_sb.core.diagnosis import describe
-from robust_sb.core.journal import Journal
 from robust_sb.running import resuming
 from robust_sb.running.bad_audio import screen_of
 from robust_sb.running.beneath import Layer
@@ -22,41 +20,39 @@ from robust_sb.running.console import say
 from robust_sb.running.converting import Converter
 from robust_sb.running.gaps import gaps
 from robust_sb.running.launch import splits_of_fit
+from robust_sb.running.sandbox import Sandbox, sandbox
 from robust_sb.running.script import RecipeError, Stop, run_script
 from robust_sb.swap.policy import Policy
 
 
 def dry_run(script: Path, arguments: Sequence[str], flags: Policy) -> None:
-    """Run the script up to its first ``evaluate``, and put its files back as they were.
+    """Run the script up to its first ``evaluate``, on a copy of its output folder.
 
     After ``fit`` the script believes that it has a trained model. So it is stopped before it runs
-    that model, writes a file, starts a program or opens a connection.
+    that model, writes outside the copy, starts a program or opens a connection.
     """
-    run, converter = _DryRun(), Converter(flags, arguments)
-
-    def on_built(brain: sb.Brain) -> None:
-        run.journal.keeps_new_files = False
-        converter.on_built(brain)
-
-    with (
-        _experiment_folder_spared(),
-        run.journal.recording(),
-        resuming.suspended(),
-        Layer(fit=run.fit, evaluate=run.evaluate).beneath_all(),
-        converter.beneath_all(),
-        register_optimizer_step_pre_hook(run.before_a_step),
-        run.guards,
-    ):
-        try:
-            run_script(script, arguments, on_built)
-        except Exception as error:
-            if not run.tried or run.is_rehearsing:
-                raise
-            say(f"With no trained model, the script could not go on: {describe(error)}")
-        run.guards.close()
-        run.is_rehearsing = True
-        if run.audited and run.error is None:
-            run.gaps = list(gaps(*run.audited, converter.convert(run.audited[0])))
+    if int(os.environ.get("RANK", "0")):  # The copy is the first process's, which runs alone.
+        return
+    with patch.dict(os.environ), sandbox(arguments) as box:
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+            os.environ.pop(name, None)
+        run, converter = _DryRun(box), Converter(flags, arguments)
+        with (
+            resuming.suspended(),
+            Layer(fit=run.fit, evaluate=run.evaluate).beneath_all(),
+            converter.beneath_all(),
+            register_optimizer_step_pre_hook(run.before_a_step),
+        ):
+            try:
+                with run.guards:
+                    run_script(script, box.arguments, converter.on_built)
+            except Exception as error:
+                if not run.tried or run.is_rehearsing:
+                    raise
+                say(f"With no trained model, the script could not go on: {describe(error)}")
+            run.is_rehearsing = True
+            if run.audited and run.error is None:
+                run.gaps = list(gaps(*run.audited, converter.convert(run.audited[0])))
     if run.error is not None:
         raise run.error
     if not run.tried:
@@ -69,13 +65,15 @@ def dry_run(script: Path, arguments: Sequence[str], flags: Policy) -> None:
     )
     for line in run.gaps:
         say(line)
+    if box.copy is None:
+        say("The script has no output_folder to copy, so whatever those steps wrote has stayed.")
     if "TEST" not in run.tried:
         say("No test split was reached. To try one, add --test_only.")
 
 
 class _DryRun:
-    def __init__(self) -> None:
-        self.journal, self.guards = Journal(), ExitStack()
+    def __init__(self, box: Sandbox) -> None:
+        self.box, self.guards = box, ExitStack()
         self.tried: dict[str, None] = {}
         self.is_rehearsing = False
         self.error: PreflightError | None = None
@@ -88,7 +86,7 @@ class _DryRun:
                 return stock(*args, **kwargs)
         if not brain.test_only:
             self._rehearse(brain, splits_of_fit(*args, **kwargs))
-            self.guards.enter_context(patch.object(self.journal, "before_acting", _stop))
+            self.guards.enter_context(self.box.sealed())
             self.guards.enter_context(register_module_forward_pre_hook(_stop))
         return None
 
@@ -129,20 +127,3 @@ class _DryRun:
 
 def _stop(*_: Any) -> NoReturn:
     raise Stop
-
-
-@contextmanager
-def _experiment_folder_spared() -> Iterator[None]:
-    """Send the log and the YAML's copy to a scratch folder, as a real run may be using them."""
-    create = sb.create_experiment_directory
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as patches:
-
-        def create_elsewhere(experiment_directory: Any, *args: Any, **kwargs: Any) -> None:
-            os.makedirs(experiment_directory, exist_ok=True)
-            create(scratch, *args, **kwargs)
-
-        for module in (sb, sb.core):
-            patches.enter_context(
-                patch.object(module, "create_experiment_directory", create_elsewhere)
-            )
-        yield

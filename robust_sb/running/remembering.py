@@ -62,6 +62,7 @@ def settle(
     fresh = [path for when, path in saved if started and started <= when <= time.time()]
     fresh = [path for path in fresh if Policy.recorded_in(path) is None]
     newest = next((path for _, path in reversed(saved) if path not in fresh), None)
+    newest = newest.resolve() if newest and newest.is_symlink() else newest  # As in a sandbox.
     recorded = Policy.recorded_in(newest) if newest else None
     unrecorded = own or _in_the_yaml(brain)
     if newest is None and own is None and defaults.for_a_new_run(brain):

@@ -1,19 +1,22 @@
 """What ``convert`` adds to a ``Brain``: its batches carry their lengths, whatever made them."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
-from functools import cache, partial
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 from unittest.mock import patch
 
 from speechbrain import Brain
+from torch.nn import Module
 
 from robust_sb.compat import stored
 from robust_sb.core.utterances import working_on
+from robust_sb.ragged.means import PHASE, Phase, within
 from robust_sb.ragged.notices import UNOWNED
+from robust_sb.ragged.statistics import statistics_frozen
 from robust_sb.ragged.tensor import plain
-from robust_sb.swap import validation
 from robust_sb.swap.batches import carrying_lengths, with_silence
+from robust_sb.swap.plan import hparams_of
 
 
 def mix_in(brain: Brain, mixin: type) -> None:
@@ -77,34 +80,36 @@ class PreparesBatches(Brain):
 
     def fit_batch(self, *args: Any, **kwargs: Any) -> Any:
         """As the recipe's."""
-        return plain(_call_prepared(self, super().fit_batch, *args, **kwargs))
+        return plain(_call_prepared(self, super().fit_batch, args, kwargs))
 
     def evaluate_batch(self, *args: Any, **kwargs: Any) -> Any:
         """As the recipe's."""
-        return plain(_call_audited(self, validation.evaluate, super().evaluate_batch, args, kwargs))
+        with _validating(self):
+            return plain(_call_prepared(self, super().evaluate_batch, args, kwargs))
 
     def compute_forward(self, *args: Any, **kwargs: Any) -> Any:
-        """As the recipe's."""
-        return _call_audited(self, validation.forward, super().compute_forward, args, kwargs)
+        """As the recipe's. A script's own validation loop calls it outside any step."""
+        with nullcontext() if PHASE.get() or self.modules.training else _validating(self):
+            return _call_prepared(self, super().compute_forward, args, kwargs)
 
     def compute_objectives(self, *args: Any, **kwargs: Any) -> Any:
         """As the recipe's."""
-        return plain(super().compute_objectives(*args, **kwargs))
+        with within(Phase.OBJECTIVES):
+            return plain(super().compute_objectives(*args, **kwargs))
 
 
-def _call_audited(brain: PreparesBatches, way: Any, method: Any, args: Any, kwargs: Any) -> Any:
-    method = partial(_call_prepared, brain, method)
-    if not brain._robust_sb_carries_lengths and not validation.is_rehearsed():
-        return method(*args, **kwargs)
-    return way(brain, brain._robust_sb_notices, method, args, kwargs)
+def _validating(brain: PreparesBatches) -> AbstractContextManager[None]:
+    """Freeze all statistics. Stock lets a normaliser that is only in ``hparams`` learn on."""
+    held = [part for part in hparams_of(brain).values() if isinstance(part, Module)]
+    return statistics_frozen([brain.modules, *held] if brain._robust_sb_carries_lengths else [])
 
 
 def _call_prepared(
-    brain: PreparesBatches, method: Callable[..., Any], /, *args: Any, **kwargs: Any
+    brain: PreparesBatches, method: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
     if brain._robust_sb_min_samples:
         args, kwargs = with_silence((args, kwargs), brain._robust_sb_min_samples)
     if brain._robust_sb_carries_lengths:
         args, kwargs = carrying_lengths((args, kwargs), brain._robust_sb_notices)
-    with working_on(args[0] if args else kwargs.get("batch")):
+    with within(Phase.STEP), working_on(args[0] if args else kwargs.get("batch")):
         return method(*args, **kwargs)

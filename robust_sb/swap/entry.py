@@ -117,6 +117,7 @@ def enter(
     if frames:
         scope = layout.scope if layout else Scope(site.notices)
         scope = scope if scope.is_audited else Scope(site.notices, scope.lengths)
+        scope.is_sensitive = True  # On plain tensors, this layer would get no exact counts.
         args, kwargs = plain((args, kwargs))
         if given_lengths(callee, args, kwargs) is not None:
             args, kwargs = with_lengths(callee, args, kwargs, frames.relative(x))

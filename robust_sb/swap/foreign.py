@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DataParallel
 
+from robust_sb.audit.arguments import leading_layout
+from robust_sb.audit.explicit import with_given_lengths
+from robust_sb.audit.ladder import descend
 from robust_sb.compat.torch_internals import (
     as_plain_tensors,
     call_directly,
@@ -18,16 +21,12 @@ from robust_sb.compat.torch_internals import (
     wrapped_by,
 )
 from robust_sb.core.frames import Frames
-from robust_sb.ragged.arguments import leading_layout
-from robust_sb.ragged.explicit import with_given_lengths
-from robust_sb.ragged.ladder import descend
 from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.notices import Site, lengths_are_moot
 from robust_sb.ragged.relative import as_shares, lengths_of
 from robust_sb.ragged.rules.norms import on_own_entries
 from robust_sb.ragged.signatures import given_lengths, parameters, unwrap
 from robust_sb.ragged.tensor import adopt, holds_ragged, layout_of, mark, plain
-from robust_sb.ragged.watch import watch_of
 from robust_sb.swap import routes
 from robust_sb.swap.replicas import across_replicas
 
@@ -46,8 +45,7 @@ def call_foreign(
         return function(*args, **kwargs)
     if not (is_carried and leading_layout((args, kwargs)).scope.is_audited):
         given = args, kwargs
-        watch = watch_of(module, method)
-        args, kwargs = with_given_lengths(module, site, function, watch, names, given)
+        args, kwargs = with_given_lengths(module, site, function, names, given)
         if not is_carried:
             if _can_see_ragged((args, kwargs)) and leading_layout((args, kwargs)).is_padded:
                 return tree_map(zeroed, call_foreign(module, site, args, kwargs, method, False))

@@ -13,15 +13,17 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from robust_sb.audit.arguments import Arguments
+from robust_sb.audit.questions import Audit
+from robust_sb.audit.rows import ByRow
+from robust_sb.audit.trial import Mode, trial
+from robust_sb.audit.verdict import Failed, NoVerdict, Passed
+from robust_sb.audit.watch import Watch, record_of
 from robust_sb.compat.torch_internals import tree_leaves
-from robust_sb.ragged.arguments import Arguments
-from robust_sb.ragged.audit import Audit
 from robust_sb.ragged.given import given_in
 from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.notices import Scope, Site
 from robust_sb.ragged.tensor import layout_of, mark, plain
-from robust_sb.ragged.trial import Mode, trial
-from robust_sb.ragged.watch import watch_of
 
 _FIRST_STEP = {
     **dict.fromkeys(("max_new_tokens", "num_beams", "num_return_sequences"), 1),
@@ -32,27 +34,21 @@ _FIRST_STEP = {
 def generate(site: Site, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The model's ``generate``, in which each row gets what it gets alone."""
     args, kwargs = plain((args, kwargs))
-    run, watch = partial(type(model).generate, model), watch_of(model, "generate")
-    arguments = _padded(site, model, args, kwargs)
+    run, arguments = partial(type(model).generate, model), _padded(site, model, args, kwargs)
     if arguments is None:
         return run(*args, **kwargs)
-    if (
-        watch.cause is None
-        and watch.is_due(arguments.counts)
-        and _takes_any_length(model, arguments)
-    ):
-        finding = Audit(partial(_first_scores, run), model, arguments, of_module=False).run(3)
-        if finding.row is not None and not finding.is_random:
-            watch.cause = f"a row differs from itself alone {finding.by_how_much}"
-    if watch.cause is None:
+    watch = record_of(model).watches.setdefault(("generate", None), Watch())
+    if watch.count_call(lengths := arguments.padded_lengths):
+        watch.lengths.update(lengths := watch.lengths_to_try(lengths))
+        audit = Audit(partial(_first_scores, run), model, arguments, lengths)
+        watch.verdict = audit.of_ragged() if _takes_any_length(model, arguments) else Passed()
+    if not isinstance(watch.verdict, Failed | NoVerdict):
         return run(*args, **kwargs)
     if kwargs.get("output_attentions") or kwargs.get("output_hidden_states"):
-        message = f"generates on the padded batch, where {watch.cause}. Ask for no inner states."
-        site.say_inexact(model, "generate", message)
+        message = f"generates on the padded batch, where {watch.verdict.reason}."
+        site.say_inexact(model, "generate", f"{message} Ask for no inner states.")
         return run(*args, **kwargs)
-    choice = next(arguments.choices())
-    calls = (arguments.row(row, choice) for row in range(len(arguments)))
-    rows = [run(*args, **kwargs) for args, kwargs in calls]
+    rows = ByRow(run).each(arguments)
     return _joined(rows, kwargs.get("generation_config") or model.generation_config, kwargs)
 
 
@@ -64,7 +60,8 @@ def _padded(site: Site, model: Any, args: Any, kwargs: Any) -> Arguments | None:
         key: value for key, value in kwargs.items() if key in ("attention_mask", "padding_mask")
     }
     for given in given_in((name,), ((audio,), masks)):
-        layout = Layout.of(audio, next(given.readings()), Scope(site.notices))
+        frames = next(given.readings()).map(lambda counts: counts.clamp(min=1))  # Each has a text.
+        layout = Layout.of(audio, frames, Scope(site.notices))
         if layout.is_padded:
             ragged = mark(audio, layout)
             kwargs = {key: ragged if value is audio else value for key, value in kwargs.items()}
@@ -76,8 +73,8 @@ def _takes_any_length(model: Any, arguments: Arguments) -> bool:
     """Whether the encoder accepts shorter input. Whisper's needs its whole padded window."""
     ragged = next(leaf for leaf in arguments.leaves if layout_of(leaf))
     shorter = plain(ragged)[:1].narrow(arguments.layout.times[0].dim, 0, arguments.size * 3 // 4)
-    with trial(model, Mode.EVAL), suppress(Exception):
-        model.get_encoder()(shorter)
+    with suppress(Exception), trial(model.get_encoder(), ((shorter,), {}), Mode.EVAL) as twin:
+        twin.call()
         return True
     return False
 

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 
+from robust_sb.audit.arguments import Arguments
+from robust_sb.audit.rows import ByRow
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import as_tensor, is_capturing
 from robust_sb.core.padding import extend
-from robust_sb.ragged.arguments import Arguments
-from robust_sb.ragged.by_row import ByRow
 from robust_sb.ragged.joining import NotByRowError
 from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.notices import Scope
@@ -110,9 +110,9 @@ class Interface(Robust):
         x = extend(x, dim, 1)
         layout = Layout.of(x, frames, Scope(self._site.notices))
         arguments = Arguments((mark(x, layout), [slice(i, i + 1) for i in layout.rows]), {})
-        rows = ByRow(lambda own, places: method(own, places[0]), self)
-        output = rows.run(arguments, next(arguments.choices()))
-        self._say_if_extended(rows)
+        rows = ByRow(lambda own, places: method(own, places[0]))
+        output = rows.run(arguments)
+        rows.say_if_extended(self._site, self)
         return plain(output)
 
     def _own_frames(self, x: Tensor, lengths: Any, dim: int) -> Frames:
@@ -127,15 +127,10 @@ class Interface(Robust):
         return Frames.of(plain(x), plain(lengths) if self.length_aware else None, dim=dim)
 
     def _at_any_length(self, method: RowMethod, x: Tensor, rows: slice, dim: int) -> Any:
-        call = ByRow(lambda own: method(own, rows), self)
+        call = ByRow(lambda own: method(own, rows))
         output = call.on_whole(x, dim)
-        self._say_if_extended(call)
+        call.say_if_extended(self._site, self)
         return output
-
-    def _say_if_extended(self, call: ByRow) -> None:
-        if call.extended:
-            remedy = "so shorter input is extended with zeros. This is said once per model."
-            self._say_once("fallback", f"needs {call.extended} frames or samples, {remedy}")
 
     def _lengths_left(self, own: Tensor, lengths: Any) -> Tensor | None:
         """The lengths for stock's method: 1 for a row that ``_by_row`` has cut, else as given."""

@@ -11,8 +11,9 @@ from speechbrain import Brain
 from speechbrain.inference.interfaces import Pretrained
 from torch.nn.parallel import DataParallel
 
+from robust_sb.audit.verdict import Rung
+from robust_sb.audit.watch import record_of
 from robust_sb.compat.torch_internals import is_compiled, wrapped_by
-from robust_sb.ragged.watch import Rung, watch_of
 from robust_sb.swap import catalogue, routes
 from robust_sb.swap.registry import REGISTRY, robust_class, robust_function
 
@@ -73,7 +74,7 @@ def plan_conversion(model: object) -> ConversionReport:
             report.unrecognised[path or name] = name
         way = inherited.get(path.rpartition(".")[0], Rung.RAGGED)
         if isinstance(part, torch.nn.Module):
-            if way == Rung.RAGGED and (way := watch_of(part).rung(part)) != Rung.RAGGED:
+            if way == Rung.RAGGED and (way := _rung_of(part)) != Rung.RAGGED:
                 label = f"{path} ({name})" if path else name
                 report._exceptions.append(f"With length_aware, {label} runs {way.value}.")
             report.runs[path or name] = way.value
@@ -124,6 +125,12 @@ def foreign_modules(model: Any) -> dict[int, bool]:
 
     visit(model, True)
     return found
+
+
+def _rung_of(module: torch.nn.Module) -> Rung:
+    record = record_of(module)
+    is_unaudited_script = isinstance(module, torch.jit.ScriptModule) and not record.watches
+    return Rung.BY_ROW if is_unaudited_script else record.rung
 
 
 def _likely_ndim(module: torch.nn.Module) -> int:

@@ -8,27 +8,28 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
+from robust_sb.audit.arguments import Arguments
+from robust_sb.audit.rows import MAX_EXTENDED, ByRow
+from robust_sb.audit.trial import must_pass
 from robust_sb.compat.torch_internals import tree_leaves, tree_map
 from robust_sb.core.diagnosis import is_finite
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import is_capturing
-from robust_sb.ragged.arguments import Arguments
-from robust_sb.ragged.by_row import MAX_EXTENDED, ByRow
 from robust_sb.ragged.given import counts_in_mask, given_in
-from robust_sb.ragged.ladder import must_pass
 from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.notices import Scope, Site, lengths_are_moot
 from robust_sb.ragged.signatures import Call
 from robust_sb.ragged.tensor import holds_ragged, layout_of, mark, plain
-from robust_sb.ragged.watch import watch_of
 from robust_sb.swap.foreign import direct, zeroed
 
 NEVER = -1e4  # A logit that no softmax notices and that fp16 can hold.
 _MOST_FRAMES = 256  # To which features are extended. Waveforms go up to MAX_EXTENDED samples.
+_NEVER_FINITE: "WeakSet[Any]" = WeakSet()  # Models whose output a longer input has failed to mend.
 
 
 def call_pretrained(
@@ -54,12 +55,12 @@ def call_pretrained(
         if output is None:
             raise
     else:
-        watch = watch_of(module, method)
-        is_checked = not (module.training or watch.is_never_finite)
+        is_checked = not (module.training or module in _NEVER_FINITE)
         is_checked = is_checked and _short_rows(names, (args, kwargs)) is not None
         if is_checked and not is_finite(tree_map(zeroed, output)):
             mended = _extended(module, site, function, names, (args, kwargs))
-            watch.is_never_finite = mended is None and is_finite(plain((args, kwargs)))
+            if mended is None and is_finite(plain((args, kwargs))):
+                _NEVER_FINITE.add(module)
             output = output if mended is None else mended
     output = output if is_carried or not holds_ragged(output) else tree_map(zeroed, output)
     return output if is_carried else _with_blanks(module, output)
@@ -87,18 +88,15 @@ def _extended(module: Any, site: Site, function: Any, names: tuple[str, ...], ca
     x, frames, limit = found
     ragged = mark(plain(x), Layout.of(plain(x), frames, Scope(site.notices)))
     args, kwargs = tree_map(lambda leaf: ragged if leaf is x else leaf, call)
-    arguments, rows = Arguments(args, kwargs, layout_of(ragged)), ByRow(function, module, limit)
+    arguments, rows = Arguments(args, kwargs, layout_of(ragged)), ByRow(function, limit)
     try:
-        output = rows.run(arguments, next(arguments.choices()))
+        output = rows.run(arguments)
     except Exception as error:
         if must_pass(error):
             raise
         return None
-    if rows.extended is None:
-        return None
-    message = f"needs {rows.extended} frames, so shorter rows are extended with zeros."
-    site.say("fallback", f"{site.label(module)} {message}")
-    return output
+    rows.say_if_extended(site, module)
+    return output if rows.extended else None
 
 
 def _with_lengths_on_codes(module: Any, site: Site, names: tuple[str, ...], call: Call) -> Call:

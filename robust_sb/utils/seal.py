@@ -50,6 +50,13 @@ def seal(folder: str | Path, record: Path | None = None) -> None:
     for path in [*files.values(), record / SEAL]:
         with open(path, "rb+") as file:
             os.fsync(file.fileno())
+    if os.name == "posix":  # A file's name is in its folder, and the folder's in its parent.
+        for path in {*(file.parent for file in files.values()), folder.parent, record.parent}:
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
 
 def examine(folder: Path, record: Path) -> Verdict:

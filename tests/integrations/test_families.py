@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import robust_sb
-from robust_sb.ragged.comparison import pairs
+from robust_sb.audit.comparison import pairs
 from tests.integrations import families, tiny
 from tests.integrations.tiny import transformers
 

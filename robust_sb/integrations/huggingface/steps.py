@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from robust_sb.audit.rows import ByRow
 from robust_sb.compat.torch_internals import children, is_watched, parts_of
 from robust_sb.core import padding
 from robust_sb.core.frames import Frames
@@ -15,7 +16,6 @@ from robust_sb.core.lengths import is_capturing, is_plain_cpu
 from robust_sb.core.packing import Packing
 from robust_sb.core.padding import Geometry
 from robust_sb.integrations.huggingface import internals, standardising
-from robust_sb.ragged.by_row import ByRow
 from robust_sb.swap.packed import repays_packing, tuned
 from robust_sb.swap.proxy import Proxy
 

@@ -55,6 +55,7 @@ def _with_more_rows(op: Operation, parts: list[tuple[Tensor, Layout]], dim: int)
 
 
 def _along_time(op: Operation, y: Tensor, parts: list[tuple[Tensor, Layout]], dim: int) -> Any:
+    op.note_sensitive()
     rest = [own.with_times(axis for axis in own.times if axis.dim != dim) for _, own in parts]
     layout = op.merged(rest) if any(own.axes for own in rest) else op.layout.with_times(())
     require(layout.rows)

@@ -1,10 +1,11 @@
-"""Losses. A mean or a sum covers the own frames of all rows."""
+"""Losses. The padding adds nothing to a mean or a sum, and ``means`` says what the divisor is."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from robust_sb.ragged.means import is_a_loss
 from robust_sb.ragged.operation import Operation, broadcast_shape, require, rule, without
 from robust_sb.ragged.rules.pointwise import aligned
 from robust_sb.ragged.tensor import Ragged, layout_of
@@ -31,7 +32,20 @@ def _by_class(op: Operation, input: Tensor, target: Tensor, **how: Any) -> Any:
     scores = op.layout_of(input)
     require(not target.is_floating_point() and input.dim() > 1 and not scores.on([1]))
     layout = op.merged([without(scores, [1]), op.layout_of(target)])
-    y = op.function(scores.fill(input), layout.fill(target, how["ignore_index"]), **how)
+    own = layout.fill(target, ignored := how["ignore_index"])
+    y = op.function(scores.fill(input), own, **how)
+    if (
+        how["reduction"] == "mean"
+        and own is not target
+        and is_a_loss(layout, own, range(own.dim()))
+    ):
+
+        def count(labels: Tensor) -> Tensor:
+            is_used = labels != ignored
+            weight = how["weight"]
+            return (is_used if weight is None else weight[labels * is_used] * is_used).sum()
+
+        y = y * (count(own) / count(target))
     return op.result(y, layout)
 
 

@@ -40,7 +40,7 @@ def _along(op: Operation, x: Tensor, dim: int, item: Any) -> Any:
     return op.result(*_picked(op, x, (*[ALL] * (dim % x.dim()), item), op.run))
 
 
-@rule("split chunk tensor_split split_with_sizes unbind")
+@rule("split chunk tensor_split split_with_sizes unbind", takes_sizes=True)
 def _split(op: Operation, input: Tensor, *args: Any, dim: int = 0, **_: Any) -> Any:
     place = 0 if op.name == "unbind" else 1
     dim = (args[place] if len(args) > place else dim) % input.dim()
@@ -48,6 +48,7 @@ def _split(op: Operation, input: Tensor, *args: Any, dim: int = 0, **_: Any) -> 
     if any(axis.frames for axis in layout.on([dim])):
         op.may_move_frames()
         require(False)
+    require(not any(size.is_padded for size in op.sizes))
     if not layout.on([dim]):
         return op.result(parts, without(layout, [dim]) if is_gone else layout)
     require(layout.batch and layout.batch.fills_its_dim(input))
@@ -148,6 +149,7 @@ def _has_size(item: Any) -> bool:
 
 def _cut(op: Operation, item: Any, counts: Sequence[int], size: int) -> tuple[Axis | None, Any]:
     """The axis that ``item`` leaves, and each row's own entries if they are not stock's."""
+    op.note_sensitive()
     if isinstance(item, int):
         own = [i + n if i < 0 else i for i, n in zip(op.for_rows(item), counts, strict=True)]
         if any(not 0 <= i < n for i, n in zip(own, counts, strict=True) if n):
@@ -161,6 +163,8 @@ def _cut(op: Operation, item: Any, counts: Sequence[int], size: int) -> tuple[Ax
     ]
     require(max(map(len, ranges)) <= len(stock))
     is_stocks = all(own == stock[: len(own)] for own in ranges)
+    if not is_stocks and _has_size(item):
+        op.may_move_frames()
     return Axis.ragged(0, len(stock), map(len, ranges)), None if is_stocks else ranges
 
 
@@ -273,7 +277,7 @@ def _after_writing(op: Operation, x: Tensor, items: Any, given: Layout) -> Layou
     return Layout(op.layout.scope, loss=loss)
 
 
-@rule("flip fliplr flipud roll")
+@rule("flip fliplr flipud roll", takes_sizes=True)
 def _move(op: Operation, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     layout, given = op.layout, [*args, *kwargs.values()]
     if op.name == "roll":
@@ -289,12 +293,14 @@ def _move(op: Operation, input: Tensor, *args: Any, **kwargs: Any) -> Any:
 
         if any(axis.frames for axis in layout.on([dim])):
             op.may_move_frames()
+            require(not op.sizes)
             axis = only_time(layout, y, dim)
             index = torch.arange(axis.size, device="cpu").repeat(len(layout.rows), 1)
             for row, count in zip(index, axis.counts, strict=True):
                 row[:count] = move(row[:count], 0)
             y = layout.take(y, axis, index)
             continue
+        require(not op.sizes)
         if layout.batch and layout.batch.dim == dim:
             require(layout.batch.fills_its_dim(y))
             layout = layout.taking(move(torch.arange(y.size(dim), device="cpu"), 0).tolist(), dim)

@@ -50,18 +50,20 @@ def pointwise(op: Operation, *_: Any, **__: Any) -> Any:
     require(op.name != "where" or len(op.args) + len(op.kwargs) > 1)
     shape = broadcast_shape(op.tensors)
     layouts = [aligned(op.layout_of(x), x, shape) for x in op.tensors]
-    layout = op.merged(layouts, longest=op.name == "add")
-    if op.name == "add" and any(
-        each is not layout and _is_shorter(each, layout) for each in layouts
-    ):
-        return _run(op, layout, must_fill=True, value=0)  # Signals are being mixed.
+    layout = op.merged(layouts)
     is_shared = torch.is_grad_enabled() and any(
         x.requires_grad and len(each.times) < len(layout.times)
         for x, each in zip(op.tensors, layouts, strict=True)
     )
     if not is_shared or op.name in _SUMS:
         return op.result(op.run(), layout, is_shared)
-    return _run(op, layout, must_fill=False, value=1)  # 1 is safe to divide by.
+    if not op.is_in_place:
+        return op.run_sharing(layout, value=1)  # 1 is safe to divide by.
+    target, own = op.args[0], op.layout_of(op.args[0])
+    if own.is_padded:
+        target.masked_fill_(own.padding(target), 1)
+    y = op.run(lambda x: x.row_layout.fill(x, 1) if layout_of(x) and x is not target else x)
+    return op.result(y, layout, is_shared=True)
 
 
 def aligned(layout: Layout, x: Tensor, shape: Any) -> Layout:
@@ -94,18 +96,3 @@ def _prelu(op: Operation, input: Tensor, weight: Tensor) -> Any:
 def _look_up(op: Operation, input: Tensor, *_: Any, **__: Any) -> Any:
     require(op.function in (F.embedding, F.one_hot) and len(op.ragged) == 1 and layout_of(input))
     return op.run_sharing(op.layout, must_fill=True)
-
-
-def _is_shorter(layout: Layout, merged: Layout) -> bool:
-    longest = {axis[:3]: axis.counts for axis in merged.times}
-    return layout.batch is not None and any(t.counts != longest[t[:3]] for t in layout.times)
-
-
-def _run(op: Operation, layout: Layout, must_fill: bool, value: int) -> Any:
-    if not op.is_in_place:
-        return op.run_sharing(layout, must_fill, value)
-    target, own = op.args[0], op.layout_of(op.args[0])
-    if own.is_padded:
-        target.masked_fill_(own.padding(target), value)
-    y = op.run(lambda x: x.row_layout.fill(x, value) if layout_of(x) and x is not target else x)
-    return op.result(y, layout, is_shared=True)

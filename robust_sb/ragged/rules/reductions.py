@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from robust_sb.ragged import means
 from robust_sb.ragged.layout import Axis, Layout
 from robust_sb.ragged.operation import (
     Operation,
@@ -90,6 +92,8 @@ def _reduce(op: Operation, input: Tensor, dim: Any = None, *args: Any, **kwargs:
     ):
         require(len(dims) == 1)  # An index counts from the row's start only on such an axis.
         only_time(layout, input, dims[0])
+    if times and (math.isinf(value) or input.dtype == torch.bool) and op.name != "logsumexp":
+        op.note_sensitive()  # Whether the padding is the extreme depends on the values.
     # An empty row takes its first entry, since an infinite result would spread.
     least = int(math.isinf(value) and not (layout.batch and layout.batch.dim in dims))
     if least and any(0 in axis.counts for axis in times):
@@ -105,10 +109,18 @@ def _mean(op: Operation, input: Tensor, dim: Any = None, keepdim: bool = False, 
         return reduced(op, op.run(), input, dims, layout)
     dtype = how.get("dtype") or input.dtype
     require(dtype.is_floating_point or dtype.is_complex)
-    wide = torch.promote_types(dtype, torch.float32)
-    total = layout.fill(input, 0, times).sum(dims, keepdim=True, dtype=wide)
-    y = (total / own_count(layout, input, dims, times)).to(dtype)
-    return reduced(op, y if keepdim else y.squeeze(dims), input, dims, layout)
+    filled = layout.fill(input, 0, times)
+    if means.is_a_loss(layout, input, dims):
+        return reduced(op, op.run(lambda _: filled), input, dims, layout)
+    total = filled.sum(dims, keepdim=True, dtype=torch.promote_types(dtype, torch.float32))
+    size = math.prod(input.size(dim) for dim in dims)
+
+    def divided(count: Any) -> Tensor:
+        y = (total / count).to(dtype)
+        return y if keepdim else y.squeeze(dims)
+
+    y = reduced(op, divided(own_count(layout, input, dims, times)), input, dims, layout)
+    return means.remembering(y, layout, times[0], partial(divided, size))
 
 
 @rule("var std var_mean std_mean")

@@ -63,6 +63,7 @@ def _refolded(
             # Groups of frames have become one frame each, as in `view(batch, -1, 2 * width)`.
             is_whole = axis.frames and not any(n * stride % strides[dim] for n in axis.counts)
             if is_whole and dim in free:
+                op.note_sensitive()
                 counts = [count * stride // strides[dim] for count in axis.counts]
                 return Axis.ragged(dim, end // strides[dim], counts)
         return None

@@ -27,6 +27,7 @@ def _slid(op: Operation, x: Tensor, rank: int, recount: Recount) -> tuple[list[A
     layout, first = op.layout, x.dim() - rank
     times = [only_time(layout, x, axis.dim) for axis in layout.on(range(first, x.dim()))]
     for axis in times:
+        op.note_sensitive()
         counts = [recount(count, axis.dim - first) if count else 0 for count in axis.counts]
         if any(new < 1 and old for new, old in zip(counts, axis.counts, strict=True)):
             layout.scope.is_short = True
@@ -55,8 +56,10 @@ def _convolve(
 
     rank = weight.dim() - 2
     require(not op.layout.on([input.dim() - rank - 1]))
-    times, layout = _slid(op, input, rank, recount)
     is_pointwise = weight.shape[2:].numel() == 1 and padding in (0, (0,) * rank, "same", "valid")
+    if is_pointwise and stride in (1, (1,) * rank) and len(op.ragged) == 1 and layout_of(input):
+        return op.run_sharing(op.layout)
+    times, layout = _slid(op, input, rank, recount)
     return op.run_sharing(layout, must_fill=bool(times) and not is_pointwise)
 
 
@@ -147,7 +150,8 @@ def _adaptive_pool(
             pool = torch.mean if "avg" in op.name else torch.amax
             y = type(y).run_operator(pool, (y, axis.dim, True), {})  # type: ignore[attr-defined]
             layout = layout.with_times(t for t in layout.times if t.dim != axis.dim)
-    return op.result(op.run(lambda _: y), layout)
+    pooled = op.run(lambda _: y)
+    return y if times and pooled.shape == y.shape else op.result(pooled, layout)
 
 
 @rule("unfold")
@@ -157,6 +161,7 @@ def _unfold(op: Operation, input: Tensor, dimension: int, size: int, step: int) 
     if not layout.on([dim]):
         return op.result(op.run(), layout)
     axis = only_time(layout, input, dim)
+    op.note_sensitive()
     layout.scope.is_short |= any(0 < count < size for count in axis.counts)
     counts = [max((count - size) // step + 1, count > 0) for count in axis.counts]
     y = op.run_filled()
@@ -201,6 +206,7 @@ def padded_by_row(
     axis = only_time(layout, x, dim)
     lefts, rights = map(op.for_rows, ends)
     left, right = map(int, ends)
+    op.note_sensitive() if set(lefts) == {left} else op.may_move_frames()
     counts = [max(sum(row), 0) for row in zip(axis.counts, lefts, rights, strict=True)]
     size = axis.size + left + right
     require(max(counts) <= size)

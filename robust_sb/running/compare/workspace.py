@@ -1,32 +1,25 @@
 """Run a recipe up to its ``fit`` on a copy of its output folder, and load its checkpoint."""
 
 import ast
-import os
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 from unittest.mock import patch
 
 import speechbrain as sb
-from speechbrain.utils.checkpoints import CKPT_PREFIX, PARAMFILE_EXT
+from speechbrain.utils.checkpoints import PARAMFILE_EXT
 
-from robust_sb.check.hparams import Hparams
-from robust_sb.check.rehearsal import sandboxed, search_in_every_epoch
-from robust_sb.check.result import CheckError
+from robust_sb.check.rehearsal import search_in_every_epoch, without_checkpoints
 from robust_sb.corpus.loaders import innermost, is_loader
 from robust_sb.running.remembering import recorded_for
+from robust_sb.running.sandbox import sandbox
 from robust_sb.running.script import RecipeError, Stop, run_script
 from robust_sb.swap.brain import mix_in
 from robust_sb.swap.policy import Policy, settled_by
-from robust_sb.utils.private import PRIVATE
 
 T = TypeVar("T")
-
-FOLDER = "output_folder"
 
 
 def with_trained_brain(
@@ -55,18 +48,15 @@ def with_trained_brain(
             if not is_loader(valid_set):
                 options = {**(valid_loader_kwargs or {}), "ckpt_prefix": None}
                 valid_set = self.make_dataloader(valid_set, sb.Stage.VALID, **options)
-            with _loaded(self, keys, shown):
+            with _loaded(self, keys, box.shown):
                 results.append(work(self, innermost(valid_set), keys))
             raise Stop
 
         def evaluate(self, *args: Any, **kwargs: Any) -> None:
             raise Stop
 
-    with _copied_output(arguments) as (redirected, shown), ExitStack() as patches:
-        for module in (sb, sb.core):  # It would overwrite the run's log and hyperparams.yaml.
-            patches.enter_context(patch.object(module, "create_experiment_directory"))
-        patches.enter_context(settled_by(lambda _: Policy()))  # Each trial has its own.
-        run_script(script, redirected, partial(mix_in, mixin=Intercepted))
+    with sandbox(arguments) as box, settled_by(lambda _: Policy()):  # Each trial has its own.
+        run_script(script, box.arguments, partial(mix_in, mixin=Intercepted))
     if not results:
         raise RecipeError(f"{script} never calls fit, which is what names the validation set.")
     return results[0]
@@ -87,7 +77,7 @@ def _loaded(brain: Any, keys: dict[str, str], shown: Callable[[Any], str]) -> It
         )
     keys = keys if checkpointer.find_checkpoint(**keys) else {}
     folder, brain.recorded_policy = checkpointer.checkpoints_dir, recorded_for(checkpointer)
-    with sandboxed(brain):
+    with without_checkpoints(brain):
         brain.on_fit_start()
         with patch.object(checkpointer, "checkpoints_dir", folder):
             brain.loaded_checkpoint = shown(_start_evaluating(brain, keys))
@@ -131,59 +121,3 @@ def _test_keys(script: Path) -> dict[str, str]:
                 if keyword.arg in ("min_key", "max_key") and isinstance(value, str):
                     return {keyword.arg: value}
     return {}
-
-
-@contextmanager
-def _copied_output(arguments: Sequence[str]) -> Iterator[tuple[list[str], Callable[[Any], str]]]:
-    """Arguments that point at a copy of the output folder, and a way to name paths in the original.
-
-    Recipes write manifests, tokenizers and label maps there before they build a Brain.
-    """
-    original, data = _folders(arguments)
-    if original is None:
-        yield list(arguments), str
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        copy = Path(scratch, "output")
-        if original.is_dir():
-            _copy(original.resolve(), copy, {data and data.resolve(), Path(scratch).resolve()})
-        flag, words = f"--{FOLDER}", ["", *arguments]
-        kept = [
-            b for a, b in zip(words, arguments, strict=False) if flag not in (a, b.split("=")[0])
-        ]
-        kept = [_moved(word, original, copy) for word in kept]
-        yield [*kept, f"{flag}={copy}"], lambda path: str(path).replace(str(copy), str(original))
-
-
-def _moved(word: str, original: Path, copy: Path) -> str:
-    """An argument such as ``--save_folder=out/save`` follows the folder that it lies in."""
-    flag, equals, value = word.rpartition("=")
-    path = Path(os.path.realpath(value))
-    if "/" not in value or not path.is_relative_to(original.resolve()) or not os.path.exists(path):
-        return word
-    return f"{flag}{equals}{copy / path.relative_to(original.resolve())}"
-
-
-def _folders(arguments: Sequence[str]) -> list[Path | None]:
-    if not any(word.endswith((".yaml", ".yml")) for word in arguments):
-        return [None, None]
-    path, _, overrides = sb.parse_arguments(list(arguments))
-    try:
-        hparams = Hparams(path, overrides)
-        values = [hparams.value(key) for key in (FOLDER, "data_folder")]
-    except CheckError as error:
-        raise RecipeError(str(error)) from error
-    return [Path(value) if isinstance(value, str) else None for value in values]
-
-
-def _copy(source: Path, target: Path, linked: set[Path | None]) -> None:
-    """Copy an output folder. Checkpoints, the corpus and links are linked instead."""
-    target.mkdir()
-    for path in source.iterdir():
-        is_checkpoint = path.name.startswith(CKPT_PREFIX) or path.name == PRIVATE
-        if is_checkpoint or path in linked or (path.is_symlink() and not path.is_dir()):
-            os.symlink(path.resolve(), target / path.name)
-        elif path.is_dir() and path.resolve() not in (source, *source.parents):
-            _copy(path.resolve(), target / path.name, linked)
-        elif path.is_file():
-            shutil.copy2(path, target / path.name)

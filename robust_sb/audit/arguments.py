@@ -5,26 +5,24 @@ time is only a possibility, since sizes coincide. Each possibility is a ``Choice
 finds the one under which a row alone runs and agrees with the batch.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from enum import Enum
 from functools import cached_property
 from itertools import islice, product
 from typing import Any, NamedTuple
 
 import torch
-from speechbrain.dataio.batch import PaddedBatch, PaddedData
 from torch import Tensor
 
 from robust_sb.compat.torch_internals import tree_flatten, tree_leaves, tree_unflatten
-from robust_sb.core.frames import Frames
 from robust_sb.core.padding import extend
 from robust_sb.ragged.given import counts_in_mask
-from robust_sb.ragged.layout import Layout
-from robust_sb.ragged.notices import UNOWNED, Scope
+from robust_sb.ragged.layout import Axis, Layout
+from robust_sb.ragged.notices import Scope
 from robust_sb.ragged.relative import are_own
-from robust_sb.ragged.selection import counts_of, fields_of, select, select_rows
 from robust_sb.ragged.signatures import Call
 from robust_sb.ragged.sizes import for_rows
-from robust_sb.ragged.tensor import Ragged, holds_ragged, layout_of, mark, plain
+from robust_sb.ragged.tensor import holds_ragged, layout_of, mark, plain
 
 MAX_CHOICES = 12
 
@@ -55,19 +53,6 @@ class Arguments:
         self.leaves, self.spec = tree_flatten((args, kwargs), is_leaf=_is_leaf)
         self._rows: dict[tuple[int, bool], list[Tensor]] = {}
 
-    @staticmethod
-    def of_a_brain(args: Any, kwargs: Any, must_be_padded: bool = True) -> "Arguments | None":
-        """The arguments of a Brain's step, or None unless they hold a batch of several rows."""
-        for leaf in tree_leaves((args, kwargs), is_leaf=_is_leaf):
-            fields = fields_of(leaf).values() if isinstance(leaf, PaddedBatch) else [plain(leaf)]
-            for field in fields:
-                if isinstance(field, PaddedData) and field.data.dim() > 1:
-                    frames = Frames(counts_of(field).cpu())
-                    layout = Layout.of(field.data, frames, Scope(UNOWNED))
-                    if layout.batch and (layout.is_padded or not must_be_padded):
-                        return Arguments(args, kwargs, layout)
-        return None
-
     def __len__(self) -> int:
         return len(self.layout.rows)
 
@@ -76,6 +61,29 @@ class Arguments:
         """Each row's frames in the leading tensor."""
         padded = [axis for axis in self.layout.times if axis.is_padded] or self.layout.times
         return padded[0].counts if padded else [1] * len(self)
+
+    @cached_property
+    def padded_lengths(self) -> list[int]:
+        """The different ``counts`` of the rows that have both frames and padding."""
+        return sorted({count for count in self.counts if 0 < count < self.size})
+
+    @cached_property
+    def times(self) -> list[Axis]:
+        """The ragged axes of all arguments that hold these rows."""
+        layouts = (layout_of(leaf) for leaf in self.leaves)
+        return [t for own in layouts if own and own.rows == self.layout.rows for t in own.times]
+
+    @cached_property
+    def form(self) -> Hashable:
+        """What may send a call through other code: its kinds of arguments, and its switches."""
+
+        def of(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor):
+                layout = layout_of(leaf)
+                return Tensor.dim(leaf), layout and tuple(axis.dim for axis in layout.times)
+            return leaf if isinstance(leaf, bool | Enum) else type(leaf)
+
+        return self.spec, *map(of, self.leaves)
 
     @cached_property
     def size(self) -> int:
@@ -93,19 +101,41 @@ class Arguments:
         for picks in sorted(places, key=lambda picks: sum(map(bool, picks)))[:MAX_CHOICES]:
             yield tuple(ways[pick] for ways, pick in zip(self.ways, picks, strict=True))
 
-    def batch(self, scope: Scope | None = None) -> Call:
-        """The arguments for the whole batch, whose ragged tensors go into ``scope``."""
-        return tree_unflatten([_within(leaf, scope) for leaf in self.leaves], self.spec)
+    def batch(
+        self, scope: Scope | None = None, junk: bool | None = None, only_row: int | None = None
+    ) -> Call:
+        """The arguments for the whole batch, whose ragged tensors go into ``scope``.
 
-    def copy(self, scope: Scope | None = None, spoil: bool = False) -> Call:
-        """``batch``, which a function may edit in place. With ``spoil``, its padding is junk."""
-        leaves = [_within(_copy(leaf, spoil), scope) for leaf in self.leaves]
+        Their padding is junk or zeros, unless ``junk`` is None. With ``only_row``, so are the
+        other rows.
+        """
+
+        def changed(leaf: Any) -> Any:
+            if (layout := layout_of(leaf)) is None or (scope is None and junk is None):
+                return leaf
+            x: Any = plain(leaf)
+            if junk is not None:
+                x = (
+                    _with_junk(x, layout, layout.padding(x))
+                    if junk and layout.times
+                    else layout.fill(x)
+                )
+            if only_row is not None and layout.batch and len(layout.rows) == len(self):
+                x = _with_junk(x, layout, (layout.batch.places(x) != only_row).to(x.device))
+            x = mark(x, layout.within(scope or layout.scope))
+            x.own_mean = leaf.own_mean
+            return x
+
+        return tree_unflatten(list(map(changed, self.leaves)), self.spec)
+
+    def row(self, row: int, choice: Choice = (), size: int = 0, is_cut: bool = True) -> Call:
+        """Plain copies of the arguments for one row, extended with zeros to at least ``size``.
+
+        The default ``choice`` is the likeliest. A row that is not cut keeps its padding, as zeros.
+        """
+        pairs = zip(self.leaves, choice or next(self.choices()), strict=True)
+        leaves = [self._alone(*p, row, size) if is_cut else self._uncut(*p, row) for p in pairs]
         return tree_unflatten(leaves, self.spec)
-
-    def row(self, row: int, choice: Choice, size: int = 0) -> Call:
-        """Plain copies of the arguments for one row, extended with zeros to at least ``size``."""
-        pairs = zip(self.leaves, choice, strict=True)
-        return tree_unflatten([self._alone(*pair, row, size) for pair in pairs], self.spec)
 
     def _ways_of(self, leaf: Any) -> tuple[Way, ...]:
         if isinstance(leaf, list):
@@ -134,11 +164,16 @@ class Arguments:
         pairs = zip(leaf.tolist(), self.counts, strict=True)
         return all(abs(share - count / self.size) < 1e-6 for share, count in pairs)
 
+    def _uncut(self, leaf: Any, way: Way, row: int) -> Any:
+        if not isinstance(leaf, Tensor):
+            return self._alone(leaf, way, row, 0) if isinstance(leaf, list) else leaf
+        layout, x = layout_of(leaf), plain(leaf)
+        if layout and self._knows_its_rows(leaf):
+            return layout.with_times(()).split(layout.fill(x))[row]
+        dim = 0 if self._is_lengths(leaf) else way.batch_dim
+        return x if dim is None else x.narrow(dim, row, 1)
+
     def _alone(self, leaf: Any, way: Way, row: int, size: int) -> Any:
-        if isinstance(leaf, PaddedBatch):
-            return select_rows(leaf, [row])
-        if isinstance(leaf, PaddedData):
-            return select(plain(leaf), [row])
         if isinstance(leaf, list):
             return leaf if way.batch_dim is None else [leaf[row]]
         if not isinstance(leaf, Tensor):
@@ -166,24 +201,20 @@ class Arguments:
 
 
 def _is_leaf(value: Any) -> bool:
-    return isinstance(value, PaddedData) or (isinstance(value, list) and not holds_ragged(value))
+    return isinstance(value, list) and not holds_ragged(value)
 
 
-def _within(leaf: Any, scope: Scope | None) -> Any:
-    if isinstance(leaf, PaddedData):
-        return PaddedData(*(_within(part, scope) for part in leaf))
-    layout = layout_of(leaf)
-    return mark(leaf, layout.within(scope)) if layout and scope else leaf
+def _with_junk(x: Tensor, layout: Layout, where: Tensor) -> Tensor:
+    """``x`` with random values from its own range wherever ``where`` is True, mostly the two ends.
 
-
-def _copy(leaf: Any, spoil: bool = False) -> Any:
-    if isinstance(leaf, PaddedBatch):
-        return select_rows(leaf, range(len(leaf)))
-    if isinstance(leaf, PaddedData):
-        return PaddedData(*map(_copy, leaf))
-    if isinstance(leaf, Ragged):
-        x = plain(leaf).detach().clone()
-        return mark(leaf.row_layout.spoil(x) if spoil else x, leaf.row_layout, leaf.shares)
-    if isinstance(leaf, Tensor) and not isinstance(leaf, torch.nn.Parameter):
-        return leaf.detach().clone()
-    return list(leaf) if isinstance(leaf, list) else leaf
+    Those win any maximum or minimum, and are valid for a logarithm or as a probability if ``x`` is.
+    """
+    if x.dtype == torch.bool or not x.numel():
+        return layout.fill(x)
+    if x.is_complex():
+        return torch.where(where, layout.fill(x).abs().max(), x)
+    own = x[~layout.padding(x).expand(x.shape)] if layout.times else x
+    low, high = own.nan_to_num(0, 0, 0).aminmax() if own.numel() else (x.new_zeros(()),) * 2
+    draws = torch.rand(x.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    span = high - low + ((low == 0) & (high == 0))
+    return torch.where(where, (low + span * (5 * draws - 2).clamp(0, 1).to(x.device)).to(x), x)

@@ -1,27 +1,49 @@
 """Put the lengths that a caller passes onto the tensors that they belong to."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import product
 from typing import Any
 
+import torch
+
+from robust_sb.audit.arguments import Arguments
+from robust_sb.audit.copying import UncopyableError
+from robust_sb.audit.trial import Mode, must_pass, trial
+from robust_sb.audit.watch import record_of
 from robust_sb.core.frames import Frames
-from robust_sb.ragged.arguments import Arguments
 from robust_sb.ragged.given import Given, given_in
 from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.notices import UNOWNED, Scope, Site, are_lengths_moot
 from robust_sb.ragged.relative import are_own, as_shares, layout_for
 from robust_sb.ragged.signatures import Call
 from robust_sb.ragged.tensor import begin, layout_of, plain
-from robust_sb.ragged.trial import Mode, trial
-from robust_sb.ragged.watch import Watch
+
+_IS_IGNORING = ContextVar("ignores given lengths", default=False)
+_TRIES = (
+    4  # Of batches in which no row runs alone, before the lengths are taken for something else.
+)
+
+
+@contextmanager
+def ignoring_given_lengths() -> Iterator[None]:
+    """Within this, a module runs as on stock, so its children get no ragged tensors either."""
+    token = _IS_IGNORING.set(True)
+    try:
+        yield
+    finally:
+        _IS_IGNORING.reset(token)
 
 
 def with_given_lengths(
-    module: Any, site: Site, function: Any, watch: Watch, names: tuple[str, ...], call: Call
+    module: Any, site: Site, function: Any, names: tuple[str, ...], call: Call
 ) -> Call:
     """``call``, in which explicit lengths have taken the place of any that a tensor carried."""
     for given in given_in(names, call):
         x, layout = plain(given.owner), layout_of(given.owner)
+        if layout is None and _IS_IGNORING.get():
+            continue
         readings = list(given.readings())
         if layout is None and are_lengths_moot() and len(set(readings[0].tolist())) == 1:
             continue  # The outer call has no padding, so this is the model's own, as it is alone.
@@ -38,7 +60,7 @@ def with_given_lengths(
         elif layout and layout.times:
             continue
         else:
-            frames = _reading_that_runs(module, function, watch, names, call, given, readings)
+            frames = _reading_that_runs(module, function, names, call, given, readings)
             layout = layout_for(x, frames, scope) if frames else None
         if layout and frames:
             call = _marked(names, call, given, layout, frames)
@@ -63,24 +85,21 @@ def _marked(names: Any, call: Call, given: Given, layout: Layout, frames: Frames
 
 
 def _reading_that_runs(
-    module: Any, function: Any, watch: Watch, names: Any, call: Call, given: Given, readings: Any
+    module: Any, function: Any, names: Any, call: Call, given: Given, readings: Any
 ) -> Frames | None:
     """Time is the axis along which a row can be cut, and still run. That is tried only once."""
     x = plain(given.owner)
     if readings[0].are_all(x.size(readings[0].dim)):
         return readings[0]
-    key = given.name, x.dim()
-    if key not in watch.time_dims:
-        found = (each for each in readings if _runs(module, function, names, call, given, each))
-        first = next(found, None)
-        if first is None and watch.time_dims.setdefault((key, "failures"), 0) < 3:
-            watch.time_dims[key, "failures"] += 1  # Its rows may all have been too short.
-            return None
-        watch.time_dims[key] = first and (first.dim, first.batch_dim)
-    return next((r for r in readings if (r.dim, r.batch_dim) == watch.time_dims[key]), None)
+    tried = record_of(module).time_axes.setdefault((names, given.name, x.dim()), [])
+    if not any(tried) and len(tried) < _TRIES:
+        found = next((each for each in readings if _runs(function, names, call, given, each)), None)
+        tried.append(found and (found.dim, found.batch_dim))
+    return next((each for each in readings if (each.dim, each.batch_dim) in tried), None)
 
 
-def _runs(module: Any, function: Any, names: Any, call: Call, given: Given, frames: Frames) -> bool:
+@torch.no_grad()
+def _runs(function: Any, names: Any, call: Call, given: Given, frames: Frames) -> bool:
     x = plain(given.owner)
     padded = [(n, row) for row, n in enumerate(frames.tolist()) if n < x.size(frames.dim)]
     if not padded:
@@ -89,8 +108,13 @@ def _runs(module: Any, function: Any, names: Any, call: Call, given: Given, fram
     arguments = Arguments(*_marked(names, call, given, layout, frames), layout)
     # The row may be too short to run. It is then extended, but not to the padded size.
     for size, choice in product((0, x.size(frames.dim) - 1), arguments.choices()):
-        with trial(module, Mode.EVAL), suppress(Exception):
-            args, kwargs = arguments.row(max(padded)[1], choice, size)
-            function(*args, **kwargs)
-            return True
+        try:
+            with trial(function, arguments.row(max(padded)[1], choice, size), Mode.EVAL) as twin:
+                twin.call()
+        except Exception as error:
+            if must_pass(error):
+                raise
+            if not isinstance(error, UncopyableError):  # The ladder will say so.
+                continue
+        return True
     return False

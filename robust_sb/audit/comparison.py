@@ -1,0 +1,222 @@
+"""Compare a row of a batch's output with what that row gives alone."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import fields, is_dataclass
+from functools import partial
+from numbers import Number
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from robust_sb.ragged.joining import SQUEEZED
+from robust_sb.ragged.tensor import layout_of, plain
+
+# Relative to the largest value. Audits run in fp32 or wider, so this serves every device.
+TOLERANCE, TOLERANCE_IN_FP64 = 2e-4, 1e-6
+_SMALL = 1e-2  # Smaller outputs are judged as if they were this large, since they may be all noise.
+_TIES = 0.02  # The share of integers, such as an argmax's, that rounding may change.
+
+Path = tuple[Hashable, ...]  # The keys, indices and fields that lead to one part of an output.
+
+
+class Pair(NamedTuple):
+    """One tensor of the batch's output, a row's part of it, and the same tensor alone.
+
+    ``own`` is None if the part cannot have the shape that the row has alone.
+    """
+
+    batched: Tensor
+    own: Tensor | None
+    alone: Tensor
+    path: Path = ()
+
+    @property
+    def difference(self) -> float:
+        """The largest difference. NaN in the batch is infinite, unless the row has it alone too."""
+        if self.own is None:
+            return math.inf
+        own, alone = self.own.detach(), self.alone.detach().to(self.own.device)
+        if not own.numel():
+            return 0.0
+        if not (own.is_floating_point() or own.is_complex()):
+            return 0.0 if (own != alone).float().mean() <= _TIES else math.inf
+        gaps = (own - alone).abs().nan_to_num(math.inf, math.inf)
+        return float(gaps.masked_fill((own == alone) | alone.isnan(), 0).max())
+
+    @property
+    def gap(self) -> float:
+        """The ``difference``, relative to the largest value."""
+        if not (difference := self.difference) or math.isinf(difference):
+            return difference
+        return difference / max(float(self.alone.detach().abs().nan_to_num(0, 0).max()), _SMALL)
+
+    @property
+    def is_close(self) -> bool:
+        """Whether rounding explains the gap."""
+        return self.gap <= (TOLERANCE_IN_FP64 if self.alone.dtype == torch.float64 else TOLERANCE)
+
+    @property
+    def by_how_much(self) -> str:
+        """Completes "a row differs from itself alone ..."."""
+        return "in its length" if self.own is None else f"by {self.gap:.2g}"
+
+    @property
+    def is_relative_lengths(self) -> bool:
+        """Whether it is 1 alone and at most 1 in the batch, as relative lengths are."""
+        if self.alone.shape != (1,) or not self.alone.is_floating_point():
+            return False
+        return self.alone.item() == 1 and bool(((self.batched >= 0) & (self.batched <= 1)).all())
+
+    def pairs_rows(self, rows: int) -> bool:
+        """Whether the batch has two axes for its ``rows``, as a matrix of similarities does."""
+        sizes = zip(plain(self.batched).shape, self.alone.shape, strict=False)
+        return sum(both == (rows, 1) for both in sizes) > 1
+
+    def knowing_its_lengths(self) -> "Pair":
+        """This pair, which now differs if the batch's tensor has padding that its layout lacks."""
+        layout, shape = layout_of(self.batched), plain(self.batched).shape
+        if self.alone.dim() != len(shape) or not self.alone.is_floating_point():
+            return self
+        known = {axis.dim for axis in layout.axes} if layout else set()
+        unknown = {dim for dim, size in enumerate(shape) if size != self.alone.size(dim)} - known
+        return self if len(unknown) <= (not (layout and layout.batch)) else self._replace(own=None)
+
+
+def by_path(output: Any, kind: type = object, path: Path = ()) -> dict[Path, Any]:
+    """The parts of nested tuples, lists, dicts and dataclasses that are of this ``kind``."""
+    if isinstance(output, Mapping | tuple | list):
+        items = output.items() if isinstance(output, Mapping) else enumerate(output)
+    elif is_dataclass(output):
+        items = ((field.name, getattr(output, field.name)) for field in fields(output))  # type: ignore[assignment]
+    else:
+        return {path: output} if isinstance(output, kind) else {}
+    return {at: x for key, part in items for at, x in by_path(part, kind, (*path, key)).items()}
+
+
+def is_opaque(leaf: Any) -> bool:
+    """Whether a leaf of an output may hold rows that we cannot mark or join."""
+    return not isinstance(leaf, Tensor | Number | str | list | Mapping | None)
+
+
+def is_same(one: Any, other: Any) -> bool:
+    """Whether two parts of outputs agree, but for rounding and for the padding of the first."""
+    if isinstance(one, float | np.ndarray) and isinstance(other, float | np.ndarray):
+        one, other = torch.as_tensor(one).float(), torch.as_tensor(other).float()
+    if not isinstance(one, Tensor):
+        return type(one) is type(other) and (is_opaque(one) or one == other)
+    layout, one, other = layout_of(one), plain(one), plain(other)
+    if not isinstance(other, Tensor) or one.shape != other.shape:
+        return False
+    one, other = (layout.fill(x) if layout else x for x in (one, other))
+    return Pair(one, one, other).is_close and not (other.isnan() & ~one.isnan()).any()
+
+
+def batch_dim(batched: Any, alone: Any, rows: int) -> int | None:
+    """The axis for the rows, by the shape that one of them has alone."""
+    if not (isinstance(batched, Tensor) and isinstance(alone, Tensor)):
+        return None
+    if batched.dim() != alone.dim():  # The row has lost its batch axis to a `squeeze`.
+        return SQUEEZED if batched.dim() == alone.dim() + 1 and len(batched) == rows else None
+    sizes = enumerate(zip(plain(batched).shape, plain(alone).shape, strict=True))
+    return next((dim for dim, both in sizes if both == (rows, 1)), None)
+
+
+def row_axis(batched: Any, alone: Any, row: int, rows: int) -> int | None:
+    """``batch_dim``, or an axis that holds the batch several times over, if ``row`` shows that."""
+    dim = batch_dim(batched, alone, rows)
+    if dim is None and isinstance(batched, Tensor) and isinstance(alone, Tensor):
+        parts = (
+            batched[(slice(None),) * d + (slice(row, None, rows),)] for d in range(batched.dim())
+        )
+        return next((d for d, part in enumerate(parts) if is_same(part, alone)), None)
+    return dim
+
+
+def pairs(batched: Any, alone: Any, row: int, rows: int) -> list[Pair]:
+    """The tensors of two outputs that can be compared. One with no axis for the rows cannot."""
+    batch, own, found = by_path(batched, Tensor), by_path(plain(alone), Tensor), []
+    for path, x in own.items():
+        listed = {key for *at, key in (p for p in batch if p) if tuple(at) == path[:-1]}
+        if (
+            rows > 1 and listed == {*range(rows)} and (*path[:-1], 1) not in own
+        ):  # One for each row.
+            y = batch[(*path[:-1], row)]
+            found.append(Pair(y, _cropped(plain(y), plain(x)), plain(x), path))
+        elif path in batch and (part := _row_of(batch[path], x, row, rows)) is not None:
+            found.append(Pair(batch[path], _cropped(part, plain(x), batch[path]), plain(x), path))
+    return found
+
+
+def _row_of(batched: Tensor, alone: Tensor, row: int, rows: int) -> Tensor | None:
+    layout, x = layout_of(batched), plain(batched)
+    if layout and layout.axes and len(layout.rows) == rows:
+        return layout.split(x)[row]
+    dim = batch_dim(x, alone, rows)
+    return None if dim is None else x[row] if dim == SQUEEZED else x.narrow(dim, row, 1)
+
+
+def _cropped(part: Tensor, alone: Tensor, batched: Tensor | None = None) -> Tensor | None:
+    """The start of a row's part, if that has padding which its tensor's layout does not show."""
+    if part.dim() != alone.dim():
+        return part.reshape(alone.shape) if part.squeeze().shape == alone.squeeze().shape else None
+    layout = layout_of(batched)
+    known = {axis.dim for axis in layout.times} if layout else set()
+    for dim, size in enumerate(alone.shape):
+        if size > part.size(dim) or (dim in known and size < part.size(dim)):
+            return None
+        part = part.narrow(dim, 0, size)
+    return part
+
+
+class Parting:
+    """Finds the innermost module in whose own code a row first differs from itself alone.
+
+    Attributes
+    ----------
+    module : module or None
+        That module, or None if it is the code that calls them all.
+    before : module or None
+        The child in whose input the difference shows, if it is not in the module's output.
+    """
+
+    def __init__(
+        self, row: int, rows: int, differs: Callable[[Pair], bool] = lambda pair: not pair.is_close
+    ) -> None:
+        self.row, self.rows, self.differs = row, rows, differs
+        self.module: Module | None = None
+        self.before: Module | None = None
+        self._is_found = False
+        self._alone: dict[tuple[int, bool, int], Tensor] = {}
+
+    @contextmanager
+    def watching(self, modules: Iterable[tuple[Module, Module]], is_batch: bool) -> Iterator[None]:
+        """Run the row alone within this, and then the batch. Each module comes with its copy."""
+        calls: Counter[tuple[int, bool]] = Counter()
+        running: list[Module] = []
+
+        def note(module: Module, is_input: bool, _: Module, *values: Any) -> None:
+            running.append(module) if is_input else running.pop()
+            calls[id(module), is_input] += 1
+            key = id(module), is_input, calls[id(module), is_input]
+            x = next(iter(by_path(values[-1], Tensor).values()), None)
+            if x is None or self._is_found or torch.compiler.is_compiling():
+                return
+            if not is_batch:
+                self._alone[key] = plain(x).detach().clone()
+            elif any(map(self.differs, pairs(x, self._alone.get(key), self.row, self.rows))):
+                outer = running[-2] if len(running) > 1 else None
+                self.module, self.before = (outer, module) if is_input else (module, None)
+                self._is_found = True
+
+        with ExitStack() as hooks:
+            for module, twin in modules:
+                if not isinstance(twin, torch.jit.ScriptModule):
+                    hooks.enter_context(twin.register_forward_pre_hook(partial(note, module, True)))
+                    hooks.enter_context(twin.register_forward_hook(partial(note, module, False)))
+            yield

@@ -1,0 +1,309 @@
+"""A call of a module that has no class of ours. It runs on the first rung that has passed.
+
+1. As it is, on plain tensors, if the module ignores its padding by itself.
+2. With ragged tensors, whose operators leave the padding out.
+3. Row by row, if its rows do not meet.
+4. On the padded batch as on stock, with a warning.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from robust_sb.audit.arguments import Arguments, leading_layout
+from robust_sb.audit.explicit import ignoring_given_lengths
+from robust_sb.audit.outputs import with_lengths
+from robust_sb.audit.questions import ROWS_MEET, Audit
+from robust_sb.audit.rows import ByRow
+from robust_sb.audit.trial import must_pass
+from robust_sb.audit.verdict import Failed, NoVerdict, Passed, Rung, Split, Verdict
+from robust_sb.audit.watch import Watch, record_of
+from robust_sb.compat.torch_internals import (
+    count_training,
+    edits_of,
+    is_in_backward,
+    tree_leaves,
+    tree_map,
+    tree_unflatten,
+)
+from robust_sb.core.diagnosis import describe, is_too_short
+from robust_sb.ragged.joining import NotByRowError, flattened
+from robust_sb.ragged.layout import Layout
+from robust_sb.ragged.means import PHASE
+from robust_sb.ragged.notices import Loss, Scope, Site, lengths_are_moot
+from robust_sb.ragged.relative import as_shares, lengths_of
+from robust_sb.ragged.statistics import holds_batch_statistics
+from robust_sb.ragged.tensor import adopt, layout_of, mark, plain
+
+_TO_STAY_BATCHED = (
+    "To keep it batched, use operators such as x.mean(1) in place of numbers that come from "
+    "x.size(1), and keep the frames in torch."
+)
+
+
+def descend(
+    module: Any, site: Site, function: Any, args: Any, kwargs: Any, method: str = "forward"
+) -> Any:
+    """``function(*args, **kwargs)``, which is a ``method`` of ``module``, on ragged arguments."""
+    layout = leading_layout((args, kwargs))
+    if layout.scope.is_audited:
+        if not record_of(module).is_suspect:
+            return function(*args, **kwargs)  # The audit of an outer module answers for this one.
+        layout.scope.is_sensitive = True
+    call = _Call(module, site, function, Arguments(args, kwargs, layout), method)
+    if layout.loss:
+        site.say_lost(layout.scope, layout.loss)
+        return call.plainly(layout)
+    return call.padded() if layout.is_padded else call.unpadded()
+
+
+class _Call:
+    def __init__(
+        self,
+        module: Any,
+        site: Site,
+        function: Callable[..., Any],
+        arguments: Arguments,
+        method: str,
+    ) -> None:
+        self.module, self.site, self.function, self.arguments = module, site, function, arguments
+        self.scope, self.label = arguments.layout.scope, site.label(module)
+        # Inside another module's call, the outermost decides whether to run as it is.
+        kind = method, (self.scope.is_audited, count_training(module), arguments.form)
+        watches = record_of(module).watches
+        self.watch = watches.get(kind) or watches.setdefault(kind, Watch())
+
+    def padded(self) -> Any:
+        """Make a padded call on its rung, after an audit if one is due."""
+        watch, lengths = self.watch, self.arguments.padded_lengths
+        with watch.lock:
+            if not is_in_backward() and watch.count_call(lengths):
+                self._audit(watch.lengths_to_try(lengths))
+        if (rung := watch.rung) not in (Rung.AS_IT_IS, Rung.RAGGED):
+            return self._on(rung)
+        try:
+            output, scope = self._ragged() if rung == Rung.RAGGED else (self._on(rung), None)
+        except Exception as error:
+            if must_pass(error) or is_in_backward():
+                raise
+            self._audit(lengths)  # What runs on stock must run here.
+            if watch.rung == rung:
+                raise
+            return self._on(watch.rung)
+        return self._checked(output, scope) if scope else output
+
+    def unpadded(self) -> Any:
+        """Make a call that has no padding. The input is extended if it is too short."""
+        try:
+            if self.arguments.layout.rows:
+                try:
+                    return self._ragged()[0]
+                except Exception as error:  # What runs on stock must run here.
+                    if must_pass(error) or is_too_short(error):
+                        raise
+            return self.plainly(Layout(self.scope))
+        except Exception as error:
+            if must_pass(error) or not is_too_short(error):
+                raise
+            return self._extended(error)
+
+    def plainly(self, layout: Layout) -> Any:
+        """Make the call on plain tensors, and give ``layout`` to what it returns."""
+        args, kwargs = plain(self.arguments.batch())
+        with lengths_are_moot():
+            return _marked(self.function(*args, **kwargs), layout)
+
+    def _audit(self, lengths: list[int]) -> None:
+        """Get a verdict. While a module inside may be at fault, have it audited, and try again."""
+        watch = self.watch
+        with watch.lock:
+            while True:
+                audit = Audit(self.function, self.module, self.arguments, lengths)
+                verdict = audit.of_ragged()
+                if watch.may_run_as_it_is and not self.scope.is_audited:
+                    on_plain = audit.of_plain(verdict)
+                    watch.may_run_as_it_is = not isinstance(on_plain, Failed)
+                    if isinstance(on_plain, Passed):
+                        verdict = on_plain
+                        break
+                if not self._suspect_a_part(audit, verdict):
+                    break
+            if not isinstance(verdict, Passed):
+                watch.split = audit.split()
+            elif isinstance(watch.verdict, Passed):
+                verdict = replace(verdict, doubts=verdict.doubts | watch.verdict.doubts)
+            watch.verdict = verdict
+            watch.lengths.update(audit.lengths)
+
+    def _suspect_a_part(self, audit: Audit, verdict: Verdict) -> bool:
+        """Have modules inside this one audited by themselves. Returns whether any is new to that."""
+        parts = list(self.module.modules())[1:] if isinstance(self.module, Module) else []
+        if isinstance(verdict, Failed) and verdict.row is not None:
+            # The nearest module round the fault, and the others of its class.
+            culprit = audit.culprit(verdict.row) if parts else None
+            outer = [part for part in parts if any(m is culprit for m in part.modules())]
+            kind = next((type(m) for m in outer[::-1] if not record_of(m).is_suspect), None)
+            suspects = [part for part in parts if type(part) is kind]
+        elif isinstance(verdict, Passed) and not self.watch.may_run_as_it_is:
+            # No row of its output could be compared, as in a loss. Its children's may be.
+            suspects = [] if audit.has_compared_rows else _children_called(self.module)
+        else:
+            is_doubted = isinstance(verdict, NoVerdict) and audit.has_doubts
+            suspects = _children_called(self.module) if is_doubted else []
+        records = [record for record in map(record_of, suspects) if not record.is_suspect]
+        for record in records:
+            record.is_suspect = True
+        return bool(records)
+
+    def _on(self, rung: Rung) -> Any:
+        if rung == Rung.RAGGED:
+            return self._checked(*self._ragged())
+        if rung == Rung.AS_IT_IS:
+            return self._as_it_is()
+        return self._by_row() if rung == Rung.BY_ROW else self._as_stock()
+
+    def _as_it_is(self) -> Any:
+        verdict, given = self.watch.verdict, self.arguments.leaves
+        assert isinstance(verdict, Passed) and verdict.axes is not None
+        # Its mask may multiply, and NaN times 0 is NaN.
+        args, kwargs = plain(self.arguments.batch(junk=False))
+        filled = zip(given, self.arguments.spec.flatten_up_to((args, kwargs)), strict=True)
+        inputs = [(x, y, edits_of(y)) for x, y in filled if layout_of(x)]
+        with lengths_are_moot(), ignoring_given_lengths():
+            output = self.function(*args, **kwargs)
+        for x, y, edits in inputs:
+            if edits_of(y) != edits:  # The caller is to see what it changed in place.
+                plain(x).copy_(y)
+        self._say_caveat(verdict)
+        scope = Scope(self.site.notices, self.scope.lengths)
+        return with_lengths(output, verdict.axes, self.arguments, scope, self.label)
+
+    def _ragged(self) -> tuple[Any, Scope]:
+        with self.scope.audited(self.site.notices) as scope:
+            args, kwargs = self.arguments.batch(scope)
+            with lengths_are_moot():
+                output = self.function(*args, **kwargs)
+        outer = self.scope if self.scope.is_audited else Scope(self.site.notices, scope.lengths)
+        for leaf in tree_leaves(output):
+            if (layout := layout_of(leaf)) and layout.scope is scope:
+                # The audit has shown that an output whose lengths were lost has no padding.
+                is_whole = layout.loss and not layout.loss.was_said
+                adopt(leaf, Layout(outer) if is_whole else layout.within(outer))
+        if isinstance(output, Tensor) and not layout_of(output):
+            output = _marked(output, Layout(outer))
+        return output, scope
+
+    def _checked(self, output: Any, scope: Scope) -> Any:
+        """A ragged call's output, unless it met a short row or a new doubt that an audit bears out."""
+        watch, lengths = self.watch, self.arguments.padded_lengths
+        cleared = watch.verdict.doubts if isinstance(watch.verdict, Passed) else frozenset()
+        if not (cleared >= (scope.doubts or {}).keys() or is_in_backward()):
+            self._audit(lengths)
+        rung = watch.rung
+        if rung != Rung.RAGGED or scope.is_short:
+            watch.split = (
+                watch.split or Audit(self.function, self.module, self.arguments, lengths).split()
+            )
+            if rung == Rung.AS_IT_IS and not watch.split.has_effects:
+                return self._as_it_is()
+            if not watch.split.obstacle:
+                return self._by_row()
+        if rung == Rung.AS_STOCK:
+            self.site.notices.say_inexact(self.label, self._why_as_stock())
+        elif isinstance(watch.verdict, Passed):
+            self._say_caveat(watch.verdict)
+        return output
+
+    def _by_row(self) -> Any:
+        watch, rows = self.watch, ByRow(self.function)
+        split = watch.split or Split()
+        try:
+            output = rows.run(self.arguments, split.choice, split.batch_dims)
+        except Exception as error:
+            if must_pass(error) or is_too_short(error):
+                raise
+            why = str(error) if isinstance(error, NotByRowError) else describe(error)[:200]
+            watch.split = replace(split, obstacle=why)
+            return self._as_stock()
+        # The result is exact, and only the author of the code can make it faster.
+        is_lasting = isinstance(watch.verdict, Failed) or (
+            isinstance(watch.verdict, NoVerdict) and not watch.verdict.is_provisional
+        )
+        if is_lasting and not type(self.module).__module__.startswith("transformers."):
+            message = f"{self.label} runs row by row, since {self._reason}. {_TO_STAY_BATCHED}"
+            self.site.say(f"{self.label}: by row", message)
+        rows.say_if_extended(self.site, self.module)
+        leaves, spec = flattened(output)
+        first: Any = next((x for x in leaves if (own := layout_of(x)) and own.times), None)
+        for number in split.relative if first is not None else ():  # They are 1 for a row alone.
+            leaves[number] = as_shares(lengths_of(first), first.row_layout)
+        return tree_unflatten(leaves, spec)
+
+    def _as_stock(self) -> Any:
+        message = self._why_as_stock()
+        output = self.plainly(Layout(self.scope, loss=Loss(self.label, message, True)))
+        self.site.notices.say_inexact(self.label, message)
+        return output
+
+    def _extended(self, error: Exception) -> Any:
+        """Run with the input extended, along whichever axis ends the error."""
+        leaves, spec, function = plain(self.arguments.leaves), self.arguments.spec, self.function
+        place = next(i for i, leaf in enumerate(self.arguments.leaves) if layout_of(leaf))
+        x, times = leaves[place], self.arguments.leaves[place].row_layout.times
+
+        def call(longer: Tensor) -> Any:
+            args, kwargs = tree_unflatten([*leaves[:place], longer, *leaves[place + 1 :]], spec)
+            return function(*args, **kwargs)
+
+        dims = [axis.dim for axis in times] or [getattr(self.module, "_time_dim", 1), -1]
+        for dim in dict.fromkeys(dim % x.dim() for dim in dims):
+            rows = ByRow(call)
+            with suppress(RuntimeError, ValueError, AssertionError):
+                output = _marked(rows.on_whole(x, dim), Layout(self.scope))
+                rows.say_if_extended(self.site, self.module)
+                return output
+        raise error
+
+    @property
+    def _reason(self) -> str:
+        verdict = self.watch.verdict
+        return verdict.reason if isinstance(verdict, Failed | NoVerdict) else "a row is too short"
+
+    def _why_as_stock(self) -> str:
+        return (
+            f"{self.label} runs on the padded batch, as on stock, since {self._reason}, and it "
+            f"cannot run row by row: {self.watch.split and self.watch.split.obstacle}. Move the "
+            "code at fault into a module of its own, with no batch statistics in it, that returns "
+            "one result for each row."
+        )
+
+    def _say_caveat(self, verdict: Passed) -> None:
+        if verdict.caveat == ROWS_MEET and PHASE.get():  # In a recipe, they meet on purpose.
+            return
+        if verdict.caveat:
+            self.site.say(f"{self.label}: caveat", f"{self.label} {verdict.caveat}.")
+        is_checked = self.watch.calls == 1 and not getattr(self.module, "training", False)
+        if is_checked and holds_batch_statistics(self.module):
+            self.site.say_shared_statistics(self.module)
+
+
+def _children_called(module: Any) -> list[Module]:
+    """The children of ``module``, with those of a list or dict of modules in its place."""
+    children = module.children() if isinstance(module, Module) else ()
+    return [
+        part
+        for child in children
+        for part in (_children_called(child) if type(child).forward is Module.forward else [child])
+    ]
+
+
+def _marked(output: Any, layout: Layout) -> Any:
+    def marked(leaf: Any) -> Any:
+        return mark(leaf, layout) if isinstance(leaf, Tensor) and leaf.dim() > 1 else leaf
+
+    has_tensor = any(isinstance(leaf, Tensor) for leaf in tree_leaves(output))
+    return tree_map(marked, output) if has_tensor else output

@@ -1,0 +1,315 @@
+"""The audit of one padded call, on copies of its module. It asks two questions.
+
+1. Does the call read its padding? Run the batch twice with one seed, with zeros and with junk in
+   the padding. The shapes are equal, so this works with dropout, across rows and for a loss.
+2. Is a row what it is alone? This needs a mode that draws nothing. If an output changes with the
+   other rows, the rows meet there on purpose, and it is left out.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from robust_sb.audit.arguments import Arguments, Choice
+from robust_sb.audit.comparison import (
+    Pair,
+    Parting,
+    Path,
+    by_path,
+    is_opaque,
+    is_same,
+    pairs,
+    row_axis,
+)
+from robust_sb.audit.copying import UncopyableError
+from robust_sb.audit.outputs import Axes, axes_from, axes_like, with_lengths
+from robust_sb.audit.runs import Run, Runs
+from robust_sb.audit.trial import CollectiveError, Mode, find_parting
+from robust_sb.audit.verdict import Failed, NoVerdict, Passed, Split, Verdict
+from robust_sb.compat.torch_internals import count_training, tree_leaves
+from robust_sb.core.diagnosis import describe, is_too_short
+from robust_sb.ragged.joining import flattened
+from robust_sb.ragged.notices import UNOWNED, Notices, Scope
+from robust_sb.ragged.statistics import holds_batch_statistics
+from robust_sb.ragged.tensor import layout_of
+
+ROWS_MEET = "mixes the rows of a batch, so a row's result depends on the others"
+
+
+class Audit:
+    """The audit of ``function``, which calls ``module``. Rows of these ``lengths`` run alone."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        module: Any,
+        arguments: Arguments,
+        lengths: Sequence[int],
+    ) -> None:
+        self.module, self.arguments, self.runs = module, arguments, Runs(function, arguments)
+        self.lengths, counts = lengths, arguments.counts
+        self.longest = counts.index(max(counts))
+        is_training = count_training(module) or holds_batch_statistics(module)
+        self.current = Mode.CURRENT if is_training else Mode.EVAL
+
+    def of_ragged(self) -> Verdict:
+        """Whether the call is right on ragged tensors."""
+        if isinstance(self.module, torch.jit.ScriptModule):
+            return Failed("TorchScript takes no lengths")
+        now, steady = self._ragged_now, self.runs.ragged(self.steady)
+        if error := now.error or steady.error:
+            return self._after(error)
+        if self._doubts:
+            self.lengths = self.arguments.padded_lengths
+        verdict = self._compare_alone(steady.output)
+        is_covered = self._covered >= by_path(now.output, Tensor).keys()
+        if isinstance(verdict, Passed) and (self._doubts or not is_covered or now is not steady):
+            mode = self.steady if now is steady else self.current
+            real = by_path(self.runs.ragged(mode, junk=False).output)
+            for path, y in by_path(now.output).items():
+                # Where its lengths are not known, only a row alone shows which part is padding.
+                is_unknown = path in self._covered and not ((own := layout_of(y)) and own.axes)
+                if not (is_unknown or is_same(y, real.get(path))):
+                    verdict = Failed("it reads the padding")
+        place = next(iter(self._doubts.values()), None)
+        if isinstance(verdict, Failed) and place:
+            return Failed(f"{verdict.reason} (see {place})", verdict.row)
+        if isinstance(verdict, Passed) and place:
+            if not self._covered:
+                return NoVerdict(
+                    f"no row alone shows what happens at {place}", verdict.is_provisional
+                )
+            return Passed(None, frozenset(self._doubts), True, verdict.caveat)
+        return verdict
+
+    def of_plain(self, ragged: Verdict) -> Verdict:
+        """Whether the call should run on plain tensors, given the verdict on ``ragged`` ones."""
+        zeros, now = self.runs.plain(self.current), self._ragged_now
+        if zeros.error or self.runs.plain(self.steady).error:
+            return NoVerdict("it does not run on plain tensors")
+        if (axes := self._axes(zeros.output)) is None:
+            return NoVerdict("the lengths of its output cannot be told")
+        marked = partial(
+            with_lengths, axes=axes, arguments=self.arguments, scope=Scope(UNOWNED), label=""
+        )
+        is_sensitive = now.scope is None or now.scope.is_sensitive
+        if isinstance(ragged, Passed) and is_sensitive and _agree(now, now.output, zeros):
+            return NoVerdict("one batch proves nothing, and the ragged tensor changes nothing")
+        if not _agree(zeros, marked(zeros.output), self.runs.plain(self.current, junk=True)):
+            return Failed("it reads the padding")
+        verdict = self._compare_alone(marked(self.runs.plain(self.steady).output))
+        if not isinstance(verdict, Passed):
+            return verdict
+        is_open = is_sensitive or bool(self._doubts) or not isinstance(ragged, Passed)
+        return Passed(axes, frozenset(), is_open, verdict.caveat, verdict.is_provisional)
+
+    def split(self) -> Split:
+        """How the call can run row by row. It cannot if that would change what it computes."""
+        now = self.runs.plain(self.current)
+        for is_so, effect in (
+            (holds_batch_statistics(self.module), "it takes statistics across the rows"),
+            (isinstance(now.error, CollectiveError), "it talks to the other processes"),
+            (now.updates, "each call updates its buffers or weights"),
+            (isinstance(now.error, UncopyableError), "it may count its calls"),
+        ):
+            if is_so:
+                return Split(obstacle=effect, has_effects=True)
+        if now.error:  # If the whole batch is too short, so is each row, which is then extended.
+            return Split(self.choice, obstacle=None if is_too_short(now.error) else "it raises")
+        longest = self.runs.uncut(self.steady, self.longest, self.choice)
+        rows = {self.longest, *self._rows[:1]}
+        if longest.error or self._meeting or any(self._moved(self.current, row) for row in rows):
+            return Split(obstacle="its rows meet")
+        batch, own = (flattened(run.output)[0] for run in (self.runs.plain(self.steady), longest))
+        if len(batch) != len(own) or any(map(is_opaque, batch)):
+            return Split(obstacle="its results cannot be joined")
+        both = list(zip(batch, own, strict=True))
+        axes = tuple(row_axis(y, x, self.longest, len(self.arguments)) for y, x in both)
+        unjoined = (pair for pair, axis in zip(both, axes, strict=True) if axis is None)
+        if any(isinstance(y, Tensor | float) and not is_same(y, x) for y, x in unjoined):
+            return Split(obstacle="its output has no axis for the rows")
+        alone = flattened(next(iter(self._alone.values()), longest.output))[0]
+        found = enumerate(zip(batch, alone, axes, strict=False))
+        relative = (
+            i for i, (y, x, axis) in found if axis == 0 and Pair(y, y, x).is_relative_lengths
+        )
+        return Split(self.choice, axes, frozenset(relative))
+
+    @torch.no_grad()
+    def culprit(self, row: int) -> torch.nn.Module | None:
+        """The innermost module in whose own code ``row`` first differs from itself alone."""
+        parting = Parting(row, len(self.arguments))
+        with self.arguments.layout.scope.audited(Notices()) as scope:
+            scope.is_tried = True
+            calls = self.arguments.row(row, self.choice), self.arguments.batch(scope, junk=True)
+            find_parting(parting, self.runs.function, *calls, self.steady)
+        return parting.module
+
+    @property
+    def has_compared_rows(self) -> bool:
+        """Whether any output of the ragged call was compared with a row alone."""
+        return bool(self._covered)
+
+    @property
+    def has_doubts(self) -> bool:
+        """Whether an operator of the ragged call could not vouch for its result."""
+        return bool(self._doubts)
+
+    @cached_property
+    def steady(self) -> Mode:
+        """The mode for the second question: as near to the current one as draws nothing."""
+        if self.current == Mode.EVAL:
+            return Mode.EVAL
+        run = self.runs.plain(Mode.OWN_CODE)
+        return Mode.EVAL if run.error or run.draws else Mode.OWN_CODE
+
+    @cached_property
+    def choice(self) -> Choice:
+        """How to deal out the arguments: so that the longest row agrees, and a padded one runs."""
+        choices, best = list(self.arguments.choices()), []
+        for choice in choices if len(choices) > 1 else ():
+            runs = all(not self.runs.alone(self.steady, r, choice).error for r in self._rows[-1:])
+            best.append((self._unlike_the_longest(choice) == set(), runs))
+            if all(best[-1]):
+                break
+        return choices[best.index(max(best)) if best else 0]
+
+    def _compare_alone(self, output: Any) -> Verdict:
+        """The second question, of a batch's ``output`` that carries its lengths."""
+        if error := self.runs.plain(self.steady).error:
+            return Passed(caveat=f"cannot be audited: on plain tensors it raised {_brief(error)}")
+        differing = [(row, pair) for row, pair in self._pairs(output) if not pair.is_close]
+        if (differing or self._meeting) and self._is_random:
+            return Passed(caveat="cannot be audited: it draws at random even in eval mode")
+        meets = bool(self._meeting)
+        for row, pair in differing:
+            if pair.path not in self._moved(self.steady, row):
+                return Failed(f"a row differs from itself alone {pair.by_how_much}", row)
+            meets = True
+        if self._alone or not self._comparable:
+            return Passed(caveat=ROWS_MEET if meets and self.current == Mode.EVAL else None)
+        errors = (self.runs.alone(self.steady, row, self.choice).error for row in self._rows)
+        if error := next((e for e in errors if e and not is_too_short(e)), None):
+            return NoVerdict(f"a row alone raised {_brief(error)}")
+        return Passed(is_provisional=True)
+
+    def _after(self, error: Exception) -> Verdict:
+        """The verdict on a ragged call that raised."""
+        if isinstance(error, UncopyableError | CollectiveError):
+            return NoVerdict(f"it cannot be audited: {error}")
+        if is_too_short(error) or self.runs.plain(self.steady).error:
+            return NoVerdict(f"it raised {_brief(error)}", is_provisional=True)
+        return Failed(f"a ragged tensor made it raise {_brief(error)}")
+
+    def _axes(self, output: Any) -> dict[Path, Axes] | None:
+        """The axes of each plain output that needs lengths. None if some cannot be told."""
+        if any(map(is_opaque, tree_leaves(output))):
+            return None
+        ragged, found = by_path(self._ragged_now.output), {}
+        for number, (path, y) in enumerate(by_path(output, Tensor).items()):
+            layout = layout_of(ragged.get(path))
+            if layout and not layout.loss:
+                axes = axes_like(layout, y, self.arguments)
+            elif number and not layout and (path in ragged or not y.is_floating_point()):
+                continue  # Such as a mask, which the ragged call leaves plain too.
+            else:
+                alone = {row: by_path(own).get(path) for row, own in self._alone.items()}
+                axes = axes_from(alone, y, self.arguments)
+                axes = None if axes and axes.times and path in self._meeting else axes
+            if axes is None:
+                return None
+            found[path] = axes
+        return found
+
+    def _pairs(self, output: Any) -> Iterator[tuple[int, Pair]]:
+        """Each row that runs alone with each output of it, but for those in which rows meet."""
+        first = next(iter(by_path(output, Tensor)), None)
+        for row, alone in self._alone.items():
+            for pair in pairs(output, alone, row, len(self.arguments)):
+                if pair.path not in self._meeting and not pair.is_relative_lengths:
+                    yield row, pair.knowing_its_lengths() if pair.path == first else pair
+
+    def _moved(self, mode: Mode, row: int) -> set[Path]:
+        """The outputs in which ``row`` changes when the other rows do."""
+        like = self.runs.uncut(self.steady, self.longest, self.choice).output
+        runs = self.runs.plain(mode), self.runs.among_others(mode, row)
+        before, after = (
+            {pair.path: pair.own for pair in pairs(run.output, like, row, len(self.arguments))}
+            for run in runs
+        )
+        return {path for path in before.keys() & after if not is_same(before[path], after[path])}
+
+    def _unlike_the_longest(self, choice: Choice) -> set[Path]:
+        """The outputs in which the longest row differs from itself with the same padding."""
+        batch, run = (
+            self.runs.plain(self.steady).output,
+            self.runs.uncut(self.steady, self.longest, choice),
+        )
+        if run.error:  # It needs the other rows.
+            return set(by_path(batch, Tensor))
+        rows = len(self.arguments)
+        found = pairs(batch, run.output, self.longest, rows)
+        return {pair.path for pair in found if not pair.is_close or pair.pairs_rows(rows)}
+
+    @cached_property
+    def _meeting(self) -> set[Path]:
+        return self._unlike_the_longest(self.choice)
+
+    @cached_property
+    def _comparable(self) -> bool:
+        run = self.runs.uncut(self.steady, self.longest, self.choice)
+        found = pairs(
+            self.runs.plain(self.steady).output, run.output, self.longest, len(self.arguments)
+        )
+        return any(pair.path not in self._meeting for pair in found)
+
+    @cached_property
+    def _covered(self) -> set[Path]:
+        """The ragged call's outputs that the second question has answered for."""
+        if self.runs.plain(self.steady).error:
+            return set()
+        found = list(self._pairs(self.runs.ragged(self.steady).output))
+        return {p.path for _, p in found} - {p.path for _, p in found if not p.is_close}
+
+    @cached_property
+    def _is_random(self) -> bool:
+        first = self.runs.plain(self.steady)
+        return first.draws and not _agree(
+            first, first.output, self.runs.plain(self.steady, times=2)
+        )
+
+    @property
+    def _ragged_now(self) -> Run:
+        """The ragged call in the current mode, unless it makes collective calls there."""
+        if isinstance(self.module, torch.jit.ScriptModule):
+            return Run()
+        run = self.runs.ragged(self.current)
+        return self.runs.ragged(self.steady) if isinstance(run.error, CollectiveError) else run
+
+    @property
+    def _doubts(self) -> dict[str, str]:
+        scope = self._ragged_now.scope
+        return (scope and scope.doubts) or {}
+
+    @property
+    def _rows(self) -> list[int]:
+        return [self.arguments.counts.index(length) for length in self.lengths]
+
+    @property
+    def _alone(self) -> dict[int, Any]:
+        """The output of each row that is tried and that runs alone."""
+        runs = {row: self.runs.alone(self.steady, row, self.choice) for row in self._rows}
+        return {row: run.output for row, run in runs.items() if not run.error}
+
+
+def _agree(run: Run, output: Any, other: Run) -> bool:
+    """Whether two runs leave and return the same, in the own frames of the first's ``output``."""
+    ours, theirs = by_path((output, run.state)), by_path((other.output, other.state))
+    return ours.keys() == theirs.keys() and all(is_same(ours[k], theirs[k]) for k in ours)
+
+
+def _brief(error: Exception) -> str:
+    return describe(error)[:200]
