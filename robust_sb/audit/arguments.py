@@ -114,12 +114,10 @@ class Arguments:
             if (layout := layout_of(leaf)) is None or (scope is None and junk is None):
                 return leaf
             x: Any = plain(leaf)
-            if junk is not None:
-                x = (
-                    _with_junk(x, layout, layout.padding(x))
-                    if junk and layout.times
-                    else layout.fill(x)
-                )
+            if junk and layout.times:
+                x = _with_junk(x, layout, layout.padding(x))
+            elif junk is not None:
+                x = layout.fill(x)
             if only_row is not None and layout.batch and len(layout.rows) == len(self):
                 x = _with_junk(x, layout, (layout.batch.places(x) != only_row).to(x.device))
             x = mark(x, layout.within(scope or layout.scope))

@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields, is_dataclass
 from functools import partial
-from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from robust_sb.ragged.joining import SQUEEZED
+from robust_sb.ragged.joining import SQUEEZED, is_opaque
 from robust_sb.ragged.tensor import layout_of, plain
 
 # Relative to the largest value. Audits run in fp32 or wider, so this serves every device.
@@ -99,11 +98,6 @@ def by_path(output: Any, kind: type = object, path: Path = ()) -> dict[Path, Any
     return {at: x for key, part in items for at, x in by_path(part, kind, (*path, key)).items()}
 
 
-def is_opaque(leaf: Any) -> bool:
-    """Whether a leaf of an output may hold rows that we cannot mark or join."""
-    return not isinstance(leaf, Tensor | Number | str | list | Mapping | None)
-
-
 def is_same(one: Any, other: Any) -> bool:
     """Whether two parts of outputs agree, but for rounding and for the padding of the first."""
     if isinstance(one, float | np.ndarray) and isinstance(other, float | np.ndarray):
@@ -127,26 +121,13 @@ def batch_dim(batched: Any, alone: Any, rows: int) -> int | None:
     return next((dim for dim, both in sizes if both == (rows, 1)), None)
 
 
-def row_axis(batched: Any, alone: Any, row: int, rows: int) -> int | None:
-    """``batch_dim``, or an axis that holds the batch several times over, if ``row`` shows that."""
-    dim = batch_dim(batched, alone, rows)
-    if dim is None and isinstance(batched, Tensor) and isinstance(alone, Tensor):
-        parts = (
-            batched[(slice(None),) * d + (slice(row, None, rows),)] for d in range(batched.dim())
-        )
-        return next((d for d, part in enumerate(parts) if is_same(part, alone)), None)
-    return dim
-
-
 def pairs(batched: Any, alone: Any, row: int, rows: int) -> list[Pair]:
     """The tensors of two outputs that can be compared. One with no axis for the rows cannot."""
     batch, own, found = by_path(batched, Tensor), by_path(plain(alone), Tensor), []
     for path, x in own.items():
         listed = {key for *at, key in (p for p in batch if p) if tuple(at) == path[:-1]}
-        if (
-            rows > 1 and listed == {*range(rows)} and (*path[:-1], 1) not in own
-        ):  # One for each row.
-            y = batch[(*path[:-1], row)]
+        if rows > 1 and listed == {*range(rows)} and (*path[:-1], 1) not in own:
+            y = batch[(*path[:-1], row)]  # The output lists a tensor for each row.
             found.append(Pair(y, _cropped(plain(y), plain(x)), plain(x), path))
         elif path in batch and (part := _row_of(batch[path], x, row, rows)) is not None:
             found.append(Pair(batch[path], _cropped(part, plain(x), batch[path]), plain(x), path))
@@ -177,12 +158,8 @@ def _cropped(part: Tensor, alone: Tensor, batched: Tensor | None = None) -> Tens
 class Parting:
     """Finds the innermost module in whose own code a row first differs from itself alone.
 
-    Attributes
-    ----------
-    module : module or None
-        That module, or None if it is the code that calls them all.
-    before : module or None
-        The child in whose input the difference shows, if it is not in the module's output.
+    That is ``module``, or None if it is the code that calls them all. If the difference shows in
+    the input of one of its children, that child is ``before``.
     """
 
     def __init__(

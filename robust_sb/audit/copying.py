@@ -13,7 +13,7 @@ from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 
 from robust_sb.compat.torch_internals import hooks_without_observers, lazy_clone
-from robust_sb.core.diagnosis import describe, is_out_of_memory
+from robust_sb.core.diagnosis import brief, is_out_of_memory
 from robust_sb.core.reach import GENERATORS, reachable
 from robust_sb.ragged.signatures import Call
 from robust_sb.ragged.tensor import Ragged, mark, plain
@@ -26,17 +26,10 @@ class UncopyableError(RuntimeError):
 
 
 class Copy:
-    """A deep copy of a function and its arguments, in which weights take no memory until they are written.
+    """A deep copy of a function and its arguments, whose weights take no memory until written.
 
     It has none of the user's hooks. With ``in_fp32``, half precision is widened. What a function
-    reaches through a global variable is not copied.
-
-    Attributes
-    ----------
-    function : callable
-        The copy of the function, which calls the copies of its modules.
-    modules : list of (module, module)
-        Each module with its copy.
+    reaches through a global variable is not copied. ``modules`` pairs each module with its copy.
     """
 
     def __init__(self, function: Any, call: Call, in_fp32: bool) -> None:
@@ -62,7 +55,7 @@ class Copy:
             self.release()
             if is_out_of_memory(error):
                 raise
-            raise UncopyableError(f"it cannot be copied ({describe(error)[:200]})") from None
+            raise UncopyableError(f"it cannot be copied ({brief(error)})") from None
         twins = [(part, self._memo.get(id(part))) for part in parts if isinstance(part, Module)]
         self.modules = [(part, twin) for part, twin in twins if twin is not None]
         self.has_generators = any(isinstance(part, GENERATORS) for part in parts)
@@ -131,13 +124,7 @@ def _with_own_cells(function: FunctionType, cells: list[CellType]) -> FunctionTy
         with suppress(ValueError):  # An empty cell.
             cells.append(cell := CellType(cell.cell_contents))
         closure.append(cell)
-    twin = FunctionType(
-        function.__code__,
-        function.__globals__,
-        function.__name__,
-        function.__defaults__,
-        (*closure,),
-    )
-    twin.__kwdefaults__ = function.__kwdefaults__
+    twin = FunctionType(function.__code__, function.__globals__, closure=tuple(closure))
+    twin.__defaults__, twin.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
     vars(twin).update(vars(function))
     return twin

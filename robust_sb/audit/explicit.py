@@ -21,9 +21,7 @@ from robust_sb.ragged.signatures import Call
 from robust_sb.ragged.tensor import begin, layout_of, plain
 
 _IS_IGNORING = ContextVar("ignores given lengths", default=False)
-_TRIES = (
-    4  # Of batches in which no row runs alone, before the lengths are taken for something else.
-)
+_TRIES = 4  # After this many batches in which no row runs alone, the values are no lengths.
 
 
 @contextmanager

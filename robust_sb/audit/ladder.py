@@ -30,7 +30,7 @@ from robust_sb.compat.torch_internals import (
     tree_map,
     tree_unflatten,
 )
-from robust_sb.core.diagnosis import describe, is_too_short
+from robust_sb.core.diagnosis import brief, is_too_short
 from robust_sb.ragged.joining import NotByRowError, flattened
 from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.means import PHASE
@@ -119,8 +119,7 @@ class _Call:
 
     def _audit(self, lengths: list[int]) -> None:
         """Get a verdict. While a module inside may be at fault, have it audited, and try again."""
-        watch = self.watch
-        with watch.lock:
+        with (watch := self.watch).lock:
             while True:
                 audit = Audit(self.function, self.module, self.arguments, lengths)
                 verdict = audit.of_ragged()
@@ -140,7 +139,7 @@ class _Call:
             watch.lengths.update(audit.lengths)
 
     def _suspect_a_part(self, audit: Audit, verdict: Verdict) -> bool:
-        """Have modules inside this one audited by themselves. Returns whether any is new to that."""
+        """Have modules inside this one audited by themselves. Returns whether any is new."""
         parts = list(self.module.modules())[1:] if isinstance(self.module, Module) else []
         if isinstance(verdict, Failed) and verdict.row is not None:
             # The nearest module round the fault, and the others of its class.
@@ -150,9 +149,9 @@ class _Call:
             suspects = [part for part in parts if type(part) is kind]
         elif isinstance(verdict, Passed) and not self.watch.may_run_as_it_is:
             # No row of its output could be compared, as in a loss. Its children's may be.
-            suspects = [] if audit.has_compared_rows else _children_called(self.module)
+            suspects = [] if audit.covered else _children_called(self.module)
         else:
-            is_doubted = isinstance(verdict, NoVerdict) and audit.has_doubts
+            is_doubted = isinstance(verdict, NoVerdict) and bool(audit.doubts)
             suspects = _children_called(self.module) if is_doubted else []
         records = [record for record in map(record_of, suspects) if not record.is_suspect]
         for record in records:
@@ -198,16 +197,15 @@ class _Call:
         return output, scope
 
     def _checked(self, output: Any, scope: Scope) -> Any:
-        """A ragged call's output, unless it met a short row or a new doubt that an audit bears out."""
+        """A ragged call's output, unless it met a short row, or a doubt that proves true."""
         watch, lengths = self.watch, self.arguments.padded_lengths
         cleared = watch.verdict.doubts if isinstance(watch.verdict, Passed) else frozenset()
         if not (cleared >= (scope.doubts or {}).keys() or is_in_backward()):
             self._audit(lengths)
         rung = watch.rung
         if rung != Rung.RAGGED or scope.is_short:
-            watch.split = (
-                watch.split or Audit(self.function, self.module, self.arguments, lengths).split()
-            )
+            if watch.split is None:
+                watch.split = Audit(self.function, self.module, self.arguments, lengths).split()
             if rung == Rung.AS_IT_IS and not watch.split.has_effects:
                 return self._as_it_is()
             if not watch.split.obstacle:
@@ -226,14 +224,12 @@ class _Call:
         except Exception as error:
             if must_pass(error) or is_too_short(error):
                 raise
-            why = str(error) if isinstance(error, NotByRowError) else describe(error)[:200]
+            why = str(error) if isinstance(error, NotByRowError) else brief(error)
             watch.split = replace(split, obstacle=why)
             return self._as_stock()
         # The result is exact, and only the author of the code can make it faster.
-        is_lasting = isinstance(watch.verdict, Failed) or (
-            isinstance(watch.verdict, NoVerdict) and not watch.verdict.is_provisional
-        )
-        if is_lasting and not type(self.module).__module__.startswith("transformers."):
+        is_a_librarys = type(self.module).__module__.startswith(("transformers.", "robust_sb."))
+        if watch.rung == Rung.BY_ROW and not (is_a_librarys or watch.is_provisional):
             message = f"{self.label} runs row by row, since {self._reason}. {_TO_STAY_BATCHED}"
             self.site.say(f"{self.label}: by row", message)
         rows.say_if_extended(self.site, self.module)
@@ -241,6 +237,11 @@ class _Call:
         first: Any = next((x for x in leaves if (own := layout_of(x)) and own.times), None)
         for number in split.relative if first is not None else ():  # They are 1 for a row alone.
             leaves[number] = as_shares(lengths_of(first), first.row_layout)
+        if split.of_batch:
+            whole = flattened(self.plainly(Layout(self.scope)))[0]
+            leaves = [whole[i] if i in split.of_batch else y for i, y in enumerate(leaves)]
+            message = "takes its outputs that have no axis for the rows from the padded batch."
+            self.site.say_inexact(self.module, "of batch", message)
         return tree_unflatten(leaves, spec)
 
     def _as_stock(self) -> Any:

@@ -14,7 +14,7 @@ from robust_sb.ragged.tensor import begin
 
 
 class Axes(NamedTuple):
-    """An output's batch dimension, and its ragged ones with the number of the input axis of each."""
+    """An output's batch dimension, and each ragged one with the number of its input axis."""
 
     batch_dim: int | None = None
     times: tuple[tuple[int, int], ...] = ()

@@ -8,30 +8,22 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from robust_sb.audit.arguments import Arguments, Choice
-from robust_sb.audit.comparison import (
-    Pair,
-    Parting,
-    Path,
-    by_path,
-    is_opaque,
-    is_same,
-    pairs,
-    row_axis,
-)
+from robust_sb.audit.comparison import Pair, Parting, Path, batch_dim, by_path, is_same, pairs
 from robust_sb.audit.copying import UncopyableError
 from robust_sb.audit.outputs import Axes, axes_from, axes_like, with_lengths
 from robust_sb.audit.runs import Run, Runs
 from robust_sb.audit.trial import CollectiveError, Mode, find_parting
 from robust_sb.audit.verdict import Failed, NoVerdict, Passed, Split, Verdict
 from robust_sb.compat.torch_internals import count_training, tree_leaves
-from robust_sb.core.diagnosis import describe, is_too_short
-from robust_sb.ragged.joining import flattened
+from robust_sb.core.diagnosis import brief, is_too_short
+from robust_sb.ragged.joining import flattened, is_opaque
 from robust_sb.ragged.notices import UNOWNED, Notices, Scope
 from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.ragged.tensor import layout_of
@@ -62,33 +54,32 @@ class Audit:
         now, steady = self._ragged_now, self.runs.ragged(self.steady)
         if error := now.error or steady.error:
             return self._after(error)
-        if self._doubts:
+        if self.doubts:
             self.lengths = self.arguments.padded_lengths
         verdict = self._compare_alone(steady.output)
-        is_covered = self._covered >= by_path(now.output, Tensor).keys()
-        if isinstance(verdict, Passed) and (self._doubts or not is_covered or now is not steady):
+        is_covered = self.covered >= by_path(now.output, Tensor).keys()
+        if isinstance(verdict, Passed) and (self.doubts or not is_covered or now is not steady):
             mode = self.steady if now is steady else self.current
             real = by_path(self.runs.ragged(mode, junk=False).output)
             for path, y in by_path(now.output).items():
                 # Where its lengths are not known, only a row alone shows which part is padding.
-                is_unknown = path in self._covered and not ((own := layout_of(y)) and own.axes)
+                is_unknown = path in self.covered and not ((own := layout_of(y)) and own.axes)
                 if not (is_unknown or is_same(y, real.get(path))):
                     verdict = Failed("it reads the padding")
-        place = next(iter(self._doubts.values()), None)
+        place = next(iter(self.doubts.values()), None)
         if isinstance(verdict, Failed) and place:
             return Failed(f"{verdict.reason} (see {place})", verdict.row)
         if isinstance(verdict, Passed) and place:
-            if not self._covered:
-                return NoVerdict(
-                    f"no row alone shows what happens at {place}", verdict.is_provisional
-                )
-            return Passed(None, frozenset(self._doubts), True, verdict.caveat)
+            if not self.covered:
+                reason = f"no row alone shows what happens at {place}"
+                return NoVerdict(reason, verdict.is_provisional)
+            return Passed(None, frozenset(self.doubts), True, verdict.caveat)
         return verdict
 
     def of_plain(self, ragged: Verdict) -> Verdict:
         """Whether the call should run on plain tensors, given the verdict on ``ragged`` ones."""
         zeros, now = self.runs.plain(self.current), self._ragged_now
-        if zeros.error or self.runs.plain(self.steady).error:
+        if zeros.error or self._stock.error:
             return NoVerdict("it does not run on plain tensors")
         if (axes := self._axes(zeros.output)) is None:
             return NoVerdict("the lengths of its output cannot be told")
@@ -100,11 +91,13 @@ class Audit:
             return NoVerdict("one batch proves nothing, and the ragged tensor changes nothing")
         if not _agree(zeros, marked(zeros.output), self.runs.plain(self.current, junk=True)):
             return Failed("it reads the padding")
-        verdict = self._compare_alone(marked(self.runs.plain(self.steady).output))
+        verdict = self._compare_alone(marked(self._stock.output))
         if not isinstance(verdict, Passed):
             return verdict
-        is_open = is_sensitive or bool(self._doubts) or not isinstance(ragged, Passed)
-        return Passed(axes, frozenset(), is_open, verdict.caveat, verdict.is_provisional)
+        if verdict.is_provisional:
+            return NoVerdict("no padded row is long enough to run alone")
+        is_open = is_sensitive or bool(self.doubts) or not isinstance(ragged, Passed)
+        return Passed(axes, frozenset(), is_open, verdict.caveat)
 
     def split(self) -> Split:
         """How the call can run row by row. It cannot if that would change what it computes."""
@@ -119,24 +112,23 @@ class Audit:
                 return Split(obstacle=effect, has_effects=True)
         if now.error:  # If the whole batch is too short, so is each row, which is then extended.
             return Split(self.choice, obstacle=None if is_too_short(now.error) else "it raises")
-        longest = self.runs.uncut(self.steady, self.longest, self.choice)
-        rows = {self.longest, *self._rows[:1]}
+        longest, rows = self._longest, {self.longest, *self._rows[:1]}
         if longest.error or self._meeting or any(self._moved(self.current, row) for row in rows):
             return Split(obstacle="its rows meet")
-        batch, own = (flattened(run.output)[0] for run in (self.runs.plain(self.steady), longest))
+        batch, own = flattened(self._stock.output)[0], flattened(longest.output)[0]
         if len(batch) != len(own) or any(map(is_opaque, batch)):
             return Split(obstacle="its results cannot be joined")
-        both = list(zip(batch, own, strict=True))
-        axes = tuple(row_axis(y, x, self.longest, len(self.arguments)) for y, x in both)
-        unjoined = (pair for pair, axis in zip(both, axes, strict=True) if axis is None)
-        if any(isinstance(y, Tensor | float) and not is_same(y, x) for y, x in unjoined):
-            return Split(obstacle="its output has no axis for the rows")
         alone = flattened(next(iter(self._alone.values()), longest.output))[0]
-        found = enumerate(zip(batch, alone, axes, strict=False))
-        relative = (
-            i for i, (y, x, axis) in found if axis == 0 and Pair(y, y, x).is_relative_lengths
-        )
-        return Split(self.choice, axes, frozenset(relative))
+        axes, relative, of_batch = [], set(), set()
+        for number, (y, x, short) in enumerate(zip_longest(batch, own, alone[: len(own)])):
+            axes.append(axis := batch_dim(y, x, len(self.arguments)))
+            if axis is None and isinstance(y, Tensor | float) and not is_same(y, x):
+                of_batch.add(number)
+            elif axis == 0 and isinstance(short, Tensor) and Pair(y, y, short).is_relative_lengths:
+                relative.add(number)
+        if of_batch and set(axes) == {None}:
+            return Split(obstacle="its output has no axis for the rows")
+        return Split(self.choice, tuple(axes), frozenset(relative), frozenset(of_batch))
 
     @torch.no_grad()
     def culprit(self, row: int) -> torch.nn.Module | None:
@@ -147,16 +139,6 @@ class Audit:
             calls = self.arguments.row(row, self.choice), self.arguments.batch(scope, junk=True)
             find_parting(parting, self.runs.function, *calls, self.steady)
         return parting.module
-
-    @property
-    def has_compared_rows(self) -> bool:
-        """Whether any output of the ragged call was compared with a row alone."""
-        return bool(self._covered)
-
-    @property
-    def has_doubts(self) -> bool:
-        """Whether an operator of the ragged call could not vouch for its result."""
-        return bool(self._doubts)
 
     @cached_property
     def steady(self) -> Mode:
@@ -179,8 +161,8 @@ class Audit:
 
     def _compare_alone(self, output: Any) -> Verdict:
         """The second question, of a batch's ``output`` that carries its lengths."""
-        if error := self.runs.plain(self.steady).error:
-            return Passed(caveat=f"cannot be audited: on plain tensors it raised {_brief(error)}")
+        if error := self._stock.error:
+            return Passed(caveat=f"cannot be audited: on plain tensors it raised {brief(error)}")
         differing = [(row, pair) for row, pair in self._pairs(output) if not pair.is_close]
         if (differing or self._meeting) and self._is_random:
             return Passed(caveat="cannot be audited: it draws at random even in eval mode")
@@ -189,20 +171,21 @@ class Audit:
             if pair.path not in self._moved(self.steady, row):
                 return Failed(f"a row differs from itself alone {pair.by_how_much}", row)
             meets = True
-        if self._alone or not self._comparable:
+        found = pairs(self._stock.output, self._longest.output, self.longest, len(self.arguments))
+        if self._alone or self._meeting.issuperset(pair.path for pair in found):
             return Passed(caveat=ROWS_MEET if meets and self.current == Mode.EVAL else None)
         errors = (self.runs.alone(self.steady, row, self.choice).error for row in self._rows)
         if error := next((e for e in errors if e and not is_too_short(e)), None):
-            return NoVerdict(f"a row alone raised {_brief(error)}")
+            return NoVerdict(f"a row alone raised {brief(error)}")
         return Passed(is_provisional=True)
 
     def _after(self, error: Exception) -> Verdict:
         """The verdict on a ragged call that raised."""
         if isinstance(error, UncopyableError | CollectiveError):
             return NoVerdict(f"it cannot be audited: {error}")
-        if is_too_short(error) or self.runs.plain(self.steady).error:
-            return NoVerdict(f"it raised {_brief(error)}", is_provisional=True)
-        return Failed(f"a ragged tensor made it raise {_brief(error)}")
+        if is_too_short(error) or self._stock.error:
+            return NoVerdict(f"it raised {brief(error)}", is_provisional=True)
+        return Failed(f"a ragged tensor made it raise {brief(error)}")
 
     def _axes(self, output: Any) -> dict[Path, Axes] | None:
         """The axes of each plain output that needs lengths. None if some cannot be told."""
@@ -234,8 +217,7 @@ class Audit:
 
     def _moved(self, mode: Mode, row: int) -> set[Path]:
         """The outputs in which ``row`` changes when the other rows do."""
-        like = self.runs.uncut(self.steady, self.longest, self.choice).output
-        runs = self.runs.plain(mode), self.runs.among_others(mode, row)
+        like, runs = self._longest.output, (self.runs.plain(mode), self.runs.among(mode, row))
         before, after = (
             {pair.path: pair.own for pair in pairs(run.output, like, row, len(self.arguments))}
             for run in runs
@@ -244,14 +226,10 @@ class Audit:
 
     def _unlike_the_longest(self, choice: Choice) -> set[Path]:
         """The outputs in which the longest row differs from itself with the same padding."""
-        batch, run = (
-            self.runs.plain(self.steady).output,
-            self.runs.uncut(self.steady, self.longest, choice),
-        )
+        run, rows = self.runs.uncut(self.steady, self.longest, choice), len(self.arguments)
         if run.error:  # It needs the other rows.
-            return set(by_path(batch, Tensor))
-        rows = len(self.arguments)
-        found = pairs(batch, run.output, self.longest, rows)
+            return set(by_path(self._stock.output, Tensor))
+        found = pairs(self._stock.output, run.output, self.longest, rows)
         return {pair.path for pair in found if not pair.is_close or pair.pairs_rows(rows)}
 
     @cached_property
@@ -259,27 +237,17 @@ class Audit:
         return self._unlike_the_longest(self.choice)
 
     @cached_property
-    def _comparable(self) -> bool:
-        run = self.runs.uncut(self.steady, self.longest, self.choice)
-        found = pairs(
-            self.runs.plain(self.steady).output, run.output, self.longest, len(self.arguments)
-        )
-        return any(pair.path not in self._meeting for pair in found)
-
-    @cached_property
-    def _covered(self) -> set[Path]:
+    def covered(self) -> set[Path]:
         """The ragged call's outputs that the second question has answered for."""
-        if self.runs.plain(self.steady).error:
+        if self._stock.error:
             return set()
         found = list(self._pairs(self.runs.ragged(self.steady).output))
         return {p.path for _, p in found} - {p.path for _, p in found if not p.is_close}
 
     @cached_property
     def _is_random(self) -> bool:
-        first = self.runs.plain(self.steady)
-        return first.draws and not _agree(
-            first, first.output, self.runs.plain(self.steady, times=2)
-        )
+        first, again = self._stock, partial(self.runs.plain, self.steady, times=2)
+        return first.draws and not _agree(first, first.output, again())
 
     @property
     def _ragged_now(self) -> Run:
@@ -290,7 +258,16 @@ class Audit:
         return self.runs.ragged(self.steady) if isinstance(run.error, CollectiveError) else run
 
     @property
-    def _doubts(self) -> dict[str, str]:
+    def _stock(self) -> Run:
+        return self.runs.plain(self.steady)
+
+    @property
+    def _longest(self) -> Run:
+        return self.runs.uncut(self.steady, self.longest, self.choice)
+
+    @property
+    def doubts(self) -> dict[str, str]:
+        """By the line, where an operator of the ragged call could not vouch for its result."""
         scope = self._ragged_now.scope
         return (scope and scope.doubts) or {}
 
@@ -309,7 +286,3 @@ def _agree(run: Run, output: Any, other: Run) -> bool:
     """Whether two runs leave and return the same, in the own frames of the first's ``output``."""
     ours, theirs = by_path((output, run.state)), by_path((other.output, other.state))
     return ours.keys() == theirs.keys() and all(is_same(ours[k], theirs[k]) for k in ours)
-
-
-def _brief(error: Exception) -> str:
-    return describe(error)[:200]

@@ -67,7 +67,7 @@ class ByRow:
     def say_if_extended(self, site: Site, module: Any) -> None:
         """Tell the user, once for each model, that ``module`` has had its input extended."""
         if self.extended:
-            message = f"needs {self.extended} frames, so shorter rows are extended with zeros."
+            message = f"needs {self.extended} frames or samples, and extends fewer with zeros."
             site.say("fallback", f"{site.label(module)} {message}")
 
     def _runs(self, call: Call) -> bool:

@@ -1,6 +1,6 @@
 """The runs of one call that an audit compares. Each is made once, on a copy of its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,26 +18,14 @@ from robust_sb.ragged.tensor import plain
 
 
 class Run(NamedTuple):
-    """What a call returned or raised, and what else it did.
-
-    Attributes
-    ----------
-    state : dict
-        The tensors that it left on the module, which ``Copy.changes`` lists.
-    updates : bool
-        Whether it changed a buffer or a frozen weight.
-    draws : bool
-        Whether it may have drawn at random.
-    scope : Scope or None
-        What its operators reported, if it had ragged tensors.
-    """
+    """What a call returned or raised, and what else it did."""
 
     output: Any = None
     error: Exception | None = None
-    state: dict[Any, Tensor] = {}  # noqa: RUF012
-    updates: bool = False
-    draws: bool = False
-    scope: Scope | None = None
+    state: Mapping[Any, Tensor] = {}  # The tensors that it left on the module: ``Copy.changes``.
+    updates: bool = False  # Whether it changed a buffer or a frozen weight.
+    draws: bool = False  # Whether it may have drawn at random.
+    scope: Scope | None = None  # What its operators reported, if it had ragged tensors.
 
 
 class Runs:
@@ -52,7 +40,7 @@ class Runs:
         call = partial(self.arguments.batch, junk=junk)
         return self._once(("plain", junk, times), mode, lambda: plain(call()), times=times)
 
-    def among_others(self, mode: Mode, row: int) -> Run:
+    def among(self, mode: Mode, row: int) -> Run:
         """The batch as on stock, with junk in place of every row but this."""
         call = partial(self.arguments.batch, junk=False, only_row=row)
         return self._once(("among others", row), mode, lambda: plain(call()))
@@ -68,7 +56,7 @@ class Runs:
         return self._once(("alone", row, choice), mode, call, as_stock=False)
 
     def ragged(self, mode: Mode, junk: bool = True) -> Run:
-        """The batch as ragged tensors. Without ``junk`` it keeps its padding, as in the real call."""
+        """The batch as ragged tensors. Without ``junk`` it has the real call's padding."""
         if (key := (("ragged", junk), mode)) not in self._made:
             with self.arguments.layout.scope.audited(Notices()) as scope:
                 scope.is_tried = junk

@@ -20,27 +20,13 @@ class Rung(Enum):
 
 @dataclass(frozen=True)
 class Passed:
-    """No padding reaches the output, and each row that can be compared is what it is alone.
+    """No padding reaches the output, and each row that can be compared is what it is alone."""
 
-    Attributes
-    ----------
-    axes : mapping or None
-        If the module passed on plain tensors, where each of its outputs has rows and frames.
-    doubts : frozenset of str
-        The lines at which an operator had a doubt that proved harmless.
-    depends_on_lengths : bool
-        Whether other lengths may well give another verdict.
-    caveat : str or None
-        Why a row's result may still depend on its batch. Completes "The module ...".
-    is_provisional : bool
-        Whether all padded rows were too short to run alone, so the next batch is audited too.
-    """
-
-    axes: Mapping[Path, Axes] | None = None
-    doubts: frozenset[str] = frozenset()
-    depends_on_lengths: bool = False
-    caveat: str | None = None
-    is_provisional: bool = False
+    axes: Mapping[Path, Axes] | None = None  # Of each output, if it passed on plain tensors.
+    doubts: frozenset[str] = frozenset()  # The lines at which an operator's doubt proved harmless.
+    depends_on_lengths: bool = False  # Other lengths may well give another verdict.
+    caveat: str | None = None  # Why a row may still depend on its batch. Follows "The module".
+    is_provisional: bool = False  # No padded row was long enough to run alone.
 
 
 @dataclass(frozen=True)
@@ -64,25 +50,14 @@ Verdict = Passed | Failed | NoVerdict
 
 @dataclass(frozen=True)
 class Split:
-    """How a call runs row by row, or else the ``obstacle`` to that.
+    """How a call runs row by row, or else the ``obstacle`` to that. Outputs go by number."""
 
-    Attributes
-    ----------
-    choice : Choice
-        How the arguments are dealt out to the rows.
-    batch_dims : tuple or None
-        Each output's batch axis, or None for an output that all rows share.
-    relative : frozenset of int
-        The outputs, by number, that are relative lengths.
-    has_effects : bool
-        Whether a call updates a statistic or talks to other processes, so it cannot be repeated.
-    """
-
-    choice: Choice = ()
-    batch_dims: tuple[int | None, ...] | None = None
-    relative: frozenset[int] = frozenset()
+    choice: Choice = ()  # How the arguments are dealt out to the rows.
+    batch_dims: tuple[int | None, ...] | None = None  # Each output's batch axis, if it has one.
+    relative: frozenset[int] = frozenset()  # The outputs that are relative lengths.
+    of_batch: frozenset[int] = frozenset()  # Those that only the whole batch gives, such as a loss.
     obstacle: str | None = None
-    has_effects: bool = False
+    has_effects: bool = False  # A call updates a statistic or talks to other processes.
 
 
 def rung_for(verdict: Verdict, split: Split | None) -> Rung:

@@ -33,6 +33,11 @@ class Watch:
     def rung(self) -> Rung:
         return Rung.RAGGED if self.verdict is None else rung_for(self.verdict, self.split)
 
+    @property
+    def is_provisional(self) -> bool:
+        """Whether the next padded call is to be audited, since those so far showed too little."""
+        return self.verdict is None or getattr(self.verdict, "is_provisional", False)
+
     def count_call(self, lengths: Collection[int]) -> bool:
         """Count a call whose padded rows have these ``lengths``, and say if an audit is due.
 
@@ -41,7 +46,7 @@ class Watch:
         self.calls += 1
         if isinstance(self.verdict, Failed):
             return False
-        if self.verdict is None or self.verdict.is_provisional or 3**40 % self.calls == 0:
+        if self.is_provisional or 3**40 % self.calls == 0:
             return True
         new = set(lengths) - self.lengths
         return isinstance(self.verdict, Passed) and any(self._is_unlike(n, ()) for n in new)

@@ -6,7 +6,7 @@ from typing import Any
 from speechbrain.dataio.dataset import DynamicItemDataset
 
 from robust_sb.check.result import Finding, Result
-from robust_sb.core.diagnosis import describe
+from robust_sb.core.diagnosis import brief
 from robust_sb.corpus.entries import AUDIO_COLUMNS, LENGTH_COLUMNS, TEXT_COLUMNS, Entry
 from robust_sb.corpus.errors import shorten
 
@@ -26,7 +26,7 @@ def try_stock_loader(
         theirs = load(path, dict(replacements)).data.get(first.id, {})
     except Exception as error:
         message = (
-            f"SpeechBrain's own loader refuses {path} ({describe(error)[:200]}). It wants "
+            f"SpeechBrain's own loader refuses {path} ({brief(error)}). It wants "
             f"{_WANTS[format]}; or load it with robust_sb.corpus.manifest.load_dataset."
         )
         result.findings.append(Finding("stock_loader", None, message, path))

@@ -126,17 +126,16 @@ def lazy_clone(x: torch.Tensor) -> torch.Tensor:
 
 
 def hooks_without_observers(module: Module) -> dict[int, Any]:
-    """By the ``id`` of each table of hooks, one with only torch's own, such as weight norm's."""
+    """By the ``id`` of each table of hooks, one with only those that are a part of the model.
 
-    def is_torchs(hook: Any) -> bool:
-        return (getattr(hook, "__module__", None) or "").startswith("torch.nn.")
+    torch's compute weights, as in weight norm, and those of transformers collect its outputs.
+    """
 
-    tables = (vars(module).get(name) for name in _HOOKS)
-    return {
-        id(table): OrderedDict((key, hook) for key, hook in table.items() if is_torchs(hook))
-        for table in tables
-        if table
-    }
+    def is_kept(hook: Any) -> bool:
+        return (getattr(hook, "__module__", None) or "").startswith(("torch.nn.", "transformers."))
+
+    tables = filter(None, map(vars(module).get, _HOOKS))
+    return {id(t): OrderedDict((k, h) for k, h in t.items() if is_kept(h)) for t in tables}
 
 
 def ddp_round(module: Any) -> DistributedDataParallel | None:

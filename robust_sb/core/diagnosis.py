@@ -142,6 +142,11 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"
 
 
+def brief(error: BaseException) -> str:
+    """The start of ``describe``, to go inside a message."""
+    return describe(error)[:200]
+
+
 def printable(text: str) -> str:
     """Escape control characters, so that a user's text cannot act on the terminal."""
     if text.isprintable():

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from robust_sb.core.muting import muted
-from robust_sb.core.reach import held_by, reachable
+from robust_sb.core.reach import GENERATORS, held_by, reachable
 
 CONTAINERS = (dict, list, set, deque)
 
@@ -107,11 +107,11 @@ def has_values(tensor: Tensor) -> bool:
 def _owned_by(part: Any) -> dict[Any, Any]:
     if not isinstance(part, FunctionType | type):
         return held_by(part)
-    # Of what a function or a class names, only what a step may train.
+    # Of what a function or a class names, only what a step may train or draw from.
     used = (
         held_by(v).get("contents") if isinstance(v, CellType) else v for v in held_by(part).values()
     )
-    kinds = torch.nn.Module, torch.optim.Optimizer, FunctionType
+    kinds = torch.nn.Module, torch.optim.Optimizer, FunctionType, *GENERATORS
     return dict(enumerate(value for value in used if isinstance(value, kinds)))
 
 

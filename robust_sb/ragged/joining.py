@@ -1,6 +1,7 @@
 """Put the results of single rows together as a ragged batch. The axes are read off their shapes."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 import torch
@@ -72,6 +73,11 @@ def joined(results: list[Any], layout: Layout, dims: Sequence[int | None] | None
 def flattened(output: Any) -> tuple[list[Any], Any]:
     """The leaves of an output. A list or dict that holds no tensor is one leaf."""
     return tree_flatten(output, is_leaf=_is_text)
+
+
+def is_opaque(leaf: Any) -> bool:
+    """Whether a leaf of an output may hold rows that we cannot mark or join."""
+    return not isinstance(leaf, Tensor | Number | str | list | Mapping | None)
 
 
 def _is_text(value: Any) -> bool:

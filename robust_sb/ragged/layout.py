@@ -157,9 +157,12 @@ class Layout:
     def fill(
         self, x: Tensor, value: Any = 0, times: Iterable[Axis] | None = None, least: int = 0
     ) -> Tensor:
-        """``x`` with ``value`` in its padding. It selects, so NaN there cannot spread."""
+        """``x`` with ``value`` in its padding. It selects, so NaN there cannot spread.
+
+        A clone keeps the memory layout, and with it the dropout mask that a seed gives next.
+        """
         padded = [axis for axis in (self.times if times is None else times) if axis.is_padded]
-        return x.masked_fill(self.padding(x, padded, least), value) if padded else x
+        return x.clone().masked_fill_(self.padding(x, padded, least), value) if padded else x
 
     def spoil(self, x: Tensor) -> Tensor:
         """``x`` with a value in its padding that no result should equal by chance."""

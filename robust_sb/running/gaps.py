@@ -15,7 +15,7 @@ from robust_sb.audit.trial import without_rounding
 from robust_sb.check.extremes import three_utterances
 from robust_sb.check.preflight import UNLOADABLE, Failure, PreflightError, Split, loader_for
 from robust_sb.check.rehearsal import without_checkpoints
-from robust_sb.core.diagnosis import describe
+from robust_sb.core.diagnosis import brief, describe
 from robust_sb.core.muting import muted
 from robust_sb.core.ranks import alone
 from robust_sb.corpus.loaders import innermost
@@ -49,7 +49,7 @@ def gaps(brain: Brain, split: Split, policy: Policy) -> Iterator[str]:
             with muted(), torch.no_grad():
                 gap = _gap(brain, stage, loader.collate_fn, examples)
         except Exception as error:
-            gap = f"not measured, since it raised {describe(error)[:200]}"
+            gap = f"not measured, since it raised {brief(error)}"
         yield f"  {name}: {gap}"
 
 

@@ -15,7 +15,7 @@ import yaml
 from speechbrain.utils import checkpoints as stock
 from speechbrain.utils.distributed import ddp_barrier, ddp_broadcast, if_main_process
 
-from robust_sb.core.diagnosis import describe
+from robust_sb.core.diagnosis import brief
 from robust_sb.core.ranks import world_size
 from robust_sb.core.reach import held_by
 from robust_sb.core.snapshot import preserved
@@ -95,14 +95,7 @@ class VerifyingCheckpointer(stock.Checkpointer):
 
     def list_checkpoints(self) -> list[Any]:
         """As stock, which would parse every checkpoint's metadata several times for each save."""
-        folders = self._list_checkpoint_dirs()
-        for folder in self._parsed.keys() - set(folders):
-            del self._parsed[folder]
-        for folder in folders:
-            stamp = self._verdicts[folder][0]
-            if folder not in self._parsed or self._parsed[folder][0] != stamp:
-                self._parsed[folder] = stamp, self._construct_checkpoint_objects([folder])[0]
-        return [copy.deepcopy(self._parsed[folder][1]) for folder in folders]
+        return [copy.deepcopy(self._checkpoint_in(f)) for f in self._list_checkpoint_dirs()]
 
     def settings_of(self, checkpoint: Any) -> Mapping[str, Any] | None:
         """The ``settings`` with which ``checkpoint`` was saved, if they are known."""
@@ -170,7 +163,25 @@ class VerifyingCheckpointer(stock.Checkpointer):
             faults[folder] = self._verdicts[folder][1].fault or self._lost_weights(folder)
         for folder in self._verdicts.keys() - faults.keys():
             del self._verdicts[folder]
+            self._parsed.pop(folder, None)
+        # Under python nothing is sealed, so only an older checkpoint shows what a save left out.
+        needed, seen = self._needed().keys(), set[str]()
+        for folder in sorted((f for f in faults if not faults[f]), key=self._time_of):
+            names = {file.name for file, *_ in self._verdicts[folder][0]}
+            is_sealed = (self._record(folder) / sealing.SEAL).exists
+            if (gone := sorted(seen - names)) and not is_sealed():
+                faults[folder] = f"it was cut short before {', '.join(gone)}"
+            seen |= names & needed
         return faults
+
+    def _time_of(self, folder: Path) -> float:
+        return self._checkpoint_in(folder).meta["unixtime"]
+
+    def _checkpoint_in(self, folder: Path) -> Any:
+        stamp = self._verdicts[folder][0]
+        if folder not in self._parsed or self._parsed[folder][0] != stamp:
+            self._parsed[folder] = stamp, self._construct_checkpoint_objects([folder])[0]
+        return self._parsed[folder][1]
 
     def _examine(self, folder: Path) -> sealing.Verdict:
         try:
@@ -195,7 +206,7 @@ class VerifyingCheckpointer(stock.Checkpointer):
                 with preserved(part):
                     load(part, file, True)
             except Exception as error:
-                return sealing.Verdict(f"{file.name} cannot be loaded ({describe(error)[:200]})")
+                return sealing.Verdict(f"{file.name} cannot be loaded ({brief(error)})")
         return verdict._replace(doubtful=tuple(set(verdict.doubtful) - set(files)))
 
     @cached_property
@@ -206,15 +217,19 @@ class VerifyingCheckpointer(stock.Checkpointer):
     def _parsed(self) -> dict[Path, tuple[list[Any], Any]]:
         return {}
 
-    def _lost(self, folder: Path) -> dict[str, Any]:
-        """The files that were removed from a checkpoint, each with the object that needs it."""
-        needed = {
+    def _needed(self) -> dict[str, Any]:
+        """The files without which stock refuses a checkpoint, each with its recoverable."""
+        return {
             name + stock.PARAMFILE_EXT: part
             for name, part in self.recoverables.items()
             if not (self.allow_partial_load or self.optional_recoverables.get(name))
+            and "dataloader" not in name
         }
+
+    def _lost(self, folder: Path) -> dict[str, Any]:
+        """Those of them that were sealed into a checkpoint and are gone."""
         gone = sealing.removed(folder, self._record(folder))
-        return {name: needed[name] for name in gone if name in needed}
+        return {name: part for name, part in self._needed().items() if name in gone}
 
     def _lost_weights(self, folder: Path) -> str | None:
         lost = [name for name, p in self._lost(folder).items() if isinstance(p, torch.nn.Module)]

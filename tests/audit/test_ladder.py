@@ -77,12 +77,15 @@ def test_a_loss_over_the_whole_batch_that_no_rule_covers_is_warned_of(caplog):
     assert "no axis for the rows" in caplog.text and "`unique`" in caplog.text
 
 
-def test_scalars_beside_the_rows_are_summed_or_averaged_as_in_the_batch():
+def test_scalars_beside_rows_that_run_alone_are_the_whole_batchs(caplog):
     def with_losses(x):
         return ramp(x), x[:, 0].square().sum(), x[:, 0].square().mean(), x[:, 0, 0].squeeze()
 
     x, lengths = batch(4)
-    assert_close(plain(aware(Apply(with_losses))(carry(x, lengths))[1:]), with_losses(x)[1:])
+    y, *losses = aware(Apply(with_losses))(carry(x, lengths))
+    assert_close(plain(losses), list(with_losses(x)[1:]))
+    assert_rows_equal_alone(y, ramp, x)
+    assert "no axis for the rows from the padded batch" in caplog.text
 
 
 def test_a_module_that_a_ragged_tensor_breaks_still_runs():
@@ -97,8 +100,6 @@ def test_a_module_that_a_ragged_tensor_breaks_still_runs():
 
 
 class Busy(nn.Module):
-    total = 0
-
     def __init__(self):
         super().__init__()
         self.block, self.dropout, self.calls = Normed(), nn.Dropout(0.5), 0
@@ -106,7 +107,6 @@ class Busy(nn.Module):
 
     def forward(self, x):
         self.calls += 1
-        Busy.total += 1
         self.draws = random.random(), torch.rand(1, generator=self.generator)
         self.auxiliary = x.square().mean()
         return self.dropout(self.block(x))
@@ -123,23 +123,25 @@ def test_an_audit_leaves_no_trace():
             (module.calls, module.draws, module.block.norm.num_batches_tracked, torch.rand(1))
         )
     assert_close(*after)
-    assert (Busy.total, seen) == (2, [1]) and all(m.training for m in model.modules())
+    assert seen == [1] and all(m.training for m in model.modules())
     assert_close(model.auxiliary, x[x != 0].square().mean())
     assert all(weight.grad is None for weight in model.parameters())
 
 
 def test_audits_grow_rare_and_still_find_what_is_wrong_at_some_lengths_only():
-    shortest = threading.local()  # No trial puts this back.
-    shortest.runs = 0
+    shortest = threading.local()  # An audit's copy of the function shares this.
 
     def sometimes(x):
         shortest.runs += len(x) > 1
         return x if int(x.size(1)) > 3 else 2 * x
 
     model = aware(Apply(sometimes))
+    extra = []
     for _ in range(100):
+        shortest.runs = -1
         model(carry(*batch(4)))
-    assert shortest.runs == 105
+        extra.append(shortest.runs)
+    assert [call for call, runs in enumerate(extra, 1) if runs] == [1, 3, 9, 27, 81]
     x, lengths = batch(4, sizes=(20, 3))
     assert_rows_equal_alone(model(carry(x, lengths)), sometimes, x, (20, 3))
 
@@ -170,11 +172,11 @@ def test_code_that_draws_in_eval_mode_is_said_to_be_unaudited_even_if_strict(cap
     assert "cannot be audited: it draws at random" in caplog.text
 
 
-def test_rows_that_see_each_other_are_parted_also_when_their_lengths_are_equal():
-    model = aware(Apply(lambda x: x / x.abs().max())).eval()
-    for sizes in SIZES, (8, 8):
-        x, lengths = batch(4, sizes=sizes)
-        assert_rows_equal_alone(model(carry(x, lengths)), model.function, x, sizes)
+def test_rows_that_see_each_other_stay_together_and_outside_a_recipe_that_is_said(caplog):
+    model, (x, lengths) = aware(Apply(lambda x: x / x.abs().max())).eval(), batch(4)
+    peak = x.nan_to_num().abs().max()
+    assert_rows_equal_alone(model(carry(x, lengths)), lambda row: row / peak, x)
+    assert "mixes the rows of a batch" in caplog.text
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

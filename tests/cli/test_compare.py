@@ -9,6 +9,7 @@ from speechbrain.utils.edit_distance import accumulatable_wer_stats
 from robust_sb import cli
 from robust_sb.running.compare.metrics import Metric, Score
 from robust_sb.running.compare.ranking import Comparison, Trial
+from robust_sb.running.compare.table import as_text
 from robust_sb.swap.policy import Policy
 from tests.cli.support import LONG, command, edited, plain_python, results
 
@@ -173,3 +174,20 @@ def test_the_recorded_policy_is_tried_and_the_advice_overrules_it(output, capsys
 def test_a_policy_is_no_option_of_compare(flag, output, capsys):
     assert command(f"compare {flag}", output) == 2
     assert "compare tries every policy" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("errors", "effect"), [(38, "more than doubles"), (20, "adds to"), (9, "")]
+)
+def test_the_advice_says_what_independence_costs(errors, effect):
+    def trial(policy, batching, wrong):
+        return Trial(policy, batching, {str(i): Score(i < wrong, 1, i < wrong) for i in range(100)})
+
+    trials = [trial("stock", "alone", 38), trial("stock", "shuffled", 15)]
+    trials += [trial("length_aware", batching, errors) for batching in ("alone", "shuffled")]
+    policies = {"stock": None, "length_aware": Policy("zeros", True)}
+    text = as_text(
+        Comparison(Metric("WER", "wer", True), trials, policies, 100, 4, ""), ["train.py"]
+    )
+    assert (f"{effect} the errors: {errors}.00%, against 15.00%" in text) == bool(effect)
+    assert ("robust-sb run --length-aware" in text) == (errors < 38)

@@ -90,7 +90,7 @@ def test_preflight_finds_a_search_that_would_first_fail_in_epoch_ten(tmp_path, o
     assert command("run --preflight", output, script=script, valid_search_interval=10) == 1
     error = capsys.readouterr().err
     assert "VALID, shortest batch" in error and "IndexError" in error and "--preflight" in error
-    assert not (output / "rank0.pt").exists()
+    assert not list(output.rglob("CKPT*"))
     assert command("run", output, script=script, valid_search_interval=10) == 0
 
 

@@ -70,7 +70,7 @@ def test_forward_mode_is_seen():
 @pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
 def test_ddp_is_seen_from_inside_its_forward_only(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    layer, seen = nn.Linear(2, 2), []
+    layer, seen, names = nn.Linear(2, 2), [], []
     layer.register_forward_hook(lambda *_: seen.append(internals.is_inside_ddp()))
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
@@ -80,8 +80,9 @@ def test_ddp_is_seen_from_inside_its_forward_only(monkeypatch):
         with internals.as_forward_of(wrapper) as finish:
             y = layer(X)
         assert_close(finish(y), y)
-        with internals.refusing_collectives(KeyError), pytest.raises(KeyError, match="allreduce"):
+        with internals.before_each_operator(lambda name, _: names.append(name)):
             dist.all_reduce(X + 1)
+        assert "c10d::allreduce_" in names
     finally:
         dist.destroy_process_group()
     assert seen == [True, False, True]
@@ -137,15 +138,31 @@ def test_dynamo_does_not_trace_what_is_never_compiled():
     assert_close(torch.compile(lambda x: inner(x) * 2, backend="eager")(X), 2 * X)
 
 
-def test_observers_are_held_back_and_weight_norm_is_not():
+def test_a_copy_has_no_observers_and_keeps_its_spectral_norm():
     layer, seen = nn.Linear(2, 2), []
     nn.utils.spectral_norm(layer).weight = None
-    layer.register_forward_hook(lambda *_: seen.append("own"))
-    with torch_module.register_module_forward_pre_hook(lambda *_: seen.append("global")):
-        with internals.without_observers([layer]):
-            layer(X)
-        layer(X)
-    assert seen == ["global", "own"]
+    layer.register_forward_hook(lambda *_: seen.append(1))
+    assert_close(copy.deepcopy(layer, internals.hooks_without_observers(layer))(X), layer(X))
+    assert seen == [1]
+
+
+def test_a_lazy_clone_shares_memory_only_until_it_is_written():
+    for x in torch.ones(3), torch.ones(3).share_memory_():
+        twin = internals.lazy_clone(x)
+        assert torch._C._is_cow_tensor(twin) != x.is_shared()
+        assert twin.add_(1).tolist() == [2] * 3 and x.tolist() == [1] * 3
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_composite_operator_is_seen_by_its_parts(mode):
+    names = []
+    with mode(), internals.before_each_operator(lambda name, _: names.append(name)):
+        X.take_along_dim(torch.zeros(1, 1).long(), 1)
+    assert "aten::gather" in names
+
+
+def test_the_modules_in_training_mode_are_counted():
+    assert internals.count_training(nn.Sequential(nn.ReLU(), nn.Sequential(nn.ReLU()).eval())) == 2
 
 
 def test_a_constant_function_runs_once_while_a_whole_graph_is_traced():

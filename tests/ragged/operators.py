@@ -124,7 +124,6 @@ BY_RULE = {
     "drop first": lambda x, w: x[:, 1:],
     "drop last": lambda x, w: x[:, :-1],
     "every other": lambda x, w: x[:, ::2],
-    "first half": lambda x, w: x[:, : (x.size(1) + 1) // 2],
     "last three": lambda x, w: x[:, -3:],
     "ends": lambda x, w: x * x[:, -1].unsqueeze(1).tanh() + x[:, 0, None],
     "narrow": lambda x, w: x.narrow(1, 1, x.size(1) - 1),
@@ -222,6 +221,7 @@ MOVING = {
 }
 # No rule can vouch for these. In a module the audit decides, and a recipe's own code warns.
 DOUBTFUL = {
+    "first half": lambda x, w: x[:, : (x.size(1) + 1) // 2],
     "divided by size": lambda x, w: x + x.sum(1, True) / x.size(1),
     "overlap-add": overlap_add,
     "branch": lambda x, w: x * 2 if x.size(1) % 2 else x,

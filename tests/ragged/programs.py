@@ -1,5 +1,8 @@
 """Random programs, each compared with its rows alone in outputs and gradients.
 
+Half of them have seen a batch of round lengths first. One in five handles its own padding, and is
+compared with python instead: see `masking.py`.
+
 python -m tests.ragged.programs 5000  prints a tally.
 """
 
@@ -7,6 +10,7 @@ import logging
 import random
 import sys
 from collections import Counter
+from contextlib import suppress
 from logging.handlers import BufferingHandler
 
 import torch
@@ -15,6 +19,7 @@ from torch import nn
 import robust_sb
 from robust_sb.ragged.notices import UNOWNED
 from robust_sb.ragged.tensor import plain
+from tests.ragged import masking
 from tests.ragged.operators import STEPS, UNSEEN, Weights
 
 
@@ -100,13 +105,14 @@ def draw(seed):
 
 def verdict(seed):
     """`exact`, `warned` or `silent`, and what was run."""
+    if seed % 5 == 4:
+        return masking.verdict(seed)
     parts, weights, x, counts = draw(seed)
     whole = Program([name for _, names in parts for name in names], weights)
     steps = [Program(names, weights) for _, names in parts]
     modules = [step for step, (is_module, _) in zip(steps, parts, strict=True) if is_module]
 
     def run(x):
-        robust_sb.convert(modules, length_aware=True)
         for step in steps:
             x = step(x)
         return x
@@ -115,6 +121,11 @@ def verdict(seed):
     UNOWNED.said.clear()
     logger.addHandler(log)
     try:
+        robust_sb.convert(modules, length_aware=True)
+        if seed % 2:
+            with suppress(RuntimeError, ValueError, IndexError):  # Not every program takes these.
+                first = padded([24, 12, 24, 12][: len(counts)], x.size(2), fill=0)
+                whole(first), run(robust_sb.carry(first, [1, 0.5, 1, 0.5][: len(first)]))
         wrong = differences(run, whole, x, counts, weights)
     finally:
         logger.removeHandler(log)
@@ -126,13 +137,13 @@ def verdict(seed):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    logging.getLogger("robust_sb").propagate = False
+    logging.getLogger().addHandler(logging.NullHandler())
     tally = Counter()
     for seed in range(*map(int, sys.argv[1:])):
         try:
             outcome, program = verdict(seed)
         except Exception as error:
-            outcome, program = "raised", f"{draw(seed)[0]} {error!r}"
+            outcome, program = "raised", repr(error)
         tally[outcome] += 1
         if outcome in ("silent", "raised"):
             print(seed, outcome, program)

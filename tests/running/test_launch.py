@@ -91,7 +91,6 @@ def test_stocks_arithmetic_can_be_asked_for_by_name(tmp_path, words, expected):
         "needs_workers",
         "wraps_its_loader",
         "streams_its_data_once",
-        "appends_hypotheses_to_a_file",
         "overrides_fit_and_evaluate_with_other_arguments",
         "averages_then_keeps_only_the_average",
         "is_adversarial",
@@ -105,6 +104,24 @@ def test_a_dry_run_passes_a_good_script_and_leaves_its_results_alone(name, tmp_p
     assert start(name, tmp_path, "run --dry-run") == 0
     assert "ran (TRAIN, VALID, TEST)" in capfd.readouterr().err
     assert files_in(tmp_path) == before
+
+
+@pytest.mark.parametrize("words", ["run --dry-run", f"{RUN} --preflight"])
+def test_a_trial_takes_nothing_back_that_a_step_wrote(words, tmp_path, capfd):
+    assert start("appends_hypotheses_to_a_file", tmp_path, words) == 0
+    assert lines(tmp_path / "hypotheses.txt")[0].startswith("VALID")
+    assert ("no output_folder to copy" in capfd.readouterr().err) == ("dry" in words)
+
+
+def test_a_checkpoint_of_pythons_that_a_kill_cut_short_is_passed_over(tmp_path, capfd):
+    assert start("lists_its_batches", tmp_path, PYTHON, KILL="TRAIN:2") == KILLED
+    (whole,) = (tmp_path / "save").glob("CKPT*")
+    cut = shutil.copytree(whole, whole.with_name("CKPT+later"))
+    (cut / "CKPT.yaml").write_text("end-of-epoch: true\nunixtime: 9000000000\n")
+    (cut / "epoch_counter.ckpt").unlink()
+    assert start("lists_its_batches", tmp_path) == 0
+    assert [line[0] for line in lines(tmp_path / "trained.txt")][-4:] == list("2222")
+    assert "cut short before epoch_counter.ckpt" in capfd.readouterr().err and cut.exists()
 
 
 def test_a_dry_run_names_the_shortest_utterance_in_whatever_batch(tmp_path, capfd):
@@ -124,7 +141,6 @@ def test_a_dry_run_stops_a_loop_of_the_scripts_own(tmp_path, capfd):
         "draws_from_global_generators_and_its_own",
         "streams_its_data_once",
         "keeps_its_history_in_a_global",
-        "appends_hypotheses_to_a_file",
         "warms_up_and_accumulates_gradients",
         "has_two_optimisers",
         "keeps_a_moving_average_with_hooks_of_its_own",

@@ -1,9 +1,5 @@
 """Code that handles its own padding trains and validates under `run` as under `python`."""
 
-import runpy
-import sys
-from unittest import mock
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -11,6 +7,7 @@ from torch.testing import assert_close
 from robust_sb import cli
 from tests.running.forks import FOLDER
 from tests.running.scripts.self_masking import CASES
+from tests.running.scripts.with_own_masks import trained
 
 SCRIPT = str(FOLDER / "with_own_masks.py")
 
@@ -22,11 +19,7 @@ def test_there_are_over_a_hundred_cases():
 @pytest.mark.parametrize("name", CASES)
 def test_losses_and_weights_are_pythons_in_a_module_and_in_the_brain(name, tmp_path):
     file = tmp_path / "results.pt"
-    with mock.patch.multiple(
-        sys, argv=[SCRIPT, str(file), "module", name], path=[str(FOLDER), *sys.path]
-    ):
-        runpy.run_path(SCRIPT, run_name="__main__")
-    expected = torch.load(file)
+    expected = trained(CASES[name], "module")
     assert expected["losses"].isfinite().all()
     for place in "module", "forward", "objectives":
         assert cli.main(["run", SCRIPT, str(file), place, name]) == 0

@@ -1,20 +1,23 @@
-"""The audit of a Brain's own code, so that no score depends on the batch."""
+"""A converted Brain's methods run as often as under python, and on whole batches."""
 
-import re
+import threading
+import time
 from functools import partial
 
 import pytest
 import speechbrain as sb
 import torch
+import torch.distributed as dist
 from speechbrain.dataio.batch import PaddedBatch
 from speechbrain.lobes.models.CRDNN import CRDNN
+from speechbrain.nnet.losses import kldiv_loss
 from speechbrain.processing.features import InputNormalization
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import robust_sb
 from tests.processes import in_two_processes
-from tests.swap.support import Residual
+from tests.swap.support import Apply, Residual
 
 
 def ramp(x):
@@ -64,37 +67,58 @@ def aware(brain, **options):
     return robust_sb.convert(brain, length_aware=True, **options)
 
 
-@pytest.mark.parametrize(
-    ("settings", "place"),
-    [
-        ({}, None),
-        ({"glue": ramp}, r"in compute_forward, before second \(Residual\)"),
-        ({"finish": lambda y: y / y.max()}, "in compute_forward, after its last module"),
-        ({"kind": OwnSteps, "glue": ramp}, "in compute_forward, after"),
-    ],
-)
-def test_scores_are_those_of_single_utterances(settings, place, caplog):
-    stock, brain = build(**settings), aware(build(**settings))
+@pytest.mark.parametrize("kind", [Recipe, OwnSteps])
+def test_scores_are_those_of_single_utterances(kind, caplog):
+    stock, brain = build(kind), aware(build(kind))
     assert brain.evaluate(loader(3)) == pytest.approx(stock.evaluate(loader(1)), rel=1e-5)
     assert_close(brain.scores, stock.scores, rtol=1e-4, atol=1e-5)
-    assert brain.sizes == ([1] * 6 if place else [3, 3])
-    assert caplog.text.count("WARNING") == bool(place)
-    assert not place or re.search(f"part {place}.* one utterance at a time", caplog.text)
+    assert brain.sizes == [3, 3] and "WARNING" not in caplog.text
 
 
-def test_a_warning_from_the_loss_sends_validation_the_same_way(caplog):
+@pytest.mark.parametrize("glue", [ramp, lambda x: x.flip(1), lambda x: x + torch.randn_like(x)])
+def test_inexact_glue_runs_once_a_batch_and_its_line_is_named_at_most_once(glue, caplog):
+    seen = []
+    brain = aware(build(glue=lambda x: seen.append(len(x)) or glue(x)))
+    brain.fit([1, 2], loader(3), loader(3))
+    assert seen == brain.sizes == [3] * 8
+    assert caplog.text.count("WARNING") == caplog.text.count("where `flip`") <= 1
+
+
+def test_stocks_smoothed_kldiv_is_warned_of_at_most_once(caplog):
     class Own(Recipe):
         def compute_objectives(self, predictions, batch, stage):
-            return super().compute_objectives(
-                predictions + batch.sig.data.flip(1)[:, 0], batch, stage
-            )
+            x, lens = batch.sig
+            scores, targets = self.modules.second(x).log_softmax(2), x.argmax(2).contiguous()
+            return kldiv_loss(scores.contiguous(), targets, lens, 0.1, reduction="batchmean")
 
-    stock, brain = build(Own), aware(build(Own))
-    brain.fit([1], loader(3), loader(3))
-    stock.modules.load_state_dict(brain.modules.state_dict())
-    stock.evaluate(loader(1))
-    assert_close(brain.scores, stock.scores, rtol=1e-4, atol=1e-5)
-    assert re.search("one utterance at a time.*`flip`", caplog.text)
+    aware(build(Own)).fit(range(5), loader(3))
+    assert caplog.text.count("WARNING") <= 1
+
+
+def test_the_files_and_counter_of_another_thread_are_left_alone(tmp_path):
+    written, is_over = [], threading.Event()
+
+    def write():
+        while not is_over.wait(0.001):
+            (tmp_path / f"{len(written)}.txt").write_text("whole")
+            with open(tmp_path / "log", "a") as log:
+                log.write(".")
+            written.append(1)
+
+    def wait_for_a_file(x):
+        before = len(written)
+        while len(written) == before:
+            time.sleep(0.001)
+        return x
+
+    brain = aware(build(glue=wait_for_a_file, first=Apply(lambda x: ramp(wait_for_a_file(x)))))
+    (thread := threading.Thread(target=write)).start()
+    try:
+        brain.fit([1], loader(3), loader(3))
+    finally:
+        is_over.set(), thread.join()
+    assert [file.read_text() for file in tmp_path.glob("*.txt")] == ["whole"] * len(written)
+    assert len((tmp_path / "log").read_text()) == len(written) > 8
 
 
 def test_validation_leaves_a_normaliser_alone_that_is_in_hparams_only(caplog):
@@ -108,29 +132,9 @@ def test_validation_leaves_a_normaliser_alone_that_is_in_hparams_only(caplog):
     assert normalise.training and "WARNING" not in caplog.text
 
 
-def test_strict_makes_that_an_error():
-    with pytest.raises(robust_sb.InexactError, match="differs from itself alone"):
-        aware(build(glue=ramp), strict=True).evaluate(loader(3))
-
-
-def test_a_scripts_own_loop_is_told_too(caplog):
-    brain = aware(build(glue=ramp))
-    brain.modules.eval()
-    brain.compute_forward(next(iter(loader(3))), sb.Stage.VALID)
-    assert "differs from itself alone" in caplog.text
-
-
-def test_the_audit_writes_no_file_and_random_code_goes_by_utterance_even_if_strict(
-    tmp_path, caplog
-):
-    def noisy(y):
-        with open(tmp_path / "seen.txt", "a") as file:
-            file.write(f"{len(y)}")
-        return y + torch.randn_like(y)
-
-    aware(build(finish=noisy), strict=True).evaluate(loader(3))
-    assert (tmp_path / "seen.txt").read_text() == "1" * 6
-    assert "cannot be audited: it draws at random" in caplog.text
+def test_strict_makes_inexact_glue_an_error():
+    with pytest.raises(robust_sb.InexactError, match="`flip`"):
+        aware(build(glue=lambda x: x.flip(1)), strict=True).evaluate(loader(3))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -151,17 +155,16 @@ def test_a_brain_that_scripts_or_compiles_trains_the_same(option, monkeypatch):
     assert_close(trained(**{option: True}, **keys), trained(), rtol=1e-4, atol=1e-4)
 
 
+def summed_over_ranks(x):
+    dist.all_reduce(total := torch.ones(()))
+    return ramp(x) * total
+
+
 def in_each_process(rank):
-    normalise = InputNormalization()  # It stays in training mode, and so talks to the other rank.
-    brain = aware(
-        build(
-            glue=lambda x: ramp(x + normalise(x.detach(), torch.ones(len(x)))),
-            distributed_backend="gloo",
-        )
-    )
-    brain.fit([1], loader(3), loader(3, [(9, 4, 7, 6, 6, 6), (6,) * 6][rank]))
-    assert brain.sizes[2:] == [[1] * 6, [3, 3]][rank]
+    brain = aware(build(first=Apply(summed_over_ranks), glue=ramp, distributed_backend="gloo"))
+    brain.fit([1], loader(3), loader(4, [(9, 4, 7, 6, 6, 5, 3, 8), (6, 6, 6, 6, 5, 9, 2)][rank]))
+    assert brain.sizes[2:] == [[4, 4], [4, 3]][rank]
 
 
-def test_one_rank_may_go_by_utterance_while_the_other_does_not(tmp_path):
+def test_ranks_whose_module_talks_may_end_on_batches_of_other_sizes(tmp_path):
     in_two_processes(in_each_process, tmp_path)

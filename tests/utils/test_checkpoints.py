@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import pytest
@@ -164,3 +165,11 @@ def test_a_run_keeps_its_id_across_restarts_and_copies(tmp_path):
     copy = shutil.copytree(tmp_path / "a", tmp_path / "copy")
     assert restarted(copy).save_checkpoint().meta[RUN] == first
     assert restarted(tmp_path / "b").save_checkpoint().meta[RUN] != first
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="needs Linux")
+def test_a_seal_syncs_the_files_and_the_folders_that_name_them(checkpointer, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda fd: synced.append(os.readlink(f"/proc/self/fd/{fd}")))
+    folder = checkpointer.save_checkpoint().path.resolve()
+    assert set(synced) == set(map(str, [*folder.iterdir(), folder, folder.parent]))

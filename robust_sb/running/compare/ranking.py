@@ -80,9 +80,17 @@ class Comparison:
     def lead(self) -> Lead | None:
         """The first policy's lead over the second, by a paired bootstrap over the utterances."""
         best, *rivals = self.ranking()
-        if not rivals:
-            return None
-        ours, theirs = self._alone(best).scores, self._alone(rivals[0]).scores
+        return self._lead(self._alone(best), self._alone(rivals[0])) if rivals else None
+
+    def best_in_batches(self) -> tuple[Trial, Lead] | None:
+        """The best trial with stock's arithmetic and its lead, if it beats the first policy."""
+        best = self._alone(self.ranking()[0])
+        found = (t for t in self.trials if t.policy in ("stock", "zeros") and t.batching != "alone")
+        leads = [(t, lead) for t in found if not t.crashed and (lead := self._lead(t, best))]
+        return max((p for p in leads if p[1].size > 1e-9), key=lambda p: p[1].size, default=None)
+
+    def _lead(self, trial: Trial, rival: Trial) -> Lead | None:
+        ours, theirs = trial.scores, rival.scores
         both = [name for name in ours if name in theirs]
         gains = np.array([self._sign * (theirs[n].amount - ours[n].amount) for n in both])
         weights = np.array([ours[name].weight for name in both])
@@ -92,7 +100,7 @@ class Comparison:
         draws = (random.integers(len(both), size=len(both)) for _ in range(RESAMPLES))
         leads = [gains[draw].sum() / max(weights[draw].sum(), 1) for draw in draws]
         low, high = np.percentile(leads, [2.5, 97.5])
-        return Lead(rivals[0], gains.sum() / weights.sum(), low, high)
+        return Lead(rival.policy, gains.sum() / weights.sum(), low, high)
 
     @property
     def _sign(self) -> int:

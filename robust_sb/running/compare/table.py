@@ -106,6 +106,17 @@ def _advice(result: Comparison, recipe: Sequence[str]) -> Iterator[str]:
             f"Even so, up to {count} utterances changed or crashed. Look for a warning above, or "
             "for a step in the recipe's own code that reads the padding."
         )
+    if result.metric.is_percent and (found := result.best_in_batches()):
+        before, gain = result.score(found[0]) or 0, found[1]
+        effect = "more than doubles" if gain.size > before else "adds to"
+        yield (
+            f"But {best} {effect} the errors: {before + gain.size:.2f}%, against {before:.2f}% for "
+            f"{found[0].policy} in {found[0].batching} batches"
+            + ("." if gain.low > 0 else ", which is within noise.")
+        )
+        if gain.low > 0 and gain.size > before:
+            yield "The model relies on its padding. Keep its batches, or train it again under run."
+            return
     policy = result.policies[best]
     assert policy is not None
     recorded = overridden_in(recipe).over(result.recorded or Policy())

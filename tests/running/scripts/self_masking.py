@@ -1,7 +1,7 @@
 """Losses, models and glue that handle their own padding, as speech recipes write them.
 
-Each takes a `Step`, and returns a loss, a loss or an embedding for each row, or frames. Nothing here
-knows of robust_sb. `with_own_masks.py` trains them.
+Each takes a `Step`, and returns a loss, a loss or an embedding for each row, or frames. Nothing
+here knows of robust_sb. `with_own_masks.py` trains them.
 """
 
 import math

@@ -9,8 +9,9 @@ from functools import partial
 
 import speechbrain as sb
 import torch
-from self_masking import CASES, CLASSES, WIDTH, Parts, Step
 from speechbrain.dataio.batch import PaddedBatch
+
+from tests.running.scripts.self_masking import CASES, CLASSES, WIDTH, Parts, Step
 
 # The first batch has round lengths, and the second has no audit of its own unless they differ.
 TRAIN = [(16, 4, 8, 4), (13, 5, 10, 7), (9, 12, 3)]
@@ -56,16 +57,16 @@ def loader(batches):
     return torch.utils.data.DataLoader(rows, len(batches[0]), collate_fn=PaddedBatch)
 
 
-def trained(name, place):
+def trained(case, place, train=TRAIN, valid=VALID, prepare=lambda brain: brain):
     random.seed(0), torch.manual_seed(0)
-    model = Whole(CASES[name]) if place == "module" else Parts()
-    hparams, options = {"place": place, "case": CASES[name]}, {"device": "cpu"}
+    model = Whole(case) if place == "module" else Parts()
+    hparams, options = {"place": place, "case": case}, {"device": "cpu"}
     brain = Recipe({"model": model}, partial(torch.optim.SGD, lr=0.1), hparams, options)
     brain.losses, brain.calls = [], []
-    brain.fit([1], loader(TRAIN), loader(VALID), progressbar=False)
+    prepare(brain).fit([1], loader(train), loader(valid), progressbar=False)
     weights = getattr(model, "w", model).state_dict()
     return {"losses": torch.tensor(brain.losses), "calls": brain.calls, **weights}
 
 
 if __name__ == "__main__":
-    torch.save(trained(sys.argv[3], sys.argv[2]), sys.argv[1])
+    torch.save(trained(CASES[sys.argv[3]], sys.argv[2]), sys.argv[1])
