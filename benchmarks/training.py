@@ -20,9 +20,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.tables import print_table
-from robust_sb.running.compare.ranking import Comparison
-from robust_sb.running.compare.trials import run_trials
-from robust_sb.running.compare.utterances import Utterances
+from robust_sb.running.compare.metrics import Comparison
+from robust_sb.running.compare.trials import Utterances, run_trials
 from robust_sb.running.compare.workspace import with_trained_brain
 
 SCRIPT = Path(__file__).parents[1] / "recipes" / "ASR" / "train.py"

@@ -10,18 +10,11 @@ import torch
 from torch import Tensor
 
 from robust_sb.audit.comparison import Pair, Parting, pairs
-from robust_sb.audit.copying import UncopyableError
-from robust_sb.audit.trial import Mode, find_parting
+from robust_sb.audit.trial import Mode, UncopyableError, find_parting
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import along, as_tensor, frame_mask, to_lengths, to_num_frames
+from robust_sb.ragged import given
 from robust_sb.ragged.relative import carry
-from robust_sb.ragged.signatures import (
-    encoder_of,
-    lengths_argument,
-    parameters,
-    start_tokens,
-    with_lengths,
-)
 from robust_sb.ragged.tensor import plain
 from robust_sb.swap.defaults import choices_in, is_any_on
 
@@ -115,17 +108,17 @@ def assert_batch_invariant(
 
 
 def _run_by_signature(model: Any, x: Tensor, lengths: Tensor, time_dim: int) -> Any:
-    call = encoder_of(model)
-    names, frames = parameters(call), Frames.of(x, lengths, dim=time_dim)
+    call = given.encoder_of(model)
+    names, frames = given.parameters(call), Frames.of(x, lengths, dim=time_dim)
     if "src_key_padding_mask" in names:
         return call(x, src_key_padding_mask=frames.padding_mask(x))
-    kwargs = start_tokens(call, x)
+    kwargs = given.start_tokens(call, x)
     if "attention_mask" in names:
         return call(x, attention_mask=frames.mask(x).long(), **kwargs)
-    if lengths_argument(names) is None:
+    if given.lengths_argument(names) is None:
         is_aware = is_any_on(choices_in(model))
         return call(carry(x, lengths, time_dim) if is_aware else x, **kwargs)
-    args, kwargs = with_lengths(call, (x,), kwargs, lengths)
+    args, kwargs = given.with_lengths(call, (x,), kwargs, lengths)
     return call(*args, **kwargs)
 
 

@@ -135,7 +135,8 @@ def test_forward_with_lengths_gives_each_row_its_own_output_and_length(name, dev
 def test_a_model_that_gets_lengths_says_nothing_but_its_fallback(name, caplog):
     case = CASES[name]
     case.run(case.pair(length_aware=True)[1], *case.batch())
-    assert [line for line in caplog.messages if "SpeechBrain needs" not in line] == []
+    others = [line for line in caplog.messages if "SpeechBrain needs" not in line]
+    assert [line for line in others if not line.startswith("SepformerWrapper runs row by")] == []
 
 
 @pytest.mark.parametrize("name", [n for n in INVARIANT if CASES[n].run in TAKE_LENGTHS])

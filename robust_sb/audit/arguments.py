@@ -16,11 +16,10 @@ from torch import Tensor
 
 from robust_sb.compat.torch_internals import tree_flatten, tree_leaves, tree_unflatten
 from robust_sb.core.padding import extend
-from robust_sb.ragged.given import counts_in_mask
+from robust_sb.ragged.given import Call, counts_in_mask
 from robust_sb.ragged.layout import Axis, Layout
 from robust_sb.ragged.notices import Scope
 from robust_sb.ragged.relative import are_own
-from robust_sb.ragged.signatures import Call
 from robust_sb.ragged.sizes import for_rows
 from robust_sb.ragged.tensor import holds_ragged, layout_of, mark, plain
 
@@ -215,4 +214,5 @@ def _with_junk(x: Tensor, layout: Layout, where: Tensor) -> Tensor:
     low, high = own.nan_to_num(0, 0, 0).aminmax() if own.numel() else (x.new_zeros(()),) * 2
     draws = torch.rand(x.shape, generator=torch.Generator().manual_seed(0), device="cpu")
     span = high - low + ((low == 0) & (high == 0))
-    return torch.where(where, (low + span * (5 * draws - 2).clamp(0, 1).to(x.device)).to(x), x)
+    junk = (low + span * (5 * draws - 2).clamp(0, 1).to(x.device)).to(x)
+    return x.clone().copy_(torch.where(where, junk, x))  # Dropout draws in the order of memory.

@@ -1,7 +1,6 @@
 """Put the lengths that a caller passes onto the tensors that they belong to."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from itertools import product
 from typing import Any
@@ -9,29 +8,23 @@ from typing import Any
 import torch
 
 from robust_sb.audit.arguments import Arguments
-from robust_sb.audit.copying import UncopyableError
-from robust_sb.audit.trial import Mode, must_pass, trial
-from robust_sb.audit.watch import record_of
+from robust_sb.audit.trial import Mode, UncopyableError, must_pass, trial
+from robust_sb.audit.verdict import record_of
+from robust_sb.core.context import setting
 from robust_sb.core.frames import Frames
-from robust_sb.ragged.given import Given, given_in
+from robust_sb.ragged.given import Call, Given, given_in
 from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.notices import UNOWNED, Scope, Site, are_lengths_moot
 from robust_sb.ragged.relative import are_own, as_shares, layout_for
-from robust_sb.ragged.signatures import Call
 from robust_sb.ragged.tensor import begin, layout_of, plain
 
 _IS_IGNORING = ContextVar("ignores given lengths", default=False)
 _TRIES = 4  # After this many batches in which no row runs alone, the values are no lengths.
 
 
-@contextmanager
-def ignoring_given_lengths() -> Iterator[None]:
+def ignoring_given_lengths() -> AbstractContextManager[bool]:
     """Within this, a module runs as on stock, so its children get no ragged tensors either."""
-    token = _IS_IGNORING.set(True)
-    try:
-        yield
-    finally:
-        _IS_IGNORING.reset(token)
+    return setting(_IS_IGNORING, True)
 
 
 def with_given_lengths(

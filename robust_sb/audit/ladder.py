@@ -6,7 +6,6 @@
 4. On the padded batch as on stock, with a warning.
 """
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -15,21 +14,22 @@ from torch import Tensor
 from torch.nn import Module
 
 from robust_sb.audit.arguments import Arguments, leading_layout
+from robust_sb.audit.comparison import with_lengths
 from robust_sb.audit.explicit import ignoring_given_lengths
-from robust_sb.audit.outputs import with_lengths
 from robust_sb.audit.questions import ROWS_MEET, Audit
 from robust_sb.audit.rows import ByRow
 from robust_sb.audit.trial import must_pass
-from robust_sb.audit.verdict import Failed, NoVerdict, Passed, Rung, Split, Verdict
-from robust_sb.audit.watch import Watch, record_of
-from robust_sb.compat.torch_internals import (
-    count_training,
-    edits_of,
-    is_in_backward,
-    tree_leaves,
-    tree_map,
-    tree_unflatten,
+from robust_sb.audit.verdict import (
+    Failed,
+    NoVerdict,
+    Passed,
+    Rung,
+    Split,
+    Verdict,
+    Watch,
+    record_of,
 )
+from robust_sb.compat import torch_internals as internals
 from robust_sb.core.diagnosis import brief, is_too_short
 from robust_sb.ragged.joining import NotByRowError, flattened
 from robust_sb.ragged.layout import Layout
@@ -63,17 +63,12 @@ def descend(
 
 class _Call:
     def __init__(
-        self,
-        module: Any,
-        site: Site,
-        function: Callable[..., Any],
-        arguments: Arguments,
-        method: str,
+        self, module: Any, site: Site, function: Any, arguments: Arguments, method: str
     ) -> None:
         self.module, self.site, self.function, self.arguments = module, site, function, arguments
         self.scope, self.label = arguments.layout.scope, site.label(module)
         # Inside another module's call, the outermost decides whether to run as it is.
-        kind = method, (self.scope.is_audited, count_training(module), arguments.form)
+        kind = method, (self.scope.is_audited, internals.count_training(module), arguments.form)
         watches = record_of(module).watches
         self.watch = watches.get(kind) or watches.setdefault(kind, Watch())
 
@@ -81,14 +76,14 @@ class _Call:
         """Make a padded call on its rung, after an audit if one is due."""
         watch, lengths = self.watch, self.arguments.padded_lengths
         with watch.lock:
-            if not is_in_backward() and watch.count_call(lengths):
+            if not internals.is_in_backward() and watch.count_call(lengths):
                 self._audit(watch.lengths_to_try(lengths))
         if (rung := watch.rung) not in (Rung.AS_IT_IS, Rung.RAGGED):
             return self._on(rung)
         try:
             output, scope = self._ragged() if rung == Rung.RAGGED else (self._on(rung), None)
         except Exception as error:
-            if must_pass(error) or is_in_backward():
+            if must_pass(error) or internals.is_in_backward():
                 raise
             self._audit(lengths)  # What runs on stock must run here.
             if watch.rung == rung:
@@ -171,11 +166,11 @@ class _Call:
         # Its mask may multiply, and NaN times 0 is NaN.
         args, kwargs = plain(self.arguments.batch(junk=False))
         filled = zip(given, self.arguments.spec.flatten_up_to((args, kwargs)), strict=True)
-        inputs = [(x, y, edits_of(y)) for x, y in filled if layout_of(x)]
+        inputs = [(x, y, internals.edits_of(y)) for x, y in filled if layout_of(x)]
         with lengths_are_moot(), ignoring_given_lengths():
             output = self.function(*args, **kwargs)
         for x, y, edits in inputs:
-            if edits_of(y) != edits:  # The caller is to see what it changed in place.
+            if internals.edits_of(y) != edits:  # The caller is to see what it changed in place.
                 plain(x).copy_(y)
         self._say_caveat(verdict)
         scope = Scope(self.site.notices, self.scope.lengths)
@@ -187,7 +182,7 @@ class _Call:
             with lengths_are_moot():
                 output = self.function(*args, **kwargs)
         outer = self.scope if self.scope.is_audited else Scope(self.site.notices, scope.lengths)
-        for leaf in tree_leaves(output):
+        for leaf in internals.tree_leaves(output):
             if (layout := layout_of(leaf)) and layout.scope is scope:
                 # The audit has shown that an output whose lengths were lost has no padding.
                 is_whole = layout.loss and not layout.loss.was_said
@@ -200,7 +195,7 @@ class _Call:
         """A ragged call's output, unless it met a short row, or a doubt that proves true."""
         watch, lengths = self.watch, self.arguments.padded_lengths
         cleared = watch.verdict.doubts if isinstance(watch.verdict, Passed) else frozenset()
-        if not (cleared >= (scope.doubts or {}).keys() or is_in_backward()):
+        if not (cleared >= (scope.doubts or {}).keys() or internals.is_in_backward()):
             self._audit(lengths)
         rung = watch.rung
         if rung != Rung.RAGGED or scope.is_short:
@@ -228,7 +223,7 @@ class _Call:
             watch.split = replace(split, obstacle=why)
             return self._as_stock()
         # The result is exact, and only the author of the code can make it faster.
-        is_a_librarys = type(self.module).__module__.startswith(("transformers.", "robust_sb."))
+        is_a_librarys = type(self.module).__module__.startswith("transformers.")
         if watch.rung == Rung.BY_ROW and not (is_a_librarys or watch.is_provisional):
             message = f"{self.label} runs row by row, since {self._reason}. {_TO_STAY_BATCHED}"
             self.site.say(f"{self.label}: by row", message)
@@ -242,7 +237,7 @@ class _Call:
             leaves = [whole[i] if i in split.of_batch else y for i, y in enumerate(leaves)]
             message = "takes its outputs that have no axis for the rows from the padded batch."
             self.site.say_inexact(self.module, "of batch", message)
-        return tree_unflatten(leaves, spec)
+        return internals.tree_unflatten(leaves, spec)
 
     def _as_stock(self) -> Any:
         message = self._why_as_stock()
@@ -257,7 +252,9 @@ class _Call:
         x, times = leaves[place], self.arguments.leaves[place].row_layout.times
 
         def call(longer: Tensor) -> Any:
-            args, kwargs = tree_unflatten([*leaves[:place], longer, *leaves[place + 1 :]], spec)
+            args, kwargs = internals.tree_unflatten(
+                [*leaves[:place], longer, *leaves[place + 1 :]], spec
+            )
             return function(*args, **kwargs)
 
         dims = [axis.dim for axis in times] or [getattr(self.module, "_time_dim", 1), -1]
@@ -306,5 +303,5 @@ def _marked(output: Any, layout: Layout) -> Any:
     def marked(leaf: Any) -> Any:
         return mark(leaf, layout) if isinstance(leaf, Tensor) and leaf.dim() > 1 else leaf
 
-    has_tensor = any(isinstance(leaf, Tensor) for leaf in tree_leaves(output))
-    return tree_map(marked, output) if has_tensor else output
+    has_tensor = any(isinstance(leaf, Tensor) for leaf in internals.tree_leaves(output))
+    return internals.tree_map(marked, output) if has_tensor else output

@@ -6,7 +6,7 @@
    other rows, the rows meet there on purpose, and it is left out.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property, partial
 from itertools import zip_longest
 from typing import Any
@@ -15,11 +15,21 @@ import torch
 from torch import Tensor
 
 from robust_sb.audit.arguments import Arguments, Choice
-from robust_sb.audit.comparison import Pair, Parting, Path, batch_dim, by_path, is_same, pairs
-from robust_sb.audit.copying import UncopyableError
-from robust_sb.audit.outputs import Axes, axes_from, axes_like, with_lengths
+from robust_sb.audit.comparison import (
+    Axes,
+    Pair,
+    Parting,
+    Path,
+    axes_from,
+    axes_like,
+    batch_dim,
+    by_path,
+    is_same,
+    pairs,
+    with_lengths,
+)
 from robust_sb.audit.runs import Run, Runs
-from robust_sb.audit.trial import CollectiveError, Mode, find_parting
+from robust_sb.audit.trial import CollectiveError, Mode, UncopyableError, find_parting
 from robust_sb.audit.verdict import Failed, NoVerdict, Passed, Split, Verdict
 from robust_sb.compat.torch_internals import count_training, tree_leaves
 from robust_sb.core.diagnosis import brief, is_too_short
@@ -34,13 +44,7 @@ ROWS_MEET = "mixes the rows of a batch, so a row's result depends on the others"
 class Audit:
     """The audit of ``function``, which calls ``module``. Rows of these ``lengths`` run alone."""
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        module: Any,
-        arguments: Arguments,
-        lengths: Sequence[int],
-    ) -> None:
+    def __init__(self, function: Any, module: Any, arguments: Arguments, lengths: list[int]):
         self.module, self.arguments, self.runs = module, arguments, Runs(function, arguments)
         self.lengths, counts = lengths, arguments.counts
         self.longest = counts.index(max(counts))

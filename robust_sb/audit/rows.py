@@ -7,18 +7,17 @@ from typing import Any
 from torch import Tensor
 
 from robust_sb.audit.arguments import Arguments, Choice
-from robust_sb.audit.copying import UncopyableError
-from robust_sb.audit.trial import Mode, must_pass, trial
+from robust_sb.audit.trial import Mode, UncopyableError, must_pass, trial
 from robust_sb.compat.torch_internals import tree_map
 from robust_sb.core.diagnosis import NotFiniteError, first_true, is_finite, is_too_short
 from robust_sb.core.frames import Frames
 from robust_sb.core.indices import checking_indices
 from robust_sb.core.padding import extend
+from robust_sb.ragged.given import Call
 from robust_sb.ragged.joining import joined
-from robust_sb.ragged.layout import Layout
-from robust_sb.ragged.notices import UNOWNED, Scope, Site, lengths_are_moot
-from robust_sb.ragged.signatures import Call
-from robust_sb.ragged.tensor import mark, plain
+from robust_sb.ragged.notices import Site, lengths_are_moot
+from robust_sb.ragged.relative import with_frames
+from robust_sb.ragged.tensor import plain
 
 MAX_EXTENDED = 1 << 15
 
@@ -57,8 +56,7 @@ class ByRow:
         """For a function of one plain tensor, and a plain result."""
         if frames.are_all(x.size(frames.dim)):
             return self.on_whole(x, frames.dim)
-        arguments = Arguments((mark(x, Layout.of(x, frames, Scope(UNOWNED))),), {})
-        return plain(self.run(arguments))
+        return plain(self.run(Arguments((with_frames(x, frames),), {})))
 
     def on_whole(self, x: Tensor, dim: int) -> Any:
         """For a batch with no padding, which stays together."""

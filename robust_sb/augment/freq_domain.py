@@ -1,16 +1,17 @@
 """Spectrogram masking and warping that respect each utterance's length."""
 
 import random
+from typing import Any
 
 import torch
 from speechbrain.augment import freq_domain as stock
 from torch import Tensor
 
 from robust_sb.audit.rows import ByRow
-from robust_sb.augment.own_frames import carrying_as, check_share, own_frames
-from robust_sb.core.lengths import Lengths, along, check_rows, frame_mask
+from robust_sb.core.lengths import Lengths, along, check_rows, check_share, frame_mask
 from robust_sb.core.padding import extend
-from robust_sb.ragged.tensor import layout_of, plain
+from robust_sb.ragged.relative import own_frames
+from robust_sb.ragged.tensor import layout_of, mark, plain
 
 
 class SpectrogramDrop(stock.SpectrogramDrop):
@@ -33,31 +34,16 @@ class SpectrogramDrop(stock.SpectrogramDrop):
     (True, False)
     """
 
-    def __init__(
-        self,
-        drop_length_low: int = 5,
-        drop_length_high: int = 15,
-        drop_count_low: int = 1,
-        drop_count_high: int = 3,
-        replace: str = "zeros",
-        dim: int = 1,
-        max_share: float | None = None,
-    ) -> None:
-        super().__init__(
-            drop_length_low, drop_length_high, drop_count_low, drop_count_high, replace, dim
-        )
+    def __init__(self, *args: Any, max_share: float | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         check_share(max_share)
         self.max_share = max_share
 
     def forward(self, spectrogram: Tensor, lengths: Lengths | None = None) -> Tensor:
         """Mask a copy of ``[batch, time, bins]`` or ``[batch, channels, time, bins]`` features."""
         batch_size, time = len(spectrogram), int(spectrogram.size(-2))
-        if (
-            isinstance(lengths, Tensor)
-            and not lengths.is_cpu
-            and self.replace == "zeros"
-            and not layout_of(spectrogram)
-        ):
+        needs_no_counts = self.replace == "zeros" and not layout_of(spectrogram)
+        if needs_no_counts and isinstance(lengths, Tensor) and not lengths.is_cpu:
             check_rows("lengths", lengths, batch_size)  # Reading them would wait for the device.
             num_frames = plain(lengths.float() * time).round().long().clamp(0, time)
         else:
@@ -84,7 +70,7 @@ class SpectrogramDrop(stock.SpectrogramDrop):
             mask = self._draw_mask(bins, x.size(2), count).unsqueeze(1)
         filling = self._filling(x, num_frames, valid)
         masked = torch.where(mask & valid.unsqueeze(2), filling, x)
-        return carrying_as(masked.reshape(spectrogram.shape), spectrogram)
+        return mark(masked.reshape(spectrogram.shape), layout_of(spectrogram))
 
     def _draw_mask(self, extents: Tensor, size: int, count: int) -> Tensor:
         """A ``[batch, size]`` union of ``count`` spans within the first ``extents`` positions."""
@@ -154,7 +140,7 @@ class Warping(stock.Warping):
         y = extend(
             ByRow(lambda rows: warp(rows.clone())).on_frames(x, frames), frames.dim, x.size(-2)
         )
-        return carrying_as(torch.where(along(frames.mask(x), x, frames.dim), y, x), spectrogram)
+        return mark(torch.where(along(frames.mask(x), x, frames.dim), y, x), layout_of(spectrogram))
 
 
 def _draw(low: int, high: int, shape: tuple[int, ...], like: Tensor) -> Tensor:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from robust_sb.augment.own_frames import own_frames
 from robust_sb.core.lengths import Lengths, on_device, to_lengths, whole_samples
 from robust_sb.core.padding import extend
+from robust_sb.ragged.relative import own_frames
 from robust_sb.ragged.tensor import plain
 
 

@@ -7,11 +7,11 @@ import torch
 from speechbrain.augment import time_domain as stock
 from torch import Tensor
 
-from robust_sb.augment.own_frames import carrying_as, check_share, own_frames
 from robust_sb.compat.upstream import check_names
-from robust_sb.core.lengths import Lengths, along
+from robust_sb.core.lengths import Lengths, along, check_share
 from robust_sb.core.padding import extend
-from robust_sb.ragged.tensor import plain
+from robust_sb.ragged.relative import own_frames
+from robust_sb.ragged.tensor import layout_of, mark, plain
 from robust_sb.swap.proxy import Proxy
 
 _FFT_MULTIPLE = 4096  # A size with large prime factors is slow to transform.
@@ -42,7 +42,9 @@ class AddReverb(stock.AddReverb):
         wet = frames.fill(wet[:, : x.size(1)])
         level = wet.abs().sum(1, keepdim=True).clamp(min=torch.finfo(wet.dtype).tiny)
         wet = wet / level * dry.float().abs().sum(1, keepdim=True)
-        return carrying_as(torch.where(along(frames.mask(x), x, 1), wet.to(x.dtype), x), waveforms)
+        return mark(
+            torch.where(along(frames.mask(x), x, 1), wet.to(x.dtype), x), layout_of(waveforms)
+        )
 
 
 class DropChunk(stock.DropChunk):
@@ -82,7 +84,7 @@ class DropChunk(stock.DropChunk):
             y = torch.cat([stock.DropChunk.forward(Proxy(self, **own), *row) for own, *row in rows])
         else:
             y = super().forward(dry, relative)
-        return carrying_as(torch.where(along(frames.mask(x), x, 1), y, x), waveforms)
+        return mark(torch.where(along(frames.mask(x), x, 1), y, x), layout_of(waveforms))
 
     def _limits(self, count: int) -> dict[str, int]:
         """The settings that a row of ``count`` samples needs in place of the given ones, if any."""
@@ -96,9 +98,5 @@ class DropChunk(stock.DropChunk):
         if (start, end, longest) == (first, last, self.drop_length_high):
             return {}
         shortest = self.drop_length_low * longest // max(self.drop_length_high, 1)
-        return {
-            "drop_start": start,
-            "drop_end": end,
-            "drop_length_low": shortest,
-            "drop_length_high": longest,
-        }
+        sizes = {"drop_length_low": shortest, "drop_length_high": longest}
+        return {"drop_start": start, "drop_end": end, **sizes}

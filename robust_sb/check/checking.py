@@ -1,20 +1,26 @@
 """The check from start to end: measure the model, then go through the manifests."""
 
+import os
+import pydoc
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sentencepiece
 
-from robust_sb.check.advice import yaml_changes
-from robust_sb.check.coverage import left_out
 from robust_sb.check.data import DataCheck
 from robust_sb.check.hparams import Hparams
-from robust_sb.check.manifests import own_manifests
-from robust_sb.check.pipeline import FrameRate, Pipeline, find_keys, stated_rate
-from robust_sb.check.result import CheckError, Finding, ModelError, Result
-from robust_sb.core.muting import muted
+from robust_sb.check.pipeline import FrameRate, Pipeline, find_keys, left_out, stated_rate
+from robust_sb.check.report import CheckError, Finding, ModelError, Result, YamlChange
+from robust_sb.core.context import muted
 from robust_sb.corpus.errors import shorten
+from robust_sb.swap.conversion import REGISTRY, convert, plan_conversion
 from robust_sb.swap.policy import USUAL_RATE
+
+_SPLIT = re.compile(r"(^|_)(train|valid|validation|dev|test|eval)\d*(_|$)", re.IGNORECASE)
+# Recipes name their logs, results and augmentation sounds after the splits too.
+_OTHER = re.compile(r"log|wer|cer|out|result|pred|stat|noise|rir|reverb", re.IGNORECASE)
+_SUFFIXES = (".csv", ".json", ".jsonl")
 
 
 def run_check(
@@ -105,3 +111,69 @@ def _load_tokenizer(name: str) -> Callable[[str], Sequence[Any]]:
         raise CheckError(
             f"Cannot load the tokenizer {name} ({error}). Give a SentencePiece model, or 'char'."
         ) from error
+
+
+def own_manifests(hparams: Hparams) -> tuple[list[str], list[str]]:
+    """Those of the training, validation and test splits, and notes on what was and was not read."""
+    paths: dict[str, None] = {}
+    unfilled: set[str] = set()
+    for key in filter(_SPLIT.search, hparams):
+        if any(map(_OTHER.fullmatch, key.split("_"))) or hparams.is_object(key):
+            continue
+        value = hparams.value(key)
+        unfilled |= hparams.placeholders(key)
+        items = value.values() if isinstance(value, dict) else value
+        for item in items if isinstance(value, dict | list) else [value]:
+            if isinstance(item, str) and item.lower().endswith(_SUFFIXES):
+                paths[item] = None
+    found = list(filter(os.path.isfile, paths))
+    gaps = []
+    if missing := [path for path in paths if path not in found]:
+        gaps.append(
+            f"There is no {', '.join(missing)}. If the recipe writes its manifests, "
+            f"`robust-sb run --dry-run train.py {hparams.path}` has it do so."
+        )
+    if unfilled:
+        flags = ", ".join(f"--{key}" for key in sorted(unfilled))
+        gaps.append(f"The YAML's splits depend on a !PLACEHOLDER. Pass {flags}.")
+    if not found:
+        cause = " ".join(gaps) or f"{hparams.path} has no key such as train_csv."
+        raise CheckError(f"No manifest was found. {cause} Or name one with --manifest.")
+    return found, [f"The manifests are the YAML's own: {', '.join(found)}.", *gaps]
+
+
+def yaml_changes(
+    hparams: Hparams, pipeline: Pipeline, min_samples: int, layer: str | None
+) -> tuple[list[YamlChange], int]:
+    """The changes, and the minimum measured after them. This converts ``pipeline`` in place.
+
+    The key that sets the minimum is converted and the pipeline measured again, until that no longer
+    helps. So only the lines that matter are named.
+    """
+    keys: list[str] = []
+    useful = 0
+    while layer is not None and (key := layer.partition(".")[0]) not in keys:
+        module = pipeline.root.get_submodule(key)
+        if not plan_conversion(module).changed:
+            break
+        convert(module)
+        keys.append(key)
+        now, layer = pipeline.minimum()
+        if now < min_samples:
+            min_samples, useful = now, len(keys)
+    changes = [_change(hparams, pipeline, key) for key in keys[:useful]]
+    return sorted(changes, key=lambda change: (change.line is None, change.line)), min_samples
+
+
+def _change(hparams: Hparams, pipeline: Pipeline, key: str) -> YamlChange:
+    tag = hparams.tag(key)
+    ours = tag.replace("!new:speechbrain.", "!new:robust_sb.", 1)
+    if ours != tag and key not in hparams.overridden:
+        replacement = pydoc.locate(ours.removeprefix("!new:"))
+        converted = type(pipeline.root.get_submodule(key))
+        if replacement is converted and converted in REGISTRY.values():
+            start = hparams.line(key)
+            for number, line in enumerate(hparams.text.split("\n")[start:], start + 1):
+                if re.match(f"[^#]*{re.escape(tag)}", line):
+                    return YamlChange(number, line, line.replace(tag, ours, 1))
+    return YamlChange(None, None, f"__robust_{key}: !apply:robust_sb.convert [!ref <{key}>]")

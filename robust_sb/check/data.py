@@ -1,19 +1,21 @@
 """Hold each utterance of a manifest against what the model needs."""
 
 import math
+import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from speechbrain.dataio.dataset import DynamicItemDataset
 from tqdm import tqdm
 
-from robust_sb.check.recordings import Listener, Problem, Recording, declared_seconds
-from robust_sb.check.result import CheckError, Finding, Result
-from robust_sb.check.stock_loader import try_stock_loader
+from robust_sb.check.report import CheckError, Finding, Result
 from robust_sb.core.ctc import frames_needed
-from robust_sb.corpus.audio import AudioInfo
+from robust_sb.core.diagnosis import brief
+from robust_sb.corpus.audio import AudioInfo, AudioSurvey, resampled_length, survey_audio
 from robust_sb.corpus.entries import (
     AUDIO_COLUMNS,
     AUDIO_SUFFIXES,
@@ -22,11 +24,96 @@ from robust_sb.corpus.entries import (
     Entry,
     Manifest,
 )
-from robust_sb.corpus.errors import shorten
+from robust_sb.corpus.errors import AudioError, shorten
+from robust_sb.corpus.filtering import as_number
 from robust_sb.corpus.manifest import read_manifest
-from robust_sb.corpus.resampling import resampled_length
+from robust_sb.corpus.sources import DURATION_TOLERANCE, Segment, Source, audio_source
 
 _CHUNK = 256
+_WANTS = {
+    "csv": "comma-separated UTF-8 without a byte-order mark, its header on line 1",
+    "json": "UTF-8 JSON without a byte-order mark",
+    "nemo": "one JSON object from IDs to fields, not NeMo's JSON lines",
+}
+Problem = tuple[str, str]
+
+_NAME = re.compile(r"\{(\w+)\}")
+_ALREADY_CUT = "their files are as long as their segments, and were taken as already cut out"
+_FILE_DURATION = "the duration is their whole file's, not their segment's"
+
+
+@dataclass(slots=True)
+class Recording:
+    """An utterance's size, or None if it could not be read. ``remarks`` are not faults."""
+
+    info: AudioInfo | None = None
+    problems: list[Problem] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Listener:
+    """Reads the audio in the column ``key``, or at the path that ``template`` spells out.
+
+    The files in the columns ``others``, such as a separation's sources, only have to be readable.
+    """
+
+    key: str
+    template: str | None
+    replacements: Mapping[str, Any]
+    others: Sequence[str]
+    length_key: str | None
+    decode: bool
+
+    def __call__(self, name: str, fields: Mapping[str, Any]) -> Recording:
+        recording = Recording()
+        source = self._source(name, fields)
+        if source is None:
+            recording.problems.append(("missing_file", f"The audio path ({self.key}) is empty."))
+        elif survey := self._survey(source, recording):
+            recording.info = survey.info
+            if isinstance(source, Mapping) and "files" in source:  # An array is meant to have many.
+                recording.info = survey.info._replace(channels=1)
+            if survey.already_cut:
+                recording.remarks.append(_ALREADY_CUT)
+            declared = declared_seconds(fields, self.key, self.length_key)
+            _compare_durations(declared, source, survey, recording)
+        for key in self.others:
+            value = fields.get(key)
+            if isinstance(value, Mapping) or os.path.splitext(str(value))[1][1:2].isalpha():
+                self._survey(audio_source(fields, key), recording, f"{key}: ")
+        return recording
+
+    def _source(self, name: str, fields: Mapping[str, Any]) -> Source | None:
+        if self.template is None:
+            return audio_source(fields, self.key) if fields.get(self.key) else None
+
+        def fill(match: re.Match[str]) -> str:
+            value = {"id": name, **fields}.get(match[1].lower(), self.replacements.get(match[1]))
+            if value is None:
+                raise CheckError(
+                    f"--audio-path has {match[0]}, but {name!r} has only {list(fields)}. Name a "
+                    f"column, or pass --replace {match[1]}=VALUE."
+                )
+            return str(value)
+
+        source = audio_source({**fields, self.key: _NAME.sub(fill, self.template)}, self.key)
+        # Recipes that build a path for each row have a clip for each row.
+        return {**source, "may_be_cut": True} if isinstance(source, Mapping) else source
+
+    def _survey(self, source: Source, recording: Recording, label: str = "") -> AudioSurvey | None:
+        try:
+            survey = survey_audio(source, self.decode)
+        except (AudioError, OSError) as error:
+            kind = "missing_file" if isinstance(error, FileNotFoundError) else "unreadable"
+            recording.problems.append((kind, f"{label}{error}"))
+            return None
+        if survey.missing_samples:
+            message = f"{survey.missing_samples} samples do not decode. Replace the file."
+            recording.problems.append(("unreadable", label + message))
+        if survey.bad_samples:
+            recording.problems.append(("bad_samples", f"{label}{survey.bad_samples}."))
+        return survey
 
 
 @dataclass
@@ -52,7 +139,6 @@ class DataCheck:
     check_rate: bool = True
 
     def run(self, path: str) -> None:
-        """Check one manifest."""
         manifest = read_manifest(path, self.replacements, segment_unit=self.segment_unit)
         self.result.notes += map(shorten, manifest.notes)
         self._check_entries(manifest)
@@ -176,3 +262,61 @@ def _column(
             f"{manifest.path} has no column {' or '.join(names)}, only {sorted(columns)}. {remedy}"
         )
     return name
+
+
+def try_stock_loader(
+    result: Result, path: str, format: str, first: Entry, replacements: Mapping[str, Any]
+) -> None:
+    """Add a finding if it refuses the file, and a note where it reads ``first`` in another way."""
+    load = DynamicItemDataset.from_csv if format == "csv" else DynamicItemDataset.from_json
+    try:
+        theirs = load(path, dict(replacements)).data.get(first.id, {})
+    except Exception as error:
+        message = (
+            f"SpeechBrain's own loader refuses {path} ({brief(error)}). It wants "
+            f"{_WANTS[format]}; or load it with robust_sb.corpus.manifest.load_dataset."
+        )
+        result.findings.append(Finding("stock_loader", None, message, path))
+        return
+    for name in (*AUDIO_COLUMNS, *LENGTH_COLUMNS, *TEXT_COLUMNS):
+        if name in first.fields and name not in theirs:
+            note = f"finds no column spelled {name!r} in {path}"
+        elif name in AUDIO_COLUMNS and theirs.get(name) != first.fields.get(name):
+            note = f"reads {path}'s first {name} as {theirs[name]!r}"
+        else:
+            continue
+        result.notes.append(shorten(f"SpeechBrain's own loader {note}."))
+
+
+def declared_seconds(fields: Mapping[str, Any], key: str, length_key: str | None) -> float | None:
+    """The entry's duration, which AMI writes inside the audio field ``key``."""
+    if length_key and length_key in fields:
+        return fields[length_key]
+    source = fields.get(key)
+    if isinstance(source, Mapping) and "duration" in source:
+        return as_number(source["duration"])
+    return None
+
+
+def _compare_durations(
+    declared: float | None, source: Source, survey: AudioSurvey, recording: Recording
+) -> None:
+    count, rate, _ = survey.info
+    real = count / rate
+    if declared is not None and abs(declared - real) <= DURATION_TOLERANCE:
+        return
+    start, stop = Segment.of(source).samples(rate)
+    if stop is not None:
+        if declared is not None and abs(declared - survey.file_seconds) <= DURATION_TOLERANCE:
+            recording.remarks.append(_FILE_DURATION)  # As VoxCeleb's chunks have it.
+            declared = None
+        if declared is None:
+            declared = (stop - start) / rate
+    if declared is None or abs(declared - real) <= DURATION_TOLERANCE:
+        return
+    message = f"Declared as {declared:g} s, but the audio lasts {real:.3f} s."
+    for unit, factor in (("samples", rate), ("milliseconds", 1000)):
+        if math.isclose(declared / factor, real, rel_tol=0.02):
+            message += f" The number seems to count {unit}."
+            break
+    recording.problems.append(("duration_mismatch", message))

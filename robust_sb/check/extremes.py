@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from robust_sb.core.diagnosis import tensors_in
 from robust_sb.core.ranks import world_size
-from robust_sb.core.reach import reachable
-from robust_sb.corpus.declared import manifest_entries
+from robust_sb.core.snapshot import reachable
+from robust_sb.corpus.filtering import manifest_entries
 from robust_sb.corpus.loaders import innermost
 from robust_sb.corpus.manifest import LENGTH_COLUMNS
 
@@ -103,12 +103,8 @@ def _from_manifest(loader: Any) -> Iterator[_Candidate] | None:
         return None
     ids, lengths = manifest
     return (
-        _Candidate(
-            [lengths[i] for i in batch],
-            tuple(str(ids[i]) for i in batch),
-            partial(_load, loader, batch),
-        )
-        for batch in _index_batches(inner)
+        _Candidate([lengths[i] for i in b], (*(str(ids[i]) for i in b),), partial(_load, loader, b))
+        for b in _index_batches(inner)
     )
 
 

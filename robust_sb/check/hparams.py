@@ -13,9 +13,9 @@ from hyperpyyaml.core import recursive_update
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap
 
-from robust_sb.check.result import CheckError, ModelError
+from robust_sb.check.report import CheckError, ModelError
 from robust_sb.core.diagnosis import describe
-from robust_sb.swap.catalogue import PRETRAINED
+from robust_sb.swap.registry import PRETRAINED
 from robust_sb.utils.hparams import resolve_extends
 
 _REFERENCE = re.compile(r"<([^>\[.]*)[^>]*>")

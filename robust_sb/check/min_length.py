@@ -15,7 +15,7 @@ from robust_sb.core.diagnosis import (
     tensors_in,
 )
 from robust_sb.core.snapshot import preserved
-from robust_sb.ragged.signatures import start_tokens, with_lengths
+from robust_sb.ragged.given import start_tokens, with_lengths
 from robust_sb.ragged.statistics import fill_in_statistics
 
 _MAX_ELEMENTS = 2**19

@@ -1,5 +1,6 @@
-"""A recipe's path from waveform to encoder output, and what can be measured on it."""
+"""A recipe's path from waveform to encoder output: its keys, and what can be measured on it."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,24 +11,52 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 
-from robust_sb.check.coverage import left_out
-from robust_sb.check.hparams import Hparams
-from robust_sb.check.min_length import (
-    call_with_lengths,
-    fill_in_statistics,
-    first_true,
-    run_at_length,
-    search_min_length,
-)
-from robust_sb.check.result import CheckError, ModelError
+from robust_sb.check.hparams import DOWNLOADS, Hparams
+from robust_sb.check.min_length import call_with_lengths, run_at_length, search_min_length
+from robust_sb.check.report import CheckError, ModelError
 from robust_sb.compat.torch_internals import children
 from robust_sb.core import diagnosis
-from robust_sb.ragged.signatures import encoder_of
+from robust_sb.ragged.given import encoder_of
+from robust_sb.ragged.statistics import fill_in_statistics
 from robust_sb.swap.policy import USUAL_RATE
 
+_LATER_KEY = re.compile(
+    r"(^|_)(lm|dec|decoder|classifier|searcher|scorer|aligner|tjoint|quantizer|mbart)(_|$)", re.I
+)
+_HARMLESS_CLASS = re.compile(
+    r"\.(Linear|Embedding|Dropout|\w*Softmax|\w*ReLU|GELU|Swish|Tanh|Sigmoid|Identity|VanillaNN"
+    r"|LayerNorm|InputNormalization|\w*Sequential|ModuleList|ModuleDict|EncoderWrapper"
+    r"|\w*LM|Classifier|Pretrainer|AdaptedModel|LoRA)$"
+)
+_MODEL_CLASS = re.compile(r"\.lobes\.(models|downsampling)\.")
 _FEATURE_KEYS = ("compute_features", "normalize", "mean_var_norm", "mean_var_norm_input")
 _MODEL_KEYS = ("CNN", "Transformer", "enc", "encoder", "embedding_model")
 USUAL_KEYS = (*_FEATURE_KEYS, *_MODEL_KEYS, "model")
+
+
+def left_out(hparams: Hparams, keys: Sequence[str]) -> list[str]:
+    """The modules that ``keys`` do not hold, and that may run before the encoder's output.
+
+    Only the recipe's code knows how its modules connect. So each counts, unless its name or its
+    classes show that it comes after the encoder, or cannot need a length.
+    """
+    listed = hparams.needs(["modules"])
+
+    def matters(key: str) -> bool:
+        classes = hparams.classes(key)
+        if key not in listed:  # Frozen models are often kept out of `modules`.
+            classes = [c for c in classes if _MODEL_CLASS.search(c) or DOWNLOADS.search(c)]
+            if not hparams.tag(key).startswith(("!new:", "!apply:")):
+                return False
+        return not all(map(_HARMLESS_CLASS.search, classes))
+
+    later = hparams.needs(key for key in hparams if _LATER_KEY.search(key) and key in listed)
+    accounted = hparams.needs(keys) | {key for key in later if not hparams.downloads(key)}
+    return [
+        key
+        for key in hparams
+        if key not in accounted and not _LATER_KEY.search(key) and matters(key)
+    ]
 
 
 @dataclass(frozen=True)
@@ -157,8 +186,8 @@ class Pipeline:
         count = frames(base) + 1
         if not front or sizes[-1] < count + 2:
             return None
-        first = first_true(lambda n: frames(n) >= count, far, base)
-        hop = first_true(lambda n: frames(n) > count, far, first) - first
+        first = diagnosis.first_true(lambda n: frames(n) >= count, far, base)
+        hop = diagnosis.first_true(lambda n: frames(n) > count, far, first) - first
         rate = FrameRate(first, count, hop)
         last = far - (far - first) % hop
         holds = all(frames(n, self.stages) == rate(n) for n in (base, last - 1, last))

@@ -1,31 +1,35 @@
 """Try a recipe's worst batches before epoch 1."""
 
 import logging
+import re
+import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any, TypeAlias
+from unittest.mock import patch
 
 import torch
 from speechbrain import Brain, Stage
 from speechbrain.dataio.dataloader import LoopedLoader
 from speechbrain.decoders.seq2seq import S2SBaseSearcher
+from speechbrain.utils.checkpoints import Checkpointer
 from speechbrain.utils.epoch_loop import EpochCounter
 from torch.utils.data import DataLoader, Dataset
 
 from robust_sb.check.extremes import Extreme, extreme_batches
-from robust_sb.check.rehearsal import search_in_every_epoch, without_checkpoints
 from robust_sb.compat.torch_internals import children
 from robust_sb.core import diagnosis
-from robust_sb.core.errors import InputTooShortError
+from robust_sb.core.diagnosis import InputTooShortError
 from robust_sb.core.ranks import alone, gather
 from robust_sb.core.snapshot import preserved
 from robust_sb.corpus.loaders import is_loader
 from robust_sb.ragged.statistics import fill_in_statistics
-from robust_sb.swap.plan import plan_conversion
+from robust_sb.swap.plan import hparams_of, plan_conversion
 from robust_sb.swap.policy import settled_by_the_command
 
 logger = logging.getLogger(__name__)
@@ -40,6 +44,8 @@ _UNKNOWN = (
 
 Data: TypeAlias = Dataset[Any] | DataLoader[Any] | LoopedLoader
 Split = tuple[Stage, Any, Mapping[str, Any] | None]  # With the data and its loader's options.
+_SEARCH_INTERVAL = re.compile(r"(valid|search|eval).*_interval")
+_WRAPPING = ("distributed_launch", "data_parallel_backend", "compile", "jit")
 
 
 @dataclass(frozen=True)
@@ -310,14 +316,11 @@ def _brief_searches(root: torch.nn.Module) -> Iterator[None]:
     def limit(steps_of: Callable[..., tuple[int, int]], *args: Any) -> tuple[int, int]:
         return 0, min(steps_of(*args)[1], SEARCH_STEPS)
 
-    searchers: list[Any] = [m for m in root.modules() if isinstance(m, S2SBaseSearcher)]
-    for searcher in searchers:
-        searcher.change_max_decoding_length = partial(limit, searcher.change_max_decoding_length)
-    try:
+    with ExitStack() as patches:
+        for searcher in (m for m in root.modules() if isinstance(m, S2SBaseSearcher)):
+            brief = partial(limit, searcher.change_max_decoding_length)
+            patches.enter_context(patch.object(searcher, "change_max_decoding_length", brief))
         yield
-    finally:
-        for searcher in searchers:
-            del searcher.change_max_decoding_length
 
 
 def _recipe_modules(brain: Brain) -> torch.nn.Module:
@@ -328,3 +331,24 @@ def _recipe_modules(brain: Brain) -> torch.nn.Module:
         if isinstance(value, torch.nn.Module):
             children(root).setdefault(key, value)
     return root
+
+
+def search_in_every_epoch(brain: Brain) -> None:
+    """Set each search interval to 1, since many recipes decode only in every tenth epoch."""
+    hparams = hparams_of(brain)
+    for key, value in hparams.items():
+        if _SEARCH_INTERVAL.fullmatch(key) and isinstance(value, int):
+            hparams[key] = 1
+
+
+@contextmanager
+def without_checkpoints(brain: Any) -> Iterator[None]:
+    """Within this, the Brain wraps no module, and its checkpointers have an empty folder."""
+    held = [brain.checkpointer, *hparams_of(brain).values()]
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as patches:
+        for name in _WRAPPING:
+            patches.enter_context(patch.object(brain, name, False, create=True))
+        for checkpointer in (part for part in held if isinstance(part, Checkpointer)):
+            folder = Path(tempfile.mkdtemp(dir=scratch))
+            patches.enter_context(patch.object(checkpointer, "checkpoints_dir", folder))
+        yield

@@ -1,32 +1,90 @@
-"""Show a check's result as text, as JSON and as a plot."""
+"""What a check found, as data, as text, as JSON and as a plot, or why it could not be made."""
 
 import json
 import math
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from robust_sb.check.result import KINDS, Finding, Result
 from robust_sb.core.diagnosis import printable
 
 JSON_VERSION = 1
 _SHOWN = 5
 _BAR = 40
 
+# Each kind of finding with its remedy, in the order of the report.
 _REMEDIES = {
+    "too_short": "",
     "empty_audio": "Remove these rows.",
     "empty_text": "Transcribe or remove them, unless they are meant as silence.",
     "ctc_infeasible": "CTC learns nothing from these. Use larger units or less subsampling.",
     "missing_file": "Correct the paths, or see --data_folder, --replace and --audio-path.",
+    "unreadable": "",
     "bad_samples": "Repair or remove these files: one such sample can turn a model to NaN.",
     "sample_rate": "Resample them, or read them with robust_sb.corpus.audio.load_audio.",
     "channels": "Downmix them, or read them with robust_sb.corpus.audio.load_audio.",
     "duration_mismatch": "Correct the durations: sorting and samplers rely on them.",
     "duplicate_id": "Give each utterance its own ID.",
 }
+
+
+class CheckError(Exception):
+    """The check could not be made. The message says why, and what to do."""
+
+
+class ModelError(CheckError):
+    """The YAML does not give a model to measure. The data can still be checked."""
+
+
+class Finding(NamedTuple):
+    """One problem. ``id`` is None when it is about the model or a whole file."""
+
+    kind: str
+    id: str | None
+    message: str
+    manifest: str | None = None
+
+
+class YamlChange(NamedTuple):
+    """Replace line number ``line``, which reads ``old``; or, where those are None, add ``new``."""
+
+    line: int | None
+    old: str | None
+    new: str
+
+
+@dataclass
+class Result:
+    """Everything that the report shows. ``durations`` are in seconds.
+
+    ``not_measured`` says why the model's minimum is unknown. ``min_samples`` is then 1.
+    """
+
+    hparams: str
+    pipeline: list[str]
+    sample_rate: int
+    min_samples: int = 1
+    limiting_layer: str | None = None
+    yaml_changes: list[YamlChange] = field(default_factory=list)
+    min_samples_after_changes: int = 1
+    num_utterances: int = 0
+    durations: list[float] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    not_measured: str | None = None
+
+    @property
+    def measured(self) -> bool:
+        return bool(self.pipeline)
+
+    @property
+    def min_seconds(self) -> float:
+        return self.min_samples / self.sample_rate
 
 
 def as_json(result: Result) -> str:
@@ -123,7 +181,7 @@ def _findings(result: Result) -> Iterator[str]:
     for finding in result.findings:
         by_kind[finding.kind].append(finding)
     yield f"Findings in {result.num_utterances} utterances: {len(result.findings) or 'none'}"
-    for kind in sorted(by_kind, key=KINDS.index):
+    for kind in dict.fromkeys(kind for kind in (*_REMEDIES, *by_kind) if kind in by_kind):
         findings = by_kind[kind]
         yield f"  {kind}: {len(findings)}"
         for finding in findings[:_SHOWN]:
@@ -131,7 +189,7 @@ def _findings(result: Result) -> Iterator[str]:
             yield f"    {name}{finding.message}"
         if len(findings) > _SHOWN:
             yield f"    and {len(findings) - _SHOWN} more, which --json lists"
-        if kind in _REMEDIES:
+        if _REMEDIES.get(kind):
             yield f"    -> {_REMEDIES[kind]}"
     yield from (f"Note: {note}" for note in result.notes)
 

@@ -14,15 +14,14 @@ from robust_sb.check import report
 from robust_sb.check.checking import run_check
 from robust_sb.check.hparams import Hparams
 from robust_sb.check.pipeline import USUAL_KEYS
-from robust_sb.check.result import CheckError, Result
-from robust_sb.cli.options import drop_output, plot_file
+from robust_sb.check.report import CheckError, Result
+from robust_sb.cli.options import drop_output, fail, plot_file
 from robust_sb.core.diagnosis import describe, printable
 from robust_sb.corpus.errors import ManifestError, MissingReplacementError, shorten
 from robust_sb.corpus.segments import UNITS
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    """Add the subcommand."""
     check = subparsers.add_parser(
         "check",
         allow_abbrev=False,
@@ -93,8 +92,7 @@ def handle(args: argparse.Namespace, overrides: list[str]) -> int:
         message = str(error) if known else f"Could not check. {describe(error)}"
         if isinstance(error, MissingReplacementError):
             message += " Use --replace NAME=VALUE; data_root also follows --data_folder."
-        print(f"robust-sb: error: {printable(shorten(message))}", file=sys.stderr)
-        return 2
+        return fail(printable(shorten(message)))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -125,20 +123,12 @@ def _check(args: argparse.Namespace, overrides: list[str]) -> Result:
         plot_file(args.plot, CheckError)
     keys = None if args.pipeline is None else args.pipeline.replace(",", " ").split()
     _, _, override_yaml = speechbrain.parse_arguments([args.hparams, *overrides])
-    result = run_check(
-        Hparams(args.hparams, override_yaml),
-        args.manifest,
-        keys=[] if keys == ["none"] else keys,
-        tokenizer=args.tokenizer,
-        replacements=dict(pair.split("=", 1) for pair in args.replace),
-        audio_key=args.audio_column,
-        text_key=args.text_column,
-        read_audio=not args.no_audio,
-        jobs=args.jobs,
-        decode=args.decode,
-        audio_path=args.audio_path,
-        segment_unit=args.segment_unit,
-    )
+    options = {key: vars(args)[key] for key in ("jobs", "decode", "audio_path", "segment_unit")}
+    options |= {"audio_key": args.audio_column, "text_key": args.text_column}
+    options["read_audio"] = not args.no_audio
+    replacements = dict(pair.split("=", 1) for pair in args.replace)
+    hparams, keys = Hparams(args.hparams, override_yaml), [] if keys == ["none"] else keys
+    result = run_check(hparams, args.manifest, keys, args.tokenizer, replacements, **options)
     if args.plot:
         report.save_plot(result, args.plot)
     return result

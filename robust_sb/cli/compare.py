@@ -9,9 +9,8 @@ from typing import Any
 
 from robust_sb.cli import options
 from robust_sb.running.compare import table
-from robust_sb.running.compare.ranking import Comparison
-from robust_sb.running.compare.trials import run_trials
-from robust_sb.running.compare.utterances import BATCH_SIZE, Utterances
+from robust_sb.running.compare.metrics import Comparison
+from robust_sb.running.compare.trials import BATCH_SIZE, Utterances, run_trials
 from robust_sb.running.compare.workspace import with_trained_brain
 from robust_sb.running.script import RecipeError
 from robust_sb.swap.policy import PolicyError
@@ -21,7 +20,6 @@ OURS = ("--batch-size", "--sample", "--silence", "--plot", "--json")
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    """Add the subcommand."""
     compare = subparsers.add_parser(
         "compare",
         allow_abbrev=False,

@@ -16,12 +16,8 @@ from robust_sb.swap.policy import LONGEST_SILENCE
 def add_recipe(parser: argparse.ArgumentParser) -> None:
     """Add the script, and all that follows it as the script's own arguments."""
     parser.add_argument("script", type=Path, metavar="train.py", help="the recipe's script")
-    parser.add_argument(
-        "arguments",
-        nargs=argparse.REMAINDER,
-        metavar="...",
-        help="its hparams.yaml and its own arguments",
-    )
+    about = "its hparams.yaml and its own arguments"
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...", help=about)
 
 
 def check_recipe(args: argparse.Namespace, unclaimed: list[str], ours: Collection[str]) -> None:
@@ -59,7 +55,6 @@ def plot_file(path: Path, error: type[Exception]) -> None:
 
 
 def seconds(text: str, may_be_zero: bool = False) -> float:
-    """An argument that is a duration."""
     if not (0 < (value := float(text)) <= LONGEST_SILENCE or (may_be_zero and value == 0)):
         least = "from 0" if may_be_zero else "above 0 and"
         raise argparse.ArgumentTypeError(
@@ -69,7 +64,6 @@ def seconds(text: str, may_be_zero: bool = False) -> float:
 
 
 def count(text: str) -> int:
-    """An argument that is a whole number from 1 up."""
     if (value := int(text)) < 1:
         raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
     return value
@@ -80,7 +74,7 @@ def drop_output() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def fail(error: Exception, status: int = 2) -> int:
+def fail(error: Exception | str, status: int = 2) -> int:
     """Print ``error`` without a traceback, and return ``status``."""
     lines = map(printable, f"robust-sb: error: {error}".split("\n"))
     print(*lines, sep="\n", file=sys.stderr)

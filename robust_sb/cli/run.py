@@ -19,7 +19,6 @@ OURS = (
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    """Add the subcommand."""
     run = subparsers.add_parser(
         "run",
         allow_abbrev=False,
@@ -66,10 +65,8 @@ def handle(args: argparse.Namespace, unclaimed: list[str]) -> int:
     except (RecipeError, PolicyError) as error:
         return options.fail(error)
     except InexactError as error:
-        return options.fail(
-            RuntimeError(f"{error}\n\nTo go on with a warning, leave out --strict."), 1
-        )
+        return options.fail(f"{error}\n\nTo go on with a warning, leave out --strict.", 1)
     except PreflightError as error:
         advice = "" if args.dry_run else "\n\nTo train all the same, leave out --preflight."
-        return options.fail(RuntimeError(f"{error}{advice}"), 1)
+        return options.fail(f"{error}{advice}", 1)
     return 0

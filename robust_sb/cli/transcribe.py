@@ -15,11 +15,10 @@ from robust_sb.cli import options
 from robust_sb.core.diagnosis import printable
 from robust_sb.corpus.errors import ManifestError
 from robust_sb.transcribing.batching import BATCH_SECONDS, Transcript, transcribe
-from robust_sb.transcribing.errors import TranscribeError
+from robust_sb.transcribing.inputs import TranscribeError
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    """Add the subcommand."""
     parser = subparsers.add_parser(
         "transcribe",
         allow_abbrev=False,

@@ -14,6 +14,8 @@ from typing import Any
 PICKLED_MODULES = {
     "robust_sb.silence": "robust_sb.swap.silence",  # 55eb854
     "robust_sb.swap.notices": "robust_sb.ragged.notices",  # dd15f82
+    "robust_sb.utils.verifying": "robust_sb.utils.checkpoints",  # 5100f57
+    "robust_sb.swap.generating": "robust_sb.swap.pretrained",  # 5100f57
 }
 
 

@@ -44,7 +44,6 @@ def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
 
 
 def is_forward_mode() -> bool:
-    """Whether forward-mode differentiation is on."""
     return torch.autograd.forward_ad._current_level >= 0
 
 
@@ -220,12 +219,7 @@ def is_watched(*modules: Module) -> bool:
             return True
         if "forward" in vars(m):
             return True
-    return bool(
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
+    return any(getattr(torch_module, f"_global{name}") for name in _HOOKS)
 
 
 def call_with_forward(module: Module, forward: Callable[..., Any], *args: Any) -> Any:
@@ -266,7 +260,6 @@ def _intercepted_replica(module: Module, handler: Callable[..., Any], **methods:
 
 
 def is_intercepted(module: Module) -> bool:
-    """Whether ``intercept_calls`` is in force."""
     return "_call_impl" in vars(module)
 
 

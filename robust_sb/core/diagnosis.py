@@ -1,9 +1,9 @@
-"""Say what went wrong in a forward pass, and in which module."""
+"""Our errors, and saying what went wrong in a forward pass and in which module."""
 
 import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
-
-from robust_sb.core.errors import InputTooShortError
 
 _TOO_SHORT = re.compile(
     r"Padding size should be less than|Padding value causes wrapping|Kernel size can't be greater"
@@ -24,6 +22,32 @@ _TOO_SHORT = re.compile(
 )
 # cuBLAS, cuDNN and cuFFT say ALLOC_FAILED or ALLOCATION_FAILED.
 _OUT_OF_MEMORY = re.compile(r"out.of.memory|allocate|alloc(ation)?_failed|bad_alloc", re.IGNORECASE)
+
+
+class InputTooShortError(RuntimeError):
+    """A layer got fewer frames than it can work with.
+
+    Attributes
+    ----------
+    length : int
+        The number of frames given.
+    needed : int
+        The fewest frames that would do.
+    where : str
+        The layer's path in its model.
+    """
+
+    def __init__(self, length: int, needed: int = 1, where: str = "The layer") -> None:
+        super().__init__(length, needed, where)
+        self.length = length
+        self.needed = needed
+        self.where = where
+
+    def __str__(self) -> str:
+        return (
+            f"{self.where} got {self.length} frames and needs at least {self.needed}. Remove empty "
+            "utterances with MinLengthSampler, or run `robust-sb check` to list them."
+        )
 
 
 class NotFiniteError(ValueError):
@@ -92,23 +116,15 @@ def watch_for_nan(root: Module) -> Iterator[list[str]]:
     """Yield a list that gets the path of the first module in ``root`` with non-finite output."""
     found: list[str] = []
 
-    def watch(path: str) -> Callable[..., None]:
-        def hook(module: Module, args: Any, output: Any) -> None:
-            if not found and not is_finite(output):
-                found.append(path)
+    def watch(path: str, module: Module, args: Any, output: Any) -> None:
+        if not found and not is_finite(output):
+            found.append(path)
 
-        return hook
-
-    hooks = [
-        module.register_forward_hook(watch(path))
-        for path, module in root.named_modules()
-        if path and not isinstance(module, torch.jit.ScriptModule)
-    ]
-    try:
+    with ExitStack() as hooks:
+        for path, module in root.named_modules():
+            if path and not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_hook(partial(watch, path)))
         yield found
-    finally:
-        for hook in hooks:
-            hook.remove()
 
 
 @contextmanager
@@ -125,16 +141,11 @@ def watch_gradients(root: Module) -> Iterator[list[str]]:
         found.append(path)
         return torch.zeros_like(gradient)
 
-    hooks = [
-        weight.register_hook(partial(watch, path))
-        for path, weight in root.named_parameters()
-        if weight.requires_grad and not is_lazy(weight)
-    ]
-    try:
+    with ExitStack() as hooks:
+        for path, weight in root.named_parameters():
+            if weight.requires_grad and not is_lazy(weight):
+                hooks.enter_context(weight.register_hook(partial(watch, path)))
         yield found
-    finally:
-        for hook in hooks:
-            hook.remove()
 
 
 def describe(error: BaseException) -> str:

@@ -88,6 +88,12 @@ def check_lengths(lengths: Tensor, batch_size: int) -> None:
             )
 
 
+def check_share(max_share: float | None) -> None:
+    """Raise ``ValueError`` unless ``max_share`` is None or a share."""
+    if max_share is not None and not 0 <= max_share <= 1:
+        raise ValueError(f"max_share must lie between 0 and 1, or be None, not {max_share!r}.")
+
+
 def whole_samples(name: str, value: float) -> int:
     """The setting ``name`` as a count of samples, or ``ValueError`` if it cannot be one."""
     if not value >= 1 or value % 1:

@@ -22,7 +22,6 @@ def rank() -> int:
 
 
 def world_size() -> int:
-    """The number of processes."""
     return dist.get_world_size() if is_distributed() else 1
 
 

@@ -4,18 +4,20 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import soxr
 import torch
+import torchaudio.functional
 from torch import Tensor
 
 from robust_sb.corpus.decoding import open_audio
 from robust_sb.corpus.errors import AudioError
-from robust_sb.corpus.resampling import resample
 from robust_sb.corpus.sources import Segment, Source, audio_source
 
 __all__ = ["AudioError", "AudioInfo", "audio_info", "audio_source", "bad_samples", "load_audio"]
 
 # Floats scaled like 32-bit integers pass, with room for gain; a power spectrum is still finite.
 _LOUDEST = 2.0**36
+_LARGEST_TABLE = 2**20
 
 
 class AudioInfo(NamedTuple):
@@ -122,3 +124,30 @@ def _joined(segment: Segment, sizes: list[AudioInfo]) -> AudioInfo:
             )
     channels = sum(size.channels for size in sizes)
     return AudioInfo(count, rate, channels if segment.channel_of(channels) is None else 1)
+
+
+def resample(signal: Tensor, rate: int, new_rate: int) -> Tensor:
+    """Resample a 1-D float32 signal.
+
+    SpeechBrain's recipes use torchaudio's filter, and models learn its images and its roll-off:
+    from 8 to 16 kHz, soxr's differs by 16 dB in one mel band. But its table grows with the product
+    of the reduced rates, so it serves the usual ones, and soxr serves those such as 11,127 Hz.
+    """
+    if rate == new_rate or len(signal) == 0:
+        return signal
+    if rate * new_rate // math.gcd(rate, new_rate) ** 2 <= _LARGEST_TABLE:
+        return torchaudio.functional.resample(signal, rate, new_rate)
+    size = resampled_length(len(signal), rate, new_rate)
+    output = soxr.resample(np.pad(signal.numpy(), (0, rate // new_rate + 2)), rate, new_rate)
+    return torch.from_numpy(np.pad(output[:size], (0, max(size - len(output), 0))))
+
+
+def resampled_length(num_samples: int, rate: int, new_rate: int) -> int:
+    """The length of ``resample``'s result. Like torchaudio, it rounds to float32 and then up.
+
+    >>> resampled_length(100, 44100, 16000)
+    37
+    """
+    if rate == new_rate:
+        return num_samples
+    return math.ceil(np.float32(num_samples * new_rate / rate))

@@ -11,21 +11,46 @@ from typing import Any
 
 from speechbrain.dataio.dataset import DynamicItemDataset
 
-from robust_sb.corpus.csv_format import read_csv
 from robust_sb.corpus.entries import (
     AUDIO_COLUMNS,
+    AUDIO_SUFFIXES,
     LENGTH_COLUMNS,
     TEXT_COLUMNS,
     Manifest,
+    read_numbers,
 )
-from robust_sb.corpus.errors import ManifestError
-from robust_sb.corpus.json_format import read_json, read_nemo
-from robust_sb.corpus.numbers import read_numbers
-from robust_sb.corpus.other_toolkits import is_nemo, name_format
+from robust_sb.corpus.errors import ManifestError, MissingReplacementError
+from robust_sb.corpus.formats import read_csv, read_json, read_nemo
 from robust_sb.corpus.segments import settle_segments
-from robust_sb.corpus.variables import fill_variables
 
 logger = logging.getLogger(__name__)
+_VARIABLE = {"csv": re.compile(r"\$([\w.]+)"), "json": re.compile(r"\{\{|\}\}|\{(\w+)\}")}
+# A path may also use the other format's way of writing a variable.
+_PATH_VARIABLE = {
+    "csv": re.compile(r"\$([\w.]+)|\$?\{(\w+)\}"),
+    "json": re.compile(r"\{\{|\}\}|\$?\{(\w+)\}|\$([\w.]+)"),
+}
+_FOLDER_VARIABLE = re.compile(r"(\$[^\W\d][\w.]*|\{[^\W\d]\w*\})[/\\]")
+_FORMATS = {
+    r'\{"id":.*"(supervisions|recording_id|sampling_rate)":': (
+        "a lhotse manifest. Write each supervision as a CSV row with ID, wav, text, and start and "
+        "duration in seconds"
+    ),
+    r"client_id\tpath\t": (
+        "a Common Voice TSV file, which has no IDs or durations. Convert it with "
+        "common_voice_prepare.py from SpeechBrain's CommonVoice recipe"
+    ),
+    r"[^\s,;]+\s([^,;]*\.(wav|flac|sph|mp3|ark:\d+)|.*\|)\s*$": (
+        "Kaldi's wav.scp. Join it with text and segments into a CSV file such as "
+        "ID,duration,wav,wrd, with plain files in place of piped commands"
+    ),
+    r"[^\s,;]+\s+[^\s,;]+\s+[\d.]+\s+-?[\d.]+\s*$": (
+        "Kaldi's segments. Join it with wav.scp and text into a CSV file such as "
+        "ID,wav,begin_time,end_time,wrd"
+    ),
+}
+_NEMO = re.compile(r'\s*\{[^{\n]*"audio_filepath"\s*:\s*"')
+_HEAD = 20_000
 
 
 def load_dataset(
@@ -146,3 +171,61 @@ def _read_text(path: str) -> str:
             f"{path}, line {line}: this is not {error.encoding.upper()} text. Save the file as "
             "UTF-8 ('CSV UTF-8' in a spreadsheet)."
         ) from None
+
+
+def fill_variables(manifest: Manifest, replacements: Mapping[str, Any]) -> None:
+    """Replace in place. An unknown name is an error in a path, and stays text anywhere else.
+
+    A path is a value of an audio column, or one that starts like ``$name/`` and is no transcript.
+    """
+    if manifest.format not in _VARIABLE:
+        return
+    for entry in manifest.entries:
+        for name, value in entry.fields.items():
+            if isinstance(value, str):
+                if "$" not in value and "{" not in value and "}" not in value:
+                    continue
+            elif not isinstance(value, dict | list):
+                continue
+            is_audio = name in AUDIO_COLUMNS or name.endswith(AUDIO_SUFFIXES)
+            is_path = is_audio or (
+                name not in TEXT_COLUMNS and bool(_FOLDER_VARIABLE.match(str(value)))
+            )
+            try:
+                entry.fields[name] = _replace(value, manifest.format, replacements, is_path)
+            except MissingReplacementError as error:
+                raise MissingReplacementError(f"{manifest.where(entry)}: {error}") from None
+
+
+def _replace(value: Any, format: str, replacements: Mapping[str, Any], is_path: bool) -> Any:
+    if isinstance(value, dict):
+        return {key: _replace(item, format, replacements, is_path) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_replace(item, format, replacements, is_path) for item in value]
+    if not isinstance(value, str):
+        return value
+
+    def fill(match: re.Match[str]) -> str:
+        name = match[match.lastindex] if match.lastindex else None
+        if name is None:
+            return match[0][0]  # A doubled brace.
+        if name in replacements:
+            return str(replacements[name])
+        if is_path and _VARIABLE[format].match(match[0]):
+            raise MissingReplacementError(
+                f"{match[0]} in {value[:200]!r} has no replacement. Give one for {name!r}."
+            )
+        return match[0]
+
+    return (_PATH_VARIABLE[format] if is_path else _VARIABLE[format]).sub(fill, value)
+
+
+def is_nemo(text: str) -> bool:
+    """Whether ``text`` starts with an object that itself has NeMo's ``audio_filepath``."""
+    return bool(_NEMO.match(text[:_HEAD]))
+
+
+def name_format(text: str) -> str | None:
+    """What a file that we could not read seems to be, and how to convert it."""
+    line = text[:_HEAD].lstrip().partition("\n")[0]
+    return next((name for pattern, name in _FORMATS.items() if re.match(pattern, line)), None)

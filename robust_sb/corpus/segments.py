@@ -16,9 +16,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from robust_sb.corpus.entries import Entry, Manifest
+from robust_sb.corpus.entries import MAYBE_THOUSANDS, Entry, Manifest, ambiguous, read_numbers
 from robust_sb.corpus.errors import ManifestError
-from robust_sb.corpus.numbers import MAYBE_THOUSANDS, ambiguous, read_numbers
 from robust_sb.corpus.sources import DURATION_TOLERANCE, TIME_COLUMNS, Seconds
 
 UNITS = ("samples", "seconds")

@@ -11,7 +11,7 @@ from torch import Tensor
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import Lengths
 from robust_sb.ragged.relative import taken_off
-from robust_sb.swap.batches import carrying_lengths
+from robust_sb.swap.brain import carrying_lengths
 
 
 def batch_pad_right(

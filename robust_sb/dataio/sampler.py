@@ -1,7 +1,8 @@
 """Samplers that leave out short utterances, say which, and resume where they stopped."""
 
+import inspect
 import logging
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Sized
 from operator import itemgetter
 from typing import Any
 
@@ -11,8 +12,13 @@ from speechbrain.dataio.dataset import DynamicItemDataset
 from torch.utils.data import Sampler, Subset
 
 from robust_sb.compat.upstream import check_names
-from robust_sb.corpus.declared import manifest_entries, read_lengths, unit_of
-from robust_sb.corpus.filtering import Filtering, FilterReport
+from robust_sb.corpus.filtering import (
+    Filtering,
+    FilterReport,
+    manifest_entries,
+    read_lengths,
+    unit_of,
+)
 
 __all__ = ["DynamicBatchSampler", "FilterReport", "MinLengthSampler"]
 
@@ -93,25 +99,12 @@ class DynamicBatchSampler(Filtering, stock.DynamicBatchSampler):
     ([[1]], ['no'])
     """
 
-    def __init__(
-        self,
-        dataset: Sized,
-        max_batch_length: float,
-        num_buckets: int | None = None,
-        length_func: Callable[[Any], Any] = itemgetter("duration"),
-        shuffle: bool = True,
-        batch_ordering: str = "random",
-        max_batch_ex: int | None = None,
-        bucket_boundaries: Sequence[float] = (),
-        lengths_list: Sequence[float] | None = None,
-        seed: int = 42,
-        epoch: int = 0,
-        drop_last: bool = False,
-        verbose: bool = False,
-        *,
-        min_length: float = 0.0,
-    ) -> None:
+    def __init__(self, dataset: Sized, *args: Any, min_length: float = 0.0, **kwargs: Any) -> None:
         check_names(stock.DynamicBatchSampler)
+        bound = inspect.signature(stock.DynamicBatchSampler).bind(dataset, *args, **kwargs)
+        bound.apply_defaults()
+        given = bound.arguments
+        batch_ordering, max_batch_ex = given["batch_ordering"], given["max_batch_ex"]
         if batch_ordering not in ("random", "ascending", "descending"):
             raise ValueError(
                 "batch_ordering must be 'random', 'ascending' or 'descending', "
@@ -119,9 +112,9 @@ class DynamicBatchSampler(Filtering, stock.DynamicBatchSampler):
             )
         if max_batch_ex is not None and not max_batch_ex >= 1:
             raise ValueError(f"max_batch_ex must be at least 1, or None, not {max_batch_ex!r}.")
-        if lengths_list is None:
+        if (lengths_list := given["lengths_list"]) is None:
             ids, records = manifest_entries(dataset)
-            lengths = read_lengths(ids, records, length_func)
+            lengths = read_lengths(ids, records, given["length_func"])
         else:
             if len(lengths_list) != len(dataset):
                 raise ValueError(
@@ -131,20 +124,7 @@ class DynamicBatchSampler(Filtering, stock.DynamicBatchSampler):
             ids, records = getattr(dataset, "data_ids", range(len(dataset))), []
             lengths = read_lengths(ids, lengths_list, lambda length: length)
         self._filter(ids, lengths, min_length, unit_of(records, lengths))
-        super().__init__(
-            dataset,
-            max_batch_length,
-            num_buckets=num_buckets,
-            shuffle=shuffle,
-            batch_ordering=batch_ordering,
-            max_batch_ex=max_batch_ex,
-            bucket_boundaries=bucket_boundaries,
-            lengths_list=lengths.tolist(),
-            seed=int(seed),
-            epoch=epoch,
-            drop_last=drop_last,
-            verbose=verbose,
-        )
+        super().__init__(**given | {"lengths_list": lengths.tolist(), "seed": int(given["seed"])})
 
     def _generate_batches(self) -> None:
         order = self._order(self._shuffle_ex)

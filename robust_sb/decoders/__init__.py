@@ -9,15 +9,3 @@ from robust_sb.decoders.seq2seq import (
     S2STransformerGreedySearcher,
 )
 from robust_sb.decoders.transducer import TransducerBeamSearcher
-
-__all__ = [
-    "CTCBeamSearcher",
-    "CTCPrefixBeamSearcher",
-    "CTCScorer",
-    "S2SRNNBeamSearcher",
-    "S2SRNNGreedySearcher",
-    "S2STransformerBeamSearcher",
-    "S2STransformerGreedySearcher",
-    "TransducerBeamSearcher",
-    "ctc_greedy_decode",
-]

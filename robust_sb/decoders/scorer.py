@@ -34,13 +34,9 @@ class CTCScorer(Robust, stock.CTCScorer):
                 f"{x.size(1)} for each of {len(x)} rows."
             )
         by_row = self.length_aware and self.ctc_window_size != 0
-        self.ctc_score = (_PrefixScoreByRow if by_row else _PrefixScore)(
-            self.softmax(self.ctc_fc(x)),
-            enc_lens,
-            self.blank_index,
-            self.eos_index,
-            self.ctc_window_size,
-        )
+        kind = _PrefixScoreByRow if by_row else _PrefixScore
+        settings = self.blank_index, self.eos_index, self.ctc_window_size
+        self.ctc_score = kind(self.softmax(self.ctc_fc(x)), enc_lens, *settings)
 
     def permute_mem(self, memory: Any, index: Tensor) -> Any:
         """Keep the states of the ``[batch, beam]`` candidates in ``index``."""
@@ -89,18 +85,15 @@ class _PrefixScoreByRow:
     def forward_step(
         self, inp_tokens: Tensor, states: Any, candidates: Tensor | None, attn: Tensor | None
     ) -> tuple[Tensor, Any]:
-        beam_size = len(inp_tokens) // len(self.rows)
-        results = []
-        for index, row in enumerate(self.rows):
-            beams = slice(index * beam_size, (index + 1) * beam_size)
-            results.append(
-                row.forward_step(
-                    inp_tokens[beams],
-                    None if states is None else states[index],
-                    None if candidates is None else candidates[beams],
-                    None if attn is None else attn[beams, ..., : row.max_enc_len],
-                )
-            )
+        def by_row(beams: Tensor | None) -> Any:
+            return [None] * len(self.rows) if beams is None else beams.chunk(len(self.rows))
+
+        memories = states or by_row(None)
+        each = zip(by_row(inp_tokens), memories, by_row(candidates), by_row(attn), strict=True)
+        results = [
+            row.forward_step(tokens, state, picks, a if a is None else a[..., : row.max_enc_len])
+            for row, (tokens, state, picks, a) in zip(self.rows, each, strict=True)
+        ]
         scores, new_states = zip(*results, strict=True)
         return torch.cat(scores), new_states
 

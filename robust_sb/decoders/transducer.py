@@ -29,6 +29,7 @@ from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.registry import drop_in
 
 MAX_EXPANSIONS = 100
+_Step = Callable[[int, Tensor], Tensor]  # From a frame's number and the prediction to the scores.
 
 
 @drop_in
@@ -148,15 +149,7 @@ class TransducerBeamSearcher(TakesFrames, Robust, stock.TransducerBeamSearcher):
             )
         return result
 
-    def _search(
-        self,
-        loop: Callable[..., Any],
-        step: Callable[[int, Tensor], Tensor],
-        x: Tensor,
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+    def _search(self, loop: Any, step: _Step, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         """Run stock's ``loop`` over the frames of ``x``, with ``step`` for the joint network."""
         numbers = torch.arange(x.size(1), device=x.device).expand(len(x), -1).unsqueeze(2)
         searcher = Proxy(self, _joint_forward_step=lambda at, out: step(int(at[0]), out))

@@ -13,12 +13,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from robust_sb.core.frames import Frames
 from robust_sb.core.padding import extend
-from robust_sb.core.reach import reachable
-from robust_sb.nnet.containers import LengthsCapableSequential
+from robust_sb.core.snapshot import reachable
 from robust_sb.ragged.notices import lengths_are_moot
 from robust_sb.ragged.relative import carry_both
 from robust_sb.ragged.tensor import plain
-from robust_sb.swap.following import follow
 from robust_sb.swap.interface import EncodesBatches, Interface
 from robust_sb.swap.policy import USUAL_RATE
 from robust_sb.swap.proxy import Proxy
@@ -29,27 +27,11 @@ WHISPER_SECONDS = 30
 
 class _Transcriber(EncodesBatches):
     def transcribe_batch(self, wavs: Tensor, wav_lens: Tensor) -> tuple[list[str], list[Any]]:
-        """As stock."""
         return self._with_carried_lengths(super().transcribe_batch, wavs, wav_lens)  # type: ignore[misc]
 
 
-class _Recogniser(_Transcriber):
-    def encode_with_lengths(self, wavs: Tensor, wav_lens: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the encoder's output and its exact relative lengths."""
-        wavs = wavs.to(self.device).float()
-        encoder, frames = self.mods.encoder, Frames.of(wavs, wav_lens)
-        if isinstance(encoder, LengthsCapableSequential):
-            encoded, lengths = encoder.forward_with_lengths(wavs, wav_lens)
-        else:
-            encoded, frames = follow(encoder, self._site.child("mods.encoder"), frames, wavs)
-            lengths = frames.relative(encoded)
-        if getattr(self, "transformer_beam_search", False):
-            encoded = self.mods.transformer.encode(encoded, lengths)
-        return encoded, lengths
-
-
 @drop_in
-class EncoderASR(_Recogniser, stock.EncoderASR):
+class EncoderASR(_Transcriber, stock.EncoderASR):
     """Stock's CTC interface, with ``fallback`` and ``length_aware``."""
 
     def _parts(self) -> Iterator[tuple[str, Any]]:
@@ -57,7 +39,7 @@ class EncoderASR(_Recogniser, stock.EncoderASR):
 
 
 @drop_in
-class EncoderDecoderASR(_Recogniser, stock.EncoderDecoderASR):
+class EncoderDecoderASR(_Transcriber, stock.EncoderDecoderASR):
     """Stock's attention and transducer interface, with ``fallback`` and ``length_aware``."""
 
 
@@ -66,7 +48,6 @@ class WhisperASR(_Transcriber, stock.WhisperASR):
     """Stock's. A row past Whisper's window gets the text of ``transcribe_file``, and is not cut."""
 
     def transcribe_batch(self, wavs: Tensor, wav_lens: Tensor) -> tuple[list[Any], list[Any]]:
-        """As stock."""
         window = WHISPER_SECONDS * getattr(self.hparams, "sample_rate", USUAL_RATE)
         is_possible = self.length_aware and hasattr(self._stock, "transcribe_file_streaming")
         if wavs.size(1) <= window or not is_possible:
@@ -106,7 +87,6 @@ class StreamingASR(Interface, stock.StreamingASR):
         yield "decoding_function", [*getattr(decode, "args", ()), getattr(decode, "__self__", None)]
 
     def encode_chunk(self, context: Any, chunk: Tensor, chunk_len: Tensor | None = None) -> Tensor:
-        """As stock."""
         encode, samples = super().encode_chunk, Frames.of(chunk, chunk_len)
         streams = getattr(context, "streams", None)
         with lengths_are_moot():
@@ -145,7 +125,6 @@ if hasattr(stock, "SpeechLLMASR"):
         """Stock's. Its prompt follows the audio, so a padded batch is transcribed row by row."""
 
         def transcribe_batch(self, wavs: Tensor, wav_lens: Tensor) -> Any:
-            """As stock."""
             transcribe = super().transcribe_batch
             return self._by_row(
                 lambda x, _: transcribe(x, self._lengths_left(x, wav_lens)), wavs, wav_lens

@@ -14,5 +14,4 @@ class EndToEndSLU(EncodesBatches, stock.EndToEndSLU):
     """Stock's, with ``fallback`` and ``length_aware``, which reach its recogniser too."""
 
     def decode_batch(self, wavs: Tensor, wav_lens: Tensor) -> Any:
-        """As stock."""
         return self._with_carried_lengths(super().decode_batch, wavs, wav_lens)

@@ -14,5 +14,4 @@ class EncoderDecoderS2UT(EncodesBatches, stock.EncoderDecoderS2UT):
     """Stock's, with ``fallback`` and ``length_aware``."""
 
     def translate_batch(self, wavs: Tensor, wav_lens: Tensor) -> Any:
-        """As stock."""
         return self._with_carried_lengths(super().translate_batch, wavs, wav_lens)

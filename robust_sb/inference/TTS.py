@@ -3,11 +3,14 @@
 from functools import partial
 from typing import Any
 
-import torch
 from speechbrain.inference import TTS as stock
 from torch import Tensor
 
-from robust_sb.core.padding import extend
+from robust_sb.audit.arguments import Arguments
+from robust_sb.audit.rows import ByRow
+from robust_sb.core.frames import Frames
+from robust_sb.ragged.relative import with_frames
+from robust_sb.ragged.tensor import plain
 from robust_sb.swap.interface import Interface
 from robust_sb.swap.registry import drop_in
 
@@ -25,18 +28,8 @@ def _infer(interface: Any, infer: Any, tokens: Tensor, *others: Tensor) -> tuple
     """``others`` have a row for each text, and the last holds the numbers of tokens."""
     if not interface.length_aware or len(tokens) == 1:
         return infer(tokens, *others)
-    results = [
-        infer(tokens[row : row + 1, :count], *(other[row : row + 1] for other in others))
-        for row, count in enumerate(others[-1].tolist())
-    ]
-    return tuple(map(_padded, zip(*results, strict=True)))
-
-
-def _padded(rows: tuple[Tensor, ...]) -> Tensor:
-    for dim in range(1, rows[0].dim()):
-        size = max(row.size(dim) for row in rows)
-        rows = tuple(extend(row, dim, size) for row in rows)
-    return torch.cat(rows)
+    ragged = with_frames(tokens, Frames(others[-1].cpu()))
+    return plain(ByRow(infer).run(Arguments((ragged, *others), {})))
 
 
 @drop_in

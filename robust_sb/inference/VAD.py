@@ -16,7 +16,6 @@ class VAD(Interface, Stock):
     """Stock's, with ``fallback`` and ``length_aware``."""
 
     def get_speech_prob_chunk(self, wavs: Tensor, wav_lens: Tensor | None = None) -> Tensor:
-        """As stock."""
         wavs = wavs.unsqueeze(0) if wavs.dim() == 1 else wavs
         return self._with_carried_lengths(super().get_speech_prob_chunk, wavs, wav_lens)
 

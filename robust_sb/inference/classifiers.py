@@ -19,7 +19,6 @@ class EncoderClassifier(Interface, stock.EncoderClassifier):
     def encode_batch(
         self, wavs: Tensor, wav_lens: Tensor | None = None, normalize: bool = False
     ) -> Tensor:
-        """As stock."""
         wavs = wavs.unsqueeze(0) if wavs.dim() == 1 else wavs
         return self._with_carried_lengths(super().encode_batch, wavs, wav_lens, normalize)
 
@@ -29,6 +28,5 @@ class AudioClassifier(Interface, stock.AudioClassifier):
     """Stock's, for any length. It averages over all frames, so a padded batch runs row by row."""
 
     def classify_batch(self, wavs: Tensor, wav_lens: Tensor | None = None) -> Any:
-        """As stock."""
         classify = super().classify_batch
         return self._by_row(lambda x, _: classify(x), wavs, wav_lens)

@@ -16,11 +16,9 @@ class Speech_Emotion_Diarization(EncodesBatches, stock.Speech_Emotion_Diarizatio
     _in_hparams = ("avg_pool",)
 
     def encode_batch(self, wavs: Tensor, wav_lens: Any) -> Tensor:
-        """As stock."""
         return super().encode_batch(wavs.unsqueeze(0) if wavs.dim() == 1 else wavs, wav_lens)
 
     def diarize_batch(self, wavs: Tensor, wav_lens: Any, batch_id: Any) -> Any:
-        """As stock."""
         diarize = super().diarize_batch
         return self._by_row(
             lambda x, rows: diarize(x, self._lengths_left(x, wav_lens), batch_id[rows]),

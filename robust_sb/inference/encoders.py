@@ -31,7 +31,6 @@ class MelSpectrogramEncoder(Interface, stock.MelSpectrogramEncoder):
     def encode_mel_spectrogram_batch(
         self, mel_specs: Tensor, lens: Lengths | None = None
     ) -> Tensor:
-        """As stock."""
         encode = super().encode_mel_spectrogram_batch
         return self._with_carried_lengths(
             lambda x, lengths: encode(x.transpose(1, 2), lengths), mel_specs.transpose(1, 2), lens

@@ -35,5 +35,4 @@ class SepformerSeparation(Interface, stock.SepformerSeparation):
         return scaled.masked_fill(unscaled[0] == 0, 0)
 
     def forward(self, mix: Tensor, lengths: Lengths | None = None) -> Tensor:
-        """As ``separate_batch``."""
         return self.separate_batch(mix, lengths)

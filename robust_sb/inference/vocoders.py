@@ -79,7 +79,6 @@ class UnitHIFIGAN(Interface, stock.UnitHIFIGAN):
         )
 
     def decode_unit(self, units: Tensor, spk: Tensor | None = None) -> Tensor:
-        """As stock."""
         return self._decode(units[None], None if spk is None else spk[None])[0]
 
     def _decode(self, units: Tensor, spk: Tensor | None) -> Tensor:

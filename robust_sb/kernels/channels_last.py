@@ -3,7 +3,6 @@
 Stock transposes to channels-first, where a depthwise kernel cannot use the CPU's vector units.
 """
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -60,13 +59,6 @@ def weight_gradients(
     return grad_weight.squeeze(3), grad_bias
 
 
-def without_autocast() -> AbstractContextManager[Any]:
-    """Keep a backward pass in float32, as its forward pass was, if it is called under autocast."""
-    return (
-        torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext()
-    )
-
-
 class _Depthwise(torch.autograd.Function):
     """``depthwise`` with a backward pass of differentiable operators, for higher derivatives."""
 
@@ -82,7 +74,7 @@ class _Depthwise(torch.autograd.Function):
         needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
         grad = grad.contiguous()
         overhang = weight.size(2) - 1 - ctx.padding
-        with without_autocast():
+        with torch.autocast("cpu", enabled=False):  # As in the forward pass.
             grad_x = depthwise(grad, weight.flip(2), None, overhang) if needs_x else None
             if not (needs_weight or needs_bias):
                 return grad_x, None, None, None

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from robust_sb.core.lengths import fill_padding
 from robust_sb.core.padding import Geometry, pad, source_frames
-from robust_sb.kernels.channels_last import correlate, depthwise, weight_gradients, without_autocast
+from robust_sb.kernels.channels_last import correlate, depthwise, weight_gradients
 
 # Of padded input. Smaller blocks spend their time preparing the kernel, and larger ones leave the
 # cache. Training keeps every block anyway, and makes three times the calls.
@@ -215,7 +215,7 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         tensors, needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        with without_autocast():
+        with torch.autocast("cpu", enabled=False):  # As in the forward pass.
             if not torch.is_grad_enabled():
                 return None, *_backward(ctx.job, grad, tensors)
             inputs = tensors[: len(needs)]

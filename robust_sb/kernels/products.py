@@ -1,4 +1,4 @@
-"""``F.linear`` by oneDNN, for a CPU on which torch's own matrix product runs at half speed."""
+"""Matrix products by oneDNN where torch's run at half speed, and a convolution as one product."""
 
 from typing import Any
 
@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from robust_sb.compat.torch_internals import onednn_linear
-from robust_sb.kernels.channels_last import without_autocast
+from robust_sb.core.frames import Frames
+from robust_sb.core.padding import Geometry, source_frames
 from robust_sb.kernels.selector import is_tuned_product
 
 
@@ -39,9 +40,33 @@ class _Product(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad
         grad, grad_weight = grad.contiguous(), None
-        with without_autocast():
+        with torch.autocast("cpu", enabled=False):  # As in the forward pass.
             if needs_weight:  # The first factor is copied to turn it, so that is the narrower one.
                 is_narrower = grad.size(1) <= x.size(1)
                 grad_weight = _product(grad.mT, x.mT) if is_narrower else _product(x.mT, grad.mT).mT
             grad_x = _product(grad, weight.mT) if needs_x else None
         return grad_x, grad_weight, grad.sum(0) if needs_bias else None
+
+
+def convolve_windows(x: Tensor, conv: Any, frames: Frames, g: Geometry, fallback: str) -> Tensor:
+    """torch's ``conv`` on ``[batch, time, channels]``, with zeros past each row's end.
+
+    ``g`` must keep the number of frames.
+    """
+    rows, size, _ = x.shape
+    weight, is_whole = conv.weight.mT.flatten(1), frames.are_all(size)
+    if is_whole and g.window == 1:
+        return linear(x, weight, conv.bias)
+    own, step = frames.own_places(size, x.device), conv.dilation[0]
+
+    def plan() -> list[Tensor]:
+        index, keep = source_frames(frames.counts.clamp(max=size), size, g, fallback)
+        index = index + size * torch.arange(rows, device=x.device).unsqueeze(1)
+        index, keep = (t.unfold(1, g.window, 1)[..., ::step].flatten(0, 1) for t in (index, keep))
+        return [index[own].flatten(), keep[own].flatten().logical_not().nonzero().squeeze(1)]
+
+    sources, zeros = frames.cached(("windows", size, g, step, fallback), plan)
+    windows = x.flatten(0, 1).index_select(0, sources)
+    windows = windows.index_fill_(0, zeros, 0) if len(zeros) else windows
+    y = linear(windows.view(len(own), weight.size(1)), weight, conv.bias)
+    return (y if is_whole else frames.spread(y, size)).view(rows, size, -1)

@@ -12,8 +12,8 @@ from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import is_plain_cpu
 from robust_sb.processing.features import STFT
 from robust_sb.swap.following import answer, bind
-from robust_sb.swap.grouping import in_groups
 from robust_sb.swap.layer import Composite
+from robust_sb.swap.packed import in_groups
 from robust_sb.swap.registry import drop_in
 
 WORK = 400  # For each sample, in multiply-adds or what takes as long.
@@ -61,7 +61,6 @@ class _Extractor(Composite):
         return self._stock.forward(steps, wav, **kwargs)
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
-        """How many frames rows of ``num_frames`` samples give."""
         return self.compute_STFT.output_frames(num_frames)
 
 

@@ -16,11 +16,9 @@ from torch import Tensor
 
 from robust_sb.compat.torch_internals import children, inner_padding
 from robust_sb.core.frames import Frames
-from robust_sb.core.padding import (
-    Geometry,
-    conv_geometry,
-)
+from robust_sb.core.padding import Geometry, conv_geometry
 from robust_sb.kernels.channels_last import conv2d, depthwise
+from robust_sb.kernels.products import convolve_windows
 from robust_sb.kernels.selector import (
     can_replace,
     is_dense,
@@ -28,7 +26,6 @@ from robust_sb.kernels.selector import (
     is_front_end,
     is_one_product,
 )
-from robust_sb.kernels.unfolding import convolve_windows
 from robust_sb.swap.convolving import Convolution, Convolution2d
 from robust_sb.swap.following import follow_all, output_frames, told
 from robust_sb.swap.layer import Composite
@@ -143,7 +140,6 @@ class _Separable(Composite):
         depthwise: torch.nn.Module
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
-        """How many frames rows of ``num_frames`` give."""
         return output_frames(self.depthwise, num_frames)
 
     def _run(self, x: Tensor, frames: Frames) -> Tensor:  # type: ignore[override]

@@ -6,16 +6,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from speechbrain.nnet import RNN as stock
 from torch import Tensor
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from robust_sb.core.frames import Counts, Frames
-from robust_sb.core.lengths import (
-    as_tensor,
-)
-from robust_sb.core.padding import (
-    take_frames,
-)
-from robust_sb.ragged.relative import taken_off
+from robust_sb.core.lengths import as_tensor
+from robust_sb.core.padding import take_frames
+from robust_sb.ragged.relative import taken_off, with_frames
 from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.ragged.tensor import holds_ragged, plain
 from robust_sb.swap.batch_norm import normalise, on_own_rows
@@ -33,20 +28,6 @@ class _Recurrent(Layer):
         return getattr(self, "bidirectional", False) or getattr(self.rnn, "bidirectional", False)
 
 
-class _Packing:
-    """Stands in for one of torch's recurrent layers, and runs each row for its own steps."""
-
-    def __init__(self, rnn: Any, frames: Frames) -> None:
-        self.rnn = rnn
-        self.flatten_parameters = rnn.flatten_parameters
-        self.steps = frames.counts.cpu().clamp(min=1)
-
-    def __call__(self, x: Tensor, hx: Any = None) -> tuple[Tensor, Any]:
-        packed = pack_padded_sequence(x, self.steps, batch_first=True, enforce_sorted=False)
-        y, state = self.rnn(packed, hx)
-        return pad_packed_sequence(y, batch_first=True, total_length=x.size(1))[0], state
-
-
 class _Packed(_Recurrent):
     def forward(  # type: ignore[override]
         self,
@@ -58,13 +39,10 @@ class _Packed(_Recurrent):
         """As stock, but an empty row runs one step, and ``length_aware`` rounds the lengths."""
         self._require_frames(x)
         frames = self._frames(x, lengths, num_frames)
-        if frames is not None and frames.are_all(x.size(1)):  # A packed sequence is slower.
-            return self._stock_forward(x, hx)
-        if frames is not None:
-            return self._stock.forward(
-                Proxy(self, rnn=_Packing(self.rnn, frames)), frames.fill(x), hx
-            )
-        if lengths is None:
+        if frames is not None and not frames.are_all(x.size(1)):
+            y, state = self._stock_forward(with_frames(x, frames), hx)  # See rules/recurrent.py.
+            return frames.fill(plain(y)), plain(state)
+        if frames is not None or lengths is None:
             return self._stock_forward(x, hx)
         # Stock truncates lengths * time, and packing refuses a count of 0.
         return self._stock_forward(x, hx, as_tensor(lengths).clamp(min=1.5 / x.size(1)))
@@ -170,7 +148,6 @@ class AttentionalRNNDecoder(Robust, stock.AttentionalRNNDecoder):
     _takes_it_off = True
 
     def forward(self, inp_tensor: Tensor, enc_states: Tensor, wav_len: Tensor) -> Any:
-        """As stock."""
         is_exact = self.length_aware or (self._is_unset and holds_ragged(enc_states))
         inp_tensor, (enc_states, wav_len) = plain(inp_tensor), taken_off(enc_states, wav_len)
         if is_exact:  # Stock weighs the padding by 0, which would keep a NaN there.

@@ -16,10 +16,9 @@ from torch import Tensor
 from robust_sb.core.deferred import Deferred, corner_of, rows_of
 from robust_sb.core.lengths import is_plain_cpu
 from robust_sb.core.packing import Packing
-from robust_sb.kernels.blocks import LONG, Replacing, blocks, is_long, relative_attention_in_blocks
+from robust_sb.kernels import attention as kernels
 from robust_sb.kernels.dropout import quick
 from robust_sb.kernels.products import linear
-from robust_sb.kernels.relative_scores import relative_attention, shifted
 from robust_sb.ragged.tensor import holds_ragged
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.packed import tuned
@@ -39,7 +38,7 @@ def _with_a_key(mask: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _is_long(module: torch.nn.Module, query: Tensor, key: Tensor) -> bool:
-    return not holds_ragged((query, key)) and is_long(module, query, key)
+    return not holds_ragged((query, key)) and kernels.is_long(module, query, key)
 
 
 def _leaves_a_key_on_cpu(mask: Tensor) -> bool:
@@ -63,7 +62,6 @@ class MultiheadAttention(Robust, stock.MultiheadAttention):
         return_attn_weights: bool = True,
         pos_embs: Tensor | None = None,
     ) -> Any:
-        """As stock."""
         if pos_embs is not None or not _is_long(self, query, key):
             masks = attn_mask, key_padding_mask
             return self._at_once(query, key, value, *masks, return_attn_weights, pos_embs)
@@ -74,8 +72,11 @@ class MultiheadAttention(Robust, stock.MultiheadAttention):
             return model._at_once(*given, with_weights, None)
 
         # Each block projects the keys anew, so blocks are as large as their masks allow.
-        least, inputs = LONG if attn_mask is None else LONG // 4, (query, key, value)
-        parts = blocks(query.size(1), len(key) * self.att.num_heads * key.size(1), least)
+        least, inputs = (
+            kernels.LONG if attn_mask is None else kernels.LONG // 4,
+            (query, key, value),
+        )
+        parts = kernels.blocks(query.size(1), len(key) * self.att.num_heads * key.size(1), least)
         output = torch.cat([attend(self, inputs, rows, False) for rows in parts], 1)
         if not return_attn_weights:
             return output
@@ -85,16 +86,8 @@ class MultiheadAttention(Robust, stock.MultiheadAttention):
         shape = len(query), query.size(1), keys
         return output, Deferred.of(shape, output, lambda rows: attend(twin, kept, rows, True)[1])
 
-    def _at_once(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None,
-        key_padding_mask: Tensor | None,
-        return_attn_weights: bool,
-        pos_embs: Tensor | None,
-    ) -> Any:
+    def _at_once(self, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
+        attn_mask, key_padding_mask, return_attn_weights, pos_embs = rest
         blind = None  # [batch, queries]
         always_sees = self.att.bias_k is not None or self.att.add_zero_attn
         if key_padding_mask is not None and attn_mask is None:
@@ -130,7 +123,6 @@ class RelPosEncXL(Robust, stock.RelPosEncXL):
     """Stock's, in a form that ``torch.export`` can keep valid down to one frame."""
 
     def forward(self, x: Tensor) -> Tensor:
-        """As stock."""
         if not torch.compiler.is_compiling():
             return super().forward(x)
         # Stock cuts a piece of time - 1 frames, and export would then rule out a time of 1 or 2.
@@ -151,7 +143,6 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
         attn_mask: Tensor | None = None,
         return_attn_weights: bool = True,
     ) -> Any:
-        """As stock."""
         mask = key_padding_mask
         is_on_itself = query is key is value and pos_embs.shape[:2] == (1, 2 * key.size(1) - 1)
         if is_on_itself and _is_long(self, query, key):
@@ -177,7 +168,7 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
             return x.gather(3, index.expand(batch, heads, -1, -1))
         if not (is_plain_cpu(x) and x.is_contiguous() and positions == 2 * size - 1):
             return super().rel_shift(x)
-        return shifted(x)
+        return kernels.shifted(x)
 
     def _attend_packed(
         self, x: Tensor, packing: Packing, mask: Tensor | None, pos_embs: Tensor, with_weights: bool
@@ -188,7 +179,7 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
         outputs, weights = [], []
         for part, group in zip(packing.split(projected), packing.groups, strict=True):
             size, frames = group.size, group.frames
-            if is_long(self, part):
+            if kernels.is_long(self, part):
                 masks = None if mask is None else corner_of(mask, size), frames.padding_mask(part)
                 y, own = self._in_blocks(part, to_place, _middle(positions, size), *masks)
                 outputs.append(y.flatten(2))
@@ -201,7 +192,7 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
             if mask is not None:
                 pattern = _additive(corner_of(mask, size), part.dtype).unsqueeze(0)
                 hidden, blind = _with_a_key(pattern if hidden is None else hidden + pattern)
-            y, own = relative_attention(
+            y, own = kernels.relative_attention(
                 part,
                 to_place,
                 _middle(positions, size),
@@ -234,7 +225,9 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
     ) -> tuple[Tensor, Tensor]:
         query, key, value = parts.unbind(3)
         content, place = ((q * self.scale).to(key.dtype) for q in (query, query + to_place))
-        return relative_attention_in_blocks((content, place, key, value), positions, mask, padding)
+        return kernels.relative_attention_in_blocks(
+            (content, place, key, value), positions, mask, padding
+        )
 
 
 if hasattr(stock, "RoPEMHA"):
@@ -253,11 +246,10 @@ if hasattr(stock, "RoPEMHA"):
             pos_embs: Tensor | None = None,
             return_attn_weights: bool = True,
         ) -> Any:
-            """As stock."""
             run = partial(super().forward, query, key, value)
             if _is_long(self, query, key):
                 attend = partial(_masked_in_blocks, attn_mask, key_padding_mask)
-                with Replacing(F.scaled_dot_product_attention, attend) as mode:
+                with kernels.Replacing(F.scaled_dot_product_attention, attend) as mode:
                     output = run(None, None, pos_embs, return_attn_weights)
                 if mode.was_called:
                     return output
@@ -269,7 +261,7 @@ def _masked_in_blocks(
 ) -> Tensor:
     """torch's attention on ``[rows, heads, n, width]``. Whatever is not 0 in a mask is hidden."""
     parts = []
-    for rows in blocks(query.size(2), key[..., 0].numel(), LONG // 4):
+    for rows in kernels.blocks(query.size(2), key[..., 0].numel(), kernels.LONG // 4):
         seen = None if padding is None else padding.logical_not().view(len(key), 1, 1, -1)
         if mask is not None:
             own = rows_of(mask, rows).logical_not()

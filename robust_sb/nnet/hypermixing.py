@@ -6,7 +6,7 @@ import torch
 from speechbrain.nnet import hypermixing as stock
 from torch import Tensor
 
-from robust_sb.kernels.blocks import Replacing, is_long
+from robust_sb.kernels.attention import Replacing, is_long
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.registry import drop_in
 
@@ -16,7 +16,6 @@ class HyperMixing(Robust, stock.HyperMixing):
     """Stock's. On long input, the zeros that stand in for attention weights take no memory."""
 
     def forward(self, query: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """As stock."""
         if not is_long(self, query):
             return super().forward(query, *args, **kwargs)
         with Replacing(torch.zeros, lambda size, **rest: torch.zeros((), **rest).expand(size)):

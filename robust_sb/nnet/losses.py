@@ -15,6 +15,7 @@ from torch import Tensor
 
 from robust_sb.audit.arguments import Arguments
 from robust_sb.audit.rows import ByRow
+from robust_sb.core.context import is_muted
 from robust_sb.core.ctc import frames_needed_by_row
 from robust_sb.core.lengths import (
     as_tensor,
@@ -24,11 +25,8 @@ from robust_sb.core.lengths import (
     on_host,
     to_num_frames,
 )
-from robust_sb.core.muting import is_muted
-from robust_sb.ragged.layout import Layout
-from robust_sb.ragged.notices import UNOWNED, Scope
-from robust_sb.ragged.relative import taken_off
-from robust_sb.ragged.tensor import layout_of, mark, plain
+from robust_sb.ragged.relative import taken_off, with_frames
+from robust_sb.ragged.tensor import layout_of, plain
 from robust_sb.swap.registry import FUNCTIONS
 
 logger = logging.getLogger(__name__)
@@ -119,11 +117,8 @@ def ctc_loss(
     tensor([2.0794])
     """
     log_probs, input_lens = taken_off(log_probs, input_lens)
-    targets, input_lens, target_lens = (
-        plain(targets),
-        on_host(input_lens),
-        on_host(plain(target_lens)),
-    )
+    targets, input_lens = plain(targets), on_host(input_lens)
+    target_lens = on_host(plain(target_lens))
     batch_size, time, _ = log_probs.shape
     num_frames = to_num_frames(input_lens, time, batch_size)
     num_tokens = to_num_frames(target_lens, targets.size(1), batch_size)
@@ -232,15 +227,8 @@ def kldiv_loss(
     length, empty = length.to(targets.device), empty.to(targets.device)
     nan = log_probabilities.detach().sum(-1).isnan().reshape(targets.shape)
     _count_nan_in_padding("kldiv_loss", nan & (targets == pad_idx))
-    loss = stock.kldiv_loss(
-        log_probabilities.contiguous(),
-        targets.contiguous(),
-        torch.where(empty, 1.0, length),
-        label_smoothing,
-        allowed_len_diff,
-        pad_idx,
-        reduction,
-    )
+    given = log_probabilities.contiguous(), targets.contiguous(), torch.where(empty, 1.0, length)
+    loss = stock.kldiv_loss(*given, label_smoothing, allowed_len_diff, pad_idx, reduction)
     return torch.where(empty, 0.0, loss) if reduction == "batch" else loss
 
 
@@ -264,11 +252,9 @@ def _on_own_samples(loss: Callable[..., Tensor], source: Tensor, estimate: Tenso
     frames = next((own for own in carried if own and (own.dim, own.batch_dim) == (1, 0)), None)
     if frames is None:
         return loss(source, estimate)
-    layout = Layout.of(
-        plain(source), frames.map(lambda counts: counts.clamp(min=1)), Scope(UNOWNED)
-    )
-    both = Arguments((mark(plain(source), layout), mark(plain(estimate), layout)), {})
-    return torch.cat(ByRow(loss).each(both))
+    frames = frames.map(lambda counts: counts.clamp(min=1))
+    both = tuple(with_frames(plain(x), frames) for x in (source, estimate))
+    return torch.cat(ByRow(loss).each(Arguments(both, {})))
 
 
 def _count_infeasible(num_frames: Tensor, needed: Tensor) -> None:

@@ -7,16 +7,8 @@ from speechbrain.nnet import pooling as stock
 from torch import Tensor
 
 from robust_sb.core.frames import Counts, Frames
-from robust_sb.core.lengths import (
-    along,
-    as_tensor,
-    fill_padding,
-    full_frames,
-    is_capturing,
-)
-from robust_sb.core.padding import (
-    extend,
-)
+from robust_sb.core.lengths import along, as_tensor, fill_padding, full_frames, is_capturing
+from robust_sb.core.padding import extend
 from robust_sb.swap.layer import Layer
 from robust_sb.swap.registry import drop_in
 
@@ -106,7 +98,6 @@ class _WindowPooling(Layer):
         return frames
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
-        """How many frames rows of ``num_frames`` give."""
         return self._windows(num_frames) if self._axis == 1 else num_frames
 
     def _windows(self, num_frames: Tensor) -> Tensor:
@@ -177,5 +168,4 @@ class StatisticsPooling(Layer, stock.StatisticsPooling):
         return torch.cat(statistics, dim=2).to(x.dtype)
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
-        """One frame for each row."""
         return torch.ones_like(num_frames)

@@ -9,16 +9,8 @@ from torch import Tensor
 
 from robust_sb.compat.torch_internals import KnowsItsOriginal
 from robust_sb.core.frames import Counts, Frames
-from robust_sb.core.lengths import (
-    along,
-    as_tensor,
-    is_capturing,
-)
-from robust_sb.core.padding import (
-    Geometry,
-    frames_after,
-    frames_for_stock,
-)
+from robust_sb.core.lengths import along, as_tensor, is_capturing
+from robust_sb.core.padding import Geometry, frames_after, frames_for_stock
 from robust_sb.nnet.pooling import safe_sqrt
 from robust_sb.swap.layer import Layer
 from robust_sb.swap.proxy import Proxy
@@ -31,26 +23,16 @@ _STATISTICS = ("count", "glob_mean", "glob_std")
 class STFT(Layer, stock.STFT):
     """Stock's, from one sample up in every ``pad_mode``."""
 
-    def forward(
-        self, x: Tensor, lengths: Tensor | None = None, num_frames: Counts | None = None
-    ) -> Tensor:
-        """As stock, but relative ``lengths`` or ``num_frames`` end each row."""
+    def _route(self, x: Tensor, frames: Frames | None) -> Tensor:
         geometry = self._geometry()
-        needed = frames_for_stock(geometry)
-        if torch.jit.is_scripting():
-            self._refuse_scripted_counts(x, lengths, num_frames)
-            return self._stock_forward(x)
-        else:
-            frames = self._frames(x, lengths, num_frames)
-            if needed == 1 and geometry.mode == "constant":
-                return self._stock_forward(x if frames is None else frames.fill(x))
-            self._require_frames(x)
-            self._report_short(x, frames, needed, f"pads with fallback='{self.fallback}'")
-            x = (frames or Frames.of(x)).pad(x, geometry, self.fallback)
-            return self._stock.forward(Proxy(self, center=False), x)
+        if (needed := frames_for_stock(geometry)) == 1 and geometry.mode == "constant":
+            return self._stock_forward(x if frames is None else frames.fill(x))
+        self._require_frames(x)
+        self._report_short(x, frames, needed, f"pads with fallback='{self.fallback}'")
+        x = (frames or Frames.of(x)).pad(x, geometry, self.fallback)
+        return self._stock.forward(Proxy(self, center=False), x)
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
-        """How many frames rows of ``num_frames`` samples give."""
         return frames_after(num_frames, self._geometry())
 
     def _geometry(self) -> Geometry:
@@ -109,7 +91,6 @@ class InputNormalization(KnowsItsOriginal, Layer, stock.InputNormalization):
         num_frames: Counts | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        """As stock."""
         self._require_frames(x)
         frames, given = self._frames(x, lengths, num_frames), x
         if frames is not None:

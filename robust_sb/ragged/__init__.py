@@ -1,5 +1,3 @@
-"""The ragged tensor, which takes lengths through any Python, and the audit that checks it."""
+"""The ragged tensor, which takes lengths through any Python."""
 
 from robust_sb.ragged import dispatch
-
-__all__ = ["dispatch"]

@@ -4,26 +4,107 @@ Both an argument's name and its values must say that it holds lengths, and it mu
 tensor they belong to. A vector of gains or labels is therefore never taken for lengths.
 """
 
+import inspect
 import re
 from collections.abc import Iterator, Sequence
-from functools import cache
-from typing import NamedTuple
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from robust_sb.compat.torch_internals import constant_under_compile
+from robust_sb.compat.torch_internals import constant_under_compile, wrapped_by
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import on_host
-from robust_sb.ragged.signatures import Call, forward_parameters
 from robust_sb.ragged.tensor import layout_of, plain
 
+LENGTHS_ARGUMENTS = ("lengths", "wav_lens", "wav_len", "lens")
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
 _LENGTHS = re.compile(
     r"(?:(?:num|n)_?(?:frames|samples)|lens?|lengths?|counts|sizes|mask)$|^(?:lens?|lengths?)_"
 )
 _FILLERS = re.compile(r"(^|_)(padding|pad|attention|attn|rel|relative|abs|valid|frame|seq)(?=_|$)")
 _OF_TARGETS = re.compile(r"^(tok|tgt|target|label|text|txt|out|dec|phn|phon|char|word|[yo]s?$)")
 _MAIN = re.compile(r"^(xs?|src|inputs?|wavs?|sig|audio|speech|feat\w*|noisy|mix\w*)$")
+
+
+def unwrap(module: Any) -> Any:
+    """The module inside any DDP, DataParallel, compile and checkpoint wrappers."""
+    inner = wrapped_by(module)
+    return module if inner is None else unwrap(inner)
+
+
+def parameters(callee: Any) -> tuple[str, ...]:
+    """The names of the arguments of a function, or of a module's ``forward``."""
+    callee = unwrap(callee)
+    if isinstance(callee, torch.jit.ScriptModule):
+        schema = getattr(getattr(callee, "forward", None), "schema", None)
+        return tuple(argument.name for argument in schema.arguments[1:]) if schema else ()
+    if isinstance(callee, torch.nn.Module):
+        return forward_parameters(type(callee))
+    try:
+        if inspect.ismethod(callee):
+            return _names(callee.__func__)[1:]
+        is_cached = inspect.isfunction(callee)
+        return _names(callee) if is_cached else (*inspect.signature(callee).parameters,)
+    except ValueError:  # Built-ins have no signature.
+        return ()
+
+
+@constant_under_compile
+def forward_parameters(kind: type) -> tuple[str, ...]:
+    """The names of the arguments of a class's ``forward``, less ``self``."""
+    return _names(kind.forward)[1:]  # type: ignore[attr-defined]
+
+
+@lru_cache(4096)
+def _names(function: Any) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)
+
+
+def encoder_of(model: Any) -> Any:
+    """A model's ``encode`` if it has one that takes input, else the model."""
+    try:
+        inspect.signature(model.encode).bind_partial(None)
+    except (AttributeError, TypeError):  # The wrappers of transformers inherit one that takes none.
+        return model
+    except ValueError:  # A scripted method has no signature.
+        pass
+    return model.encode
+
+
+def start_tokens(callee: Any, x: torch.Tensor) -> dict[str, torch.Tensor]:
+    """One token for each row, if ``callee`` runs its decoder in the same call, as Whisper does."""
+    if "decoder_input_ids" not in parameters(callee):
+        return {}
+    return {"decoder_input_ids": x.new_zeros(len(x), 1, dtype=torch.long)}
+
+
+def lengths_argument(names: tuple[str, ...]) -> str | None:
+    """The one among these argument names that takes relative lengths."""
+    for name in LENGTHS_ARGUMENTS:
+        if name in names:
+            return name
+    return None
+
+
+def given_lengths(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The relative lengths among the arguments of a call, or None."""
+    names = parameters(callee)
+    return {**dict(zip(names, args, strict=False)), **kwargs}.get(lengths_argument(names) or "")
+
+
+def with_lengths(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any], lengths: Any) -> Call:
+    """The arguments of a call with ``lengths`` in their place, if ``callee`` has one for them."""
+    names = parameters(callee)
+    name = lengths_argument(names)
+    if name is None:
+        return args, kwargs
+    place = names.index(name)
+    if place < len(args):
+        return (*args[:place], lengths, *args[place + 1 :]), kwargs
+    return args, {**kwargs, name: lengths}
 
 
 class Given(NamedTuple):
@@ -150,11 +231,8 @@ def _counts(values: Tensor, size: int, rank: int) -> _Counts | None:
         exact = values.double() * size
         is_whole = bool(((exact - exact.round()).abs() < max(1e-3, size * 2e-7)).all())
         # Lengths of a waveform are whole numbers. Two axes could also be pooled features.
-        return (
-            _Counts(exact.round().long().clamp(max=size), is_whole)
-            if is_whole or rank > 2
-            else None
-        )
+        rounded = _Counts(exact.round().long().clamp(max=size), is_whole)
+        return rounded if is_whole or rank > 2 else None
     if values.max() > size or (values % 1).any():
         return None
     return _Counts(values.long(), bool(values.max() == size))

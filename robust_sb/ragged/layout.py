@@ -58,22 +58,13 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    """A ragged tensor's batch and time axes. With no axes, the tensor has no padding.
-
-    Attributes
-    ----------
-    rows : tuple of int
-        Each row's number in the batch that it came from. A single row needs no batch axis. Rows
-        that were mixed from several have negative numbers.
-    loss : Loss or None
-        Set if the tensor may hold padding whose place is no longer known.
-    """
+    """A ragged tensor's batch and time axes. With no axes, the tensor has no padding."""
 
     scope: Scope
-    rows: tuple[int, ...] = ()
-    batch: Axis | None = None
+    rows: tuple[int, ...] = ()  # Each row's number in its first batch. Negative if rows were mixed.
+    batch: Axis | None = None  # A single row needs none.
     times: tuple[Axis, ...] = ()
-    loss: Loss | None = None
+    loss: Loss | None = None  # Set if it may hold padding whose place is no longer known.
 
     @staticmethod
     def of(x: Tensor, frames: Frames, scope: Scope, rows: tuple[int, ...] = ()) -> "Layout":
@@ -157,12 +148,11 @@ class Layout:
     def fill(
         self, x: Tensor, value: Any = 0, times: Iterable[Axis] | None = None, least: int = 0
     ) -> Tensor:
-        """``x`` with ``value`` in its padding. It selects, so NaN there cannot spread.
-
-        A clone keeps the memory layout, and with it the dropout mask that a seed gives next.
-        """
+        """``x`` with ``value`` in its padding. It selects, so NaN there cannot spread."""
         padded = [axis for axis in (self.times if times is None else times) if axis.is_padded]
-        return x.clone().masked_fill_(self.padding(x, padded, least), value) if padded else x
+        # A clone keeps the order in memory, and with it the dropout mask that a seed gives next.
+        fill = x.clone().masked_fill_ if padded and not x.is_contiguous() else x.masked_fill
+        return fill(self.padding(x, padded, least), value) if padded else x
 
     def spoil(self, x: Tensor) -> Tensor:
         """``x`` with a value in its padding that no result should equal by chance."""

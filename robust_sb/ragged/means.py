@@ -5,8 +5,7 @@ And where the code goes on to correct a mean for the padding, as in ``(x * mask)
 it gets stock's mean back, or the padding would be discounted twice.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from enum import Enum
 from typing import Any
@@ -37,16 +36,6 @@ _LINEAR = {
     *"add sub neg sum mean cat stack getitem view reshape flatten squeeze unsqueeze".split(),  # noqa: SIM905
     *"transpose permute to float type_as contiguous clone".split(),  # noqa: SIM905
 }
-
-
-@contextmanager
-def within(phase: Phase) -> Iterator[None]:
-    """Within this, that part of a Brain is running."""
-    token = PHASE.set(phase)
-    try:
-        yield
-    finally:
-        PHASE.reset(token)
 
 
 def is_a_loss(layout: Layout, x: Tensor, dims: Sequence[int]) -> bool:

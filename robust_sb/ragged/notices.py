@@ -5,7 +5,7 @@ import os
 import sys
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from types import FrameType
@@ -14,8 +14,8 @@ from typing import NamedTuple
 import torch
 
 from robust_sb.compat.torch_internals import constant_under_compile, is_in_backward
+from robust_sb.core.context import is_muted, setting
 from robust_sb.core.lengths import is_capturing
-from robust_sb.core.muting import is_muted
 
 logger = logging.getLogger(__name__)
 
@@ -71,27 +71,18 @@ class Loss(NamedTuple):
 
 
 class Scope:
-    """Where ragged tensors are: in a recipe's own code, or inside an audited call.
+    """Where ragged tensors are: in a recipe's own code, or inside an audited call."""
 
-    Attributes
-    ----------
-    lengths : list of float, or None
-        The relative lengths that the batch began with.
-    doubts : dict or None
-        Inside an audited call, what may have made it inexact, by the line.
-    is_short : bool
-        Whether an operator has met a row that is too short for it.
-    is_sensitive : bool
-        Whether an operator has strided, padded, cut or picked along time. On plain tensors, that
-        may read the padding in some batches and not in others.
-    is_tried : bool
-        Whether this is an audit's own run, in which reading the padding must show.
-    """
+    is_short = False  # An operator has met a row that is too short for it.
+    # An operator has strided, padded, cut or picked along time. On plain tensors, that may read
+    # the padding in some batches and not in others.
+    is_sensitive = False
+    is_tried = False  # This is an audit's own run, in which reading the padding must show.
+    doubts: dict[str, str] | None = None  # In an audited call, what may be inexact, by the line.
+    _is_open = False
 
     def __init__(self, notices: Notices, lengths: list[float] | None = None) -> None:
-        self.notices, self.lengths = notices, lengths
-        self.doubts: dict[str, str] | None = None
-        self.is_short = self.is_sensitive = self.is_tried = self._is_open = False
+        self.notices, self.lengths = notices, lengths  # The relative lengths of the batch.
 
     @contextmanager
     def audited(self, notices: Notices) -> Iterator["Scope"]:
@@ -148,7 +139,6 @@ class Site:
         self.exact = exact
 
     def child(self, name: str) -> "Site":
-        """The site of the child called ``name``."""
         return Site(f"{self.path}.{name}" if self.path else name, self.notices, self.exact)
 
     def label(self, module: object) -> str:
@@ -206,18 +196,12 @@ class Site:
 
 
 def are_lengths_moot() -> bool:
-    """Whether this is within ``lengths_are_moot``."""
     return _LENGTHS_ARE_MOOT.get()
 
 
-@contextmanager
-def lengths_are_moot() -> Iterator[None]:
+def lengths_are_moot() -> AbstractContextManager[bool]:
     """Within this, modules get input that has no padding or whose result is thrown away."""
-    token = _LENGTHS_ARE_MOOT.set(True)
-    try:
-        yield
-    finally:
-        _LENGTHS_ARE_MOOT.reset(token)
+    return setting(_LENGTHS_ARE_MOOT, True)
 
 
 @constant_under_compile  # It then runs while the graph is traced, and breaks no graph.

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import zip_longest
+from operator import not_
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from robust_sb.ragged.layout import Axis, Layout
 from robust_sb.ragged.sizes import PaddedSize, for_rows
@@ -62,15 +65,7 @@ def require(condition: Any) -> None:
 
 
 class Operation:
-    """The operator with its arguments.
-
-    Attributes
-    ----------
-    tensors, sizes : list
-        The tensors and the ``PaddedSize`` values among the arguments.
-    ragged : list
-        The tensors that have a layout, those with a ragged axis first.
-    """
+    """The operator with its arguments. ``ragged`` lists those with a layout, time axes first."""
 
     def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs
@@ -102,6 +97,11 @@ class Operation:
 
     def for_rows(self, value: Any) -> Sequence[Any]:
         return for_rows(value, self.layout.rows)
+
+    def named(self, names: str, **defaults: Any) -> Any:
+        """The arguments as attributes. ``names`` gives the order of the positional ones."""
+        given = dict(zip(names.split(), self.args, strict=False))
+        return SimpleNamespace(**defaults | given | self.kwargs)
 
     def run(self, change: Callable[[Any], Any] | None = None) -> Any:
         """The operator's own result, with ``change`` applied to each tensor and size."""
@@ -150,7 +150,7 @@ class Operation:
         if is_shared:
             layout.drop_gradient(y)
         if self.is_in_place and y is self.args[0]:
-            is_marked = isinstance(y, Ragged) or (layout.times and not _is_weight(y))
+            is_marked = isinstance(y, Ragged) or (layout.times and not isinstance(y, Parameter))
             return adopt(y, layout) if is_marked else y
         if y.dim() == 0:
             return y
@@ -238,17 +238,8 @@ def only_time(layout: Layout, x: Tensor, dim: int) -> Axis:
 
 
 def _rank(layout: Layout) -> tuple[bool, ...]:
-    return (
-        not layout.times,
-        not layout.loss,
-        not layout.batch,
-        not layout.rows,
-        not layout.scope.is_audited,
-    )
-
-
-def _is_weight(x: Tensor) -> bool:
-    return isinstance(x, torch.nn.Parameter)
+    has = layout.times, layout.loss, layout.batch, layout.rows, layout.scope.is_audited
+    return tuple(map(not_, has))
 
 
 def _name_of(function: Any) -> tuple[str, bool]:

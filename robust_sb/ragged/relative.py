@@ -1,16 +1,19 @@
 """Putting lengths on a tensor, reading them, and keeping a batch's relative lengths exact."""
 
+from collections.abc import Callable
+from contextvars import Context, copy_context
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from robust_sb.compat.torch_internals import tree_leaves, tree_map, wrap_checkpointed_functions
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import Lengths, as_tensor, on_host
 from robust_sb.ragged.layout import Layout
-from robust_sb.ragged.notices import UNOWNED, Notices, Scope
+from robust_sb.ragged.notices import UNOWNED, Notices, Scope, are_lengths_moot
 from robust_sb.ragged.operation import Operation
-from robust_sb.ragged.recomputing import keep_layouts_in_checkpoints
 from robust_sb.ragged.sizes import for_rows
 from robust_sb.ragged.tensor import Ragged, adopt, begin, layout_of, mark, plain
 
@@ -54,6 +57,19 @@ def layout_for(x: Tensor, frames: Frames, scope: Scope, rows: tuple[int, ...] = 
         return Layout(scope)
     keep_layouts_in_checkpoints()
     return Layout.of(x, frames, scope, rows)
+
+
+def with_frames(x: Tensor, frames: Frames, notices: Notices = UNOWNED) -> Tensor:
+    """A ragged view of a plain ``x``, which has its axes even if no row is padded."""
+    return mark(x, Layout.of(x, frames, Scope(notices)))
+
+
+def own_frames(x: Tensor, lengths: Any = None, dim: int = 1) -> Frames:
+    """The frames on axis ``dim`` of ``x``: by relative ``lengths``, else carried, else all."""
+    layout, x = layout_of(x), plain(x)
+    if layout and (frames := layout.frames(x)) and (lengths is None or are_own(lengths, layout)):
+        return frames.along(dim)
+    return Frames.of(x, plain(lengths), dim=dim)
 
 
 def as_shares(lengths: Tensor, layout: Layout) -> Tensor:
@@ -145,3 +161,29 @@ def _moved(op: Operation, y: Any, layout: Layout) -> Any:
     if isinstance(y, Tensor):
         return mark(y, layout, places)
     return tuple(mark(part, layout, own) for part, own in zip(y, places, strict=True))
+
+
+@cache
+def keep_layouts_in_checkpoints() -> None:
+    """Patch activation checkpoints, so that ragged inputs are ragged again when recomputed.
+
+    Where hooks pack saved tensors, as a second checkpoint or ``save_on_cpu`` does, torch gives them
+    back plain. The recomputation also needs our context variables as they were.
+    """
+    wrap_checkpointed_functions(_remembering)
+
+
+def _remembering(function: Callable[..., Any], arguments: Any) -> Callable[..., Any]:
+    tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+    marks = [(x.row_layout, x.shares) if isinstance(x, Ragged) else (None,) for x in tensors]
+    if not (any(m[0] for m in marks) or are_lengths_moot()):
+        return function
+    return partial(_again, function, marks, copy_context())
+
+
+def _again(function: Any, marks: Any, context: Context, /, *args: Any, **kwargs: Any) -> Any:
+    rest = iter(marks)
+    args, kwargs = tree_map(
+        lambda leaf: mark(leaf, *next(rest)) if isinstance(leaf, Tensor) else leaf, (args, kwargs)
+    )
+    return context.copy().run(function, *args, **kwargs)

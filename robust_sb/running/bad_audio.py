@@ -1,26 +1,32 @@
 """A layer beneath a ``Brain`` that names the utterances with bad samples and leaves them out."""
 
+import copy
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from itertools import chain, cycle, islice
 from typing import Any
 
 import speechbrain as sb
-from speechbrain.dataio.batch import PaddedBatch
+from speechbrain.dataio.batch import PaddedBatch, PaddedData
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from robust_sb.compat.upstream import check_names
+from robust_sb.core.context import working_on
 from robust_sb.core.ranks import world_size
 from robust_sb.core.snapshot import preserved
-from robust_sb.core.utterances import working_on
+from robust_sb.corpus.audio import bad_samples
 from robust_sb.corpus.loaders import Relay, innermost, is_loader, samplers, second_pass
-from robust_sb.running.beneath import Layer, notes_on
-from robust_sb.running.screening import bad_rows, with_finite_audio, with_rows
+from robust_sb.ragged.tensor import plain
+from robust_sb.running.beneath import Layer, arguments_of, notes_on
+from robust_sb.swap.brain import carrying_lengths, is_waveform, names_waveform_last
 
 logger = logging.getLogger(__name__)
+_MAX_CHANNELS = 16
+_MIN_HOP = 16  # Samples in a frame of any feature.
 
 
 class Screen:
@@ -72,45 +78,26 @@ def screen_of(brain: sb.Brain) -> Screen:
     return screen
 
 
-def _evaluate(
-    stock: Callable[..., Any],
-    brain: sb.Brain,
-    test_set: Any,
-    max_key: str | None = None,
-    min_key: str | None = None,
-    progressbar: bool | None = None,
-    test_loader_kwargs: dict[str, Any] | None = None,
-) -> Any:
-    if not is_loader(test_set):
-        options = {} if test_loader_kwargs is None else test_loader_kwargs
+def _evaluate(stock: Callable[..., Any], brain: sb.Brain, *args: Any, **kwargs: Any) -> Any:
+    given = arguments_of("evaluate", args, kwargs)
+    if not is_loader(test_set := given.pop("test_set")):
+        options = {} if given.get("test_loader_kwargs") is None else given["test_loader_kwargs"]
         options["ckpt_prefix"] = None  # In the caller's dict, as stock sets it.
         test_set = brain.make_dataloader(test_set, sb.Stage.TEST, **options)
-    with _screened(brain, test_set, sb.Stage.TEST) as batches:
-        return stock(batches, max_key, min_key, progressbar)
+    return _run_stage(sb.Stage.TEST, stock, brain, test_set, **given)
 
 
-def _train(
-    stock: Callable[..., Any], brain: sb.Brain, train_set: Any, *args: Any, **kwargs: Any
+def _run_stage(
+    stage: sb.Stage, stock: Callable[..., Any], brain: sb.Brain, *args: Any, **kwargs: Any
 ) -> Any:
-    with _screened(brain, train_set, sb.Stage.TRAIN) as batches:
-        return stock(batches, *args, **kwargs)
-
-
-def _validate(
-    stock: Callable[..., Any], brain: sb.Brain, valid_set: Any, *args: Any, **kwargs: Any
-) -> Any:
-    with _screened(brain, valid_set, sb.Stage.VALID) as batches:
-        return stock(batches, *args, **kwargs)
-
-
-@contextmanager
-def _screened(brain: sb.Brain, loader: Any, stage: sb.Stage) -> Iterator[Relay | None]:
+    loader = args[0] if args else kwargs.pop(f"{stage.name.lower()}_set")
     check_names(PaddedBatch)
-    screen = screen_of(brain)
-    screen.left_out[stage] = {}
-    yield None if loader is None else Relay(loader, partial(_batches, brain, loader, stage))
-    if count := len(screen.left_out[stage]):
+    left_out = screen_of(brain).left_out[stage] = {}
+    batches = None if loader is None else Relay(loader, partial(_batches, brain, loader, stage))
+    result = stock(batches, *args[1:], **kwargs)
+    if count := len(left_out):
         logger.warning("%s: left out %d utterance(s) with bad audio.", stage.name.lower(), count)
+    return result
 
 
 def _batches(brain: sb.Brain, loader: Any, stage: sb.Stage) -> Iterator[Any]:
@@ -158,6 +145,7 @@ def _nothing_left(screen: Screen, stage: sb.Stage) -> ValueError:
     )
 
 
+_train, _validate = partial(_run_stage, sb.Stage.TRAIN), partial(_run_stage, sb.Stage.VALID)
 SCREENING = Layer(evaluate=_evaluate, _fit_train=_train, _fit_valid=_validate)
 
 
@@ -193,3 +181,79 @@ class SkipBadAudioMixin(Screen, sb.Brain):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         SCREENING.go_beneath(cls)
+
+
+def bad_rows(batch: PaddedBatch, keys: Collection[str] | None = None) -> dict[int, str]:
+    """Each bad row's number and fault, from the fields ``keys`` or else the waveforms."""
+    faults: dict[int, str] = {}
+    for key, field in _audio_fields(batch, keys).items():
+        if bad_samples(data := _data(field)):
+            counts = counts_of(field).tolist() if isinstance(field, PaddedData) else None
+            for row, signal in enumerate(data):
+                if fault := bad_samples(signal[: counts[row]] if counts else signal):
+                    faults.setdefault(row, f"in {key}, {fault}")
+    return faults
+
+
+def with_finite_audio(batch: PaddedBatch, keys: Collection[str] | None = None) -> PaddedBatch:
+    """A copy in which each bad sample has a harmless value."""
+    copied = with_rows(batch, range(len(batch)))
+    for field in _audio_fields(copied, keys).values():
+        _data(field).nan_to_num_(0, 0, 0).clamp_(-1, 1)
+    return copied
+
+
+def with_rows(batch: PaddedBatch, rows: Sequence[int]) -> PaddedBatch:
+    """A new batch of these rows, padded to their longest. It carries lengths if ``batch`` does."""
+    selected = copy.copy(batch)
+    for key, field in fields_of(batch).items():
+        setattr(selected, key, select(field, list(rows)))
+    selected._PaddedBatch__length = len(rows)
+    return carrying_lengths(selected) if getattr(batch, "length_aware", False) else selected
+
+
+def _audio_fields(batch: PaddedBatch, keys: Collection[str] | None) -> dict[str, Any]:
+    """The fields to screen. One on a GPU is passed over, since reading it would mean a wait."""
+    fields = {
+        key: field
+        for key, field in fields_of(batch).items()
+        if isinstance(data := _data(field), Tensor) and data.dim() > 1 and data.is_cpu
+    }
+    if keys is not None:
+        return {key: field for key, field in fields.items() if key in keys}
+    steps = {
+        key: max(data.shape[1:])
+        for key, field in fields.items()
+        if is_waveform(key, data := _data(field))
+        and data.dim() <= 3
+        and (data.dim() == 2 or min(data.shape[1:]) <= _MAX_CHANNELS)
+    }
+    # Beside `sig`, `sig_random` is a waveform and `sig_pitch`, with far fewer steps, is not.
+    enough = max(steps.values(), default=0) / _MIN_HOP
+    return {key: fields[key] for key in steps if steps[key] > enough or names_waveform_last(key)}
+
+
+def _data(field: Any) -> Any:
+    return field.data if isinstance(field, PaddedData) else field
+
+
+def fields_of(batch: PaddedBatch) -> dict[str, Any]:
+    """A batch's fields by name, as plain tensors."""
+    return {key: plain(batch[key]) for key in batch._PaddedBatch__keys}
+
+
+def counts_of(field: PaddedData) -> Tensor:
+    """Each row's number of steps."""
+    return (field.lengths.double() * field.data.size(1)).round().long()
+
+
+def select(field: Any, rows: list[int]) -> Any:
+    if isinstance(field, Tensor):
+        return field[rows]
+    if not isinstance(field, PaddedData):
+        return [field[row] for row in rows]
+    if field.data.dim() < 2:
+        return PaddedData(field.data[rows], field.lengths[rows])
+    counts = counts_of(field)[rows]
+    size = int(counts.max())
+    return PaddedData(field.data[rows, :size], (counts.double() / max(size, 1)).to(field.lengths))

@@ -5,20 +5,23 @@ they are. A layer is a set of hooks, by the name of the ``Brain`` method that ea
 is called with the method beneath it, the Brain and the method's arguments.
 """
 
-import weakref
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from typing import Any
 from unittest.mock import patch
 
-from speechbrain import Brain
+from speechbrain import Brain, Stage
+from torch.utils.weak import WeakIdKeyDictionary
 
+from robust_sb.check.preflight import Split
 from robust_sb.compat.upstream import check_names
 
 Hook = Callable[..., Any]
 
-_NOTES: dict[int, dict[str, Any]] = {}
+_NOTES = WeakIdKeyDictionary()
+_SIGNATURES = {name: inspect.signature(getattr(Brain, name)) for name in ("fit", "evaluate")}
 
 
 class Layer:
@@ -63,7 +66,16 @@ class Layer:
 
 def notes_on(brain: Brain) -> dict[str, Any]:
     """A table for what we remember about ``brain``, whose attributes are the recipe's."""
-    if id(brain) not in _NOTES:
-        _NOTES[id(brain)] = {}
-        weakref.finalize(brain, _NOTES.pop, id(brain))
-    return _NOTES[id(brain)]
+    return _NOTES.setdefault(brain, {})
+
+
+def arguments_of(method: str, args: Any, kwargs: Any) -> dict[str, Any]:
+    """By name, the arguments of a call of ``Brain``'s ``"fit"`` or ``"evaluate"``."""
+    return dict(list(_SIGNATURES[method].bind(None, *args, **kwargs).arguments.items())[1:])
+
+
+def splits_of(method: str, args: Any, kwargs: Any) -> list[Split]:
+    """The data among the arguments of such a call."""
+    given, found = arguments_of(method, args, kwargs), ((s, s.name.lower()) for s in Stage)
+    splits = [(s, given.get(f"{n}_set"), given.get(f"{n}_loader_kwargs")) for s, n in found]
+    return [split for split in splits if split[1] is not None]

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from robust_sb.compat.torch_internals import edits_of, wrapped_by
 from robust_sb.core import snapshot
-from robust_sb.core.reach import Route, held_by, reachable
+from robust_sb.core.snapshot import Route, held_by, reachable
 
 _SAMPLED = 1 << 14
 _MISSING = object()

@@ -1,25 +1,25 @@
-"""Convert a script's Brains late, since recipes load, adapt and replace modules until they fit."""
+"""Convert a script's interfaces once built, and its Brains late: recipes adapt them until fit."""
 
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from typing import Any
+from unittest.mock import patch
 
 from speechbrain import Brain
 from speechbrain.decoders.seq2seq import S2SBaseSearcher
+from speechbrain.inference.interfaces import Pretrained
 from torch.nn import Module
 
 from robust_sb.corpus.loaders import Relay
 from robust_sb.running import remembering, resuming
 from robust_sb.running.beneath import Layer, notes_on
-from robust_sb.running.console import say
-from robust_sb.running.interfaces import seeing_interfaces
-from robust_sb.running.script import RecipeError
+from robust_sb.running.script import RecipeError, say
 from robust_sb.swap import defaults
-from robust_sb.swap.batches import waveform_names
+from robust_sb.swap.brain import waveform_names
 from robust_sb.swap.conversion import FALLBACKS, Robust
 from robust_sb.swap.plan import ConversionReport, plan_conversion, walk
 from robust_sb.swap.policy import Policy, recorded_with_weights, settled_by
@@ -154,3 +154,43 @@ def _require_waveforms(
 def _some(items: list[str]) -> str:
     rest = f" and {len(items) - SHOWN} more" if len(items) > SHOWN else ""
     return ", ".join(items[:SHOWN]) + rest
+
+
+@contextmanager
+def seeing_interfaces(on_built: Callable[[Any], None]) -> Iterator[None]:
+    """Within this, ``on_built`` gets each interface once its last constructor has returned."""
+    patches, building = ExitStack(), set()
+
+    def watch(kind: type) -> None:
+        if (build := vars(kind).get("__init__")) is None:
+            return
+
+        @wraps(build)
+        def build_and_tell(interface: Any, *args: Any, **kwargs: Any) -> None:
+            if id(interface) in building:
+                return build(interface, *args, **kwargs)
+            building.add(id(interface))
+            try:
+                build(interface, *args, **kwargs)
+            finally:
+                building.remove(id(interface))
+            return on_built(interface)
+
+        patches.enter_context(patch.object(kind, "__init__", build_and_tell))
+
+    def watch_a_new_class(kind: type, **kwargs: Any) -> None:
+        super(Pretrained, kind).__init_subclass__(**kwargs)  # type: ignore[misc]
+        watch(kind)
+
+    with patches:
+        for kind in set(_lineage(Pretrained)):
+            watch(kind)
+        hook: Any = classmethod(watch_a_new_class)
+        patches.enter_context(patch.object(Pretrained, "__init_subclass__", hook))
+        yield
+
+
+def _lineage(kind: Any) -> Iterator[type]:
+    yield kind
+    for child in kind.__subclasses__():
+        yield from _lineage(child)

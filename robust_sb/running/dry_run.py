@@ -1,27 +1,37 @@
 """``robust-sb run --dry-run``: each split's worst batches, in place of ``fit`` and ``evaluate``."""
 
+import copy
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 from unittest.mock import patch
 
-import speechbrain as sb
+import torch
+from speechbrain import Brain, Stage
+from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from robust_sb.check.preflight import PreflightError, Split, rehearse
-from robust_sb.core.diagnosis import describe
+from robust_sb.audit.comparison import Parting, by_path, is_same, pairs
+from robust_sb.audit.trial import without_rounding
+from robust_sb.check import preflight
+from robust_sb.check.extremes import three_utterances
+from robust_sb.core.context import muted
+from robust_sb.core.diagnosis import brief, describe
+from robust_sb.core.ranks import alone
+from robust_sb.corpus.loaders import innermost
+from robust_sb.ragged.statistics import fill_in_statistics
 from robust_sb.running import resuming
 from robust_sb.running.bad_audio import screen_of
-from robust_sb.running.beneath import Layer
-from robust_sb.running.console import say
+from robust_sb.running.beneath import Layer, splits_of
 from robust_sb.running.converting import Converter
-from robust_sb.running.gaps import gaps
-from robust_sb.running.launch import splits_of_fit
 from robust_sb.running.sandbox import Sandbox, sandbox
-from robust_sb.running.script import RecipeError, Stop, run_script
+from robust_sb.running.script import RecipeError, Stop, run_script, say, stop
+from robust_sb.swap.plan import walk
 from robust_sb.swap.policy import Policy
 
 
@@ -39,7 +49,7 @@ def dry_run(script: Path, arguments: Sequence[str], flags: Policy) -> None:
         run, converter = _DryRun(box), Converter(flags, arguments)
         with (
             resuming.suspended(),
-            Layer(fit=run.fit, evaluate=run.evaluate).beneath_all(),
+            Layer(**{m: partial(run.instead_of, m) for m in ("fit", "evaluate")}).beneath_all(),
             converter.beneath_all(),
             register_optimizer_step_pre_hook(run.before_a_step),
         ):
@@ -76,54 +86,113 @@ class _DryRun:
         self.box, self.guards = box, ExitStack()
         self.tried: dict[str, None] = {}
         self.is_rehearsing = False
-        self.error: PreflightError | None = None
-        self.audited: tuple[sb.Brain, Split] | None = None
+        self.error: preflight.PreflightError | None = None
+        self.audited: tuple[Brain, preflight.Split] | None = None
         self.gaps: list[str] = []
 
-    def fit(self, stock: Callable[..., Any], brain: sb.Brain, *args: Any, **kwargs: Any) -> Any:
-        if self.is_rehearsing:  # Some GAN recipes call it from within an epoch.
+    def instead_of(
+        self, method: str, stock: Callable[..., Any], brain: Brain, *args: Any, **kwargs: Any
+    ) -> Any:
+        """The hook for ``fit`` and ``evaluate``."""
+        if self.is_rehearsing:  # Some GAN recipes call them from within an epoch.
             with patch.object(brain, "debug", True):  # Stock then stops after a few batches.
                 return stock(*args, **kwargs)
-        if not brain.test_only:
-            self._rehearse(brain, splits_of_fit(*args, **kwargs))
+        if method == "evaluate" or not brain.test_only:
+            self._rehearse(brain, splits_of(method, args, kwargs))
+            if method == "evaluate":
+                raise Stop
             self.guards.enter_context(self.box.sealed())
-            self.guards.enter_context(register_module_forward_pre_hook(_stop))
+            self.guards.enter_context(register_module_forward_pre_hook(stop))
         return None
-
-    def evaluate(
-        self,
-        stock: Callable[..., Any],
-        brain: sb.Brain,
-        test_set: Any,
-        max_key: Any = None,
-        min_key: Any = None,
-        progressbar: Any = None,
-        test_loader_kwargs: Any = None,
-    ) -> Any:
-        if self.is_rehearsing:
-            with patch.object(brain, "debug", True):
-                return stock(test_set, max_key, min_key, progressbar, test_loader_kwargs or {})
-        self._rehearse(brain, [(sb.Stage.TEST, test_set, test_loader_kwargs)])
-        raise Stop
 
     def before_a_step(self, *_: Any) -> None:
         """Stop the script before an optimiser step of its own, which would be real training."""
         if not self.is_rehearsing:
             raise Stop
 
-    def _rehearse(self, brain: sb.Brain, splits: list[Split]) -> None:
+    def _rehearse(self, brain: Brain, splits: list[preflight.Split]) -> None:
         self.guards.close()
         self.is_rehearsing = True
         try:
-            rehearse(brain, splits, screen_of(brain).without_bad_audio, is_last=True)
-        except PreflightError as error:
+            preflight.rehearse(brain, splits, screen_of(brain).without_bad_audio, is_last=True)
+        except preflight.PreflightError as error:
             self.error = error
             raise Stop from None
         self.is_rehearsing = False
-        if self.audited is None and splits[-1][0] != sb.Stage.TRAIN:
+        if self.audited is None and splits[-1][0] != Stage.TRAIN:
             self.audited = brain, splits[-1]
         self.tried |= dict.fromkeys(stage.name for stage, _, _ in splits)
 
 
-def _stop(*_: Any) -> NoReturn:
-    raise Stop
+class _Forwarded(BaseException):
+    """Ends a step with the output of ``compute_forward``, before any metric has seen it."""
+
+
+def gaps(brain: Brain, split: preflight.Split, policy: Policy) -> Iterator[str]:
+    """The gaps as lines of text. This leaves the Brain length-aware, so no run may follow."""
+    stage, examples = split[0], []
+    with alone(), preflight.without_checkpoints(brain):
+        loader = innermost(preflight.loader_for(brain, *split))
+    for index, name in three_utterances(loader).items():
+        try:
+            examples.append(loader.dataset[index])
+        except Exception as error:
+            failure = preflight.Failure(
+                stage.name, "mixed", (name,), None, describe(error), preflight.UNLOADABLE
+            )
+            raise preflight.PreflightError([failure]) from error
+    if len(examples) < 2:
+        yield f"No batch of several rows could be made of {stage.name}, so no gap was measured."
+        return
+    yield f"In a batch of {len(examples)} from {stage.name}, a row differs from itself alone:"
+    for name, length_aware in ("with SpeechBrain's arithmetic", False), ("length-aware", True):
+        replace(policy, length_aware=length_aware, strict=None).apply(brain)
+        try:
+            with muted(), torch.no_grad():
+                gap = _gap(brain, stage, loader.collate_fn, examples)
+        except Exception as error:
+            gap = f"not measured, since it raised {brief(error)}"
+        yield f"  {name}: {gap}"
+
+
+def _gap(brain: Any, stage: Stage, collate: Any, examples: list[Any]) -> str:
+    paths: dict[Any, str] = {part: path for path, part in walk(brain) if isinstance(part, Module)}
+    for module in paths:
+        module.training = False
+    fill_in_statistics(paths, brain.device)
+
+    def forward(*args: Any, **kwargs: Any) -> None:
+        with without_rounding({"cpu", torch.device(brain.device).type}):
+            raise _Forwarded(type(brain).compute_forward(brain, *args, **kwargs))
+
+    def run(rows: list[Any]) -> Any:
+        try:
+            with patch.dict(vars(brain), compute_forward=forward):
+                brain.evaluate_batch(collate(copy.deepcopy(rows)), stage=stage)
+        except _Forwarded as stop:
+            return stop.args[0]
+        raise RuntimeError("evaluate_batch does not call compute_forward")
+
+    batch, count = run(examples), len(examples)
+    again = by_path(run(examples))
+    if not all(is_same(y, again.get(path)) for path, y in by_path(batch).items()):
+        return "not measured, since it draws at random even in eval mode"
+    found = [
+        (p, row) for row in range(count) for p in pairs(batch, run([examples[row]]), row, count)
+    ]
+    found = [(pair, row) for pair, row in found if not pair.is_relative_lengths]
+    if not found:
+        return "not measured, since no output has a row for each utterance"
+    worst, row = max(found, key=lambda each: each[0].gap)
+    share = " of its largest value" * (worst.own is not None)
+    if worst.is_close:
+        return f"{worst.by_how_much}{share}, which is rounding"
+    parting = Parting(row, count)
+    for rows in [examples[row]], examples:
+        with parting.watching(zip(paths, paths, strict=True), is_batch=rows is examples):
+            run(rows)
+    labels = {module: f"{path} ({type(module).__name__})" for module, path in paths.items()}
+    where, before = labels.get(parting.module), labels.get(parting.before)
+    place = f"in {where or 'compute_forward'}"
+    place += f", before {before}" if before else "" if where else ", after its last module"
+    return f"{worst.by_how_much}{share}, first {place}"

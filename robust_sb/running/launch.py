@@ -5,16 +5,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from speechbrain import Brain, Stage
+from speechbrain import Brain
 from speechbrain.utils.distributed import if_main_process
 
-from robust_sb.check.preflight import PreflightError, Split, rehearse
+from robust_sb.check.preflight import PreflightError, rehearse
 from robust_sb.running import resuming
 from robust_sb.running.bad_audio import SCREENING, screen_of
-from robust_sb.running.beneath import Layer
-from robust_sb.running.console import say
+from robust_sb.running.beneath import Layer, splits_of
 from robust_sb.running.converting import Converter
-from robust_sb.running.script import NoBrainError, run_script
+from robust_sb.running.script import NoBrainError, run_script, say
 from robust_sb.swap.policy import Policy
 from robust_sb.utils.private import PRIVATE, remove
 
@@ -24,7 +23,6 @@ logger = logging.getLogger(__name__)
 def launch(
     script: Path, arguments: Sequence[str], flags: Policy, with_preflight: bool = False
 ) -> None:
-    """Run the script to its end."""
     converter = Converter(flags, arguments)
 
     def on_built(brain: Brain) -> None:
@@ -50,19 +48,6 @@ def launch(
         _clean_up(folders)
 
 
-def splits_of_fit(
-    epoch_counter: Any,
-    train_set: Any,
-    valid_set: Any = None,
-    progressbar: Any = None,
-    train_loader_kwargs: Any = None,
-    valid_loader_kwargs: Any = None,
-) -> list[Split]:
-    """The splits among the arguments of ``Brain.fit``."""
-    valid = [] if valid_set is None else [(Stage.VALID, valid_set, valid_loader_kwargs)]
-    return [(Stage.TRAIN, train_set, train_loader_kwargs), *valid]
-
-
 def _clean_up(folders: Any) -> None:
     """Delete our files after a script has succeeded, even if it left a fit by an exception."""
     if if_main_process():
@@ -74,7 +59,7 @@ def _preflight_first(stock: Callable[..., Any], brain: Brain, *args: Any, **kwar
     if not (brain.test_only or resuming.is_within_an_epoch()):
         try:
             with resuming.suspended():
-                rehearse(brain, splits_of_fit(*args, **kwargs), screen_of(brain).without_bad_audio)
+                rehearse(brain, splits_of("fit", args, kwargs), screen_of(brain).without_bad_audio)
         except PreflightError as error:
             if any(failure.is_crash for failure in error.failures):
                 raise

@@ -18,8 +18,7 @@ from speechbrain.utils.distributed import if_main_process
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from robust_sb.compat.upstream import check_names
-from robust_sb.running.console import say
-from robust_sb.running.script import RecipeError
+from robust_sb.running.script import RecipeError, say
 from robust_sb.swap import defaults
 from robust_sb.swap.conversion import FALLBACKS, Robust
 from robust_sb.swap.plan import hparams_of, walk

@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +15,16 @@ from speechbrain.utils.distributed import if_main_process
 
 from robust_sb.compat import stored
 from robust_sb.compat.upstream import check_names
+from robust_sb.core.context import setting
 from robust_sb.core.ranks import gather, world_size
 from robust_sb.corpus.loaders import Relay, set_epoch
 from robust_sb.running import place
 from robust_sb.running.bad_audio import SkipBadAudioMixin
 from robust_sb.running.beneath import Layer
 from robust_sb.running.epochs import Epochs, newest_checkpoint
-from robust_sb.running.settings import batch_settings, data_settings
-from robust_sb.utils.checkpoints import RUN, SETTINGS, Checkpointer
+from robust_sb.running.place import batch_settings, data_settings
+from robust_sb.utils.checkpoints import RUN, SETTINGS, Checkpointer, VerifyingCheckpointer
 from robust_sb.utils.private import PrivateCheckpoint
-from robust_sb.utils.verifying import VerifyingCheckpointer
 
 # How many fits have ended in each folder. Scripts train several folds or models in one.
 _ended: Counter[Path] = Counter()
@@ -70,9 +71,8 @@ class _Fit:
             if self.epochs.is_resuming:
                 stock(Relay(train_set, load_in_place_of_batches), epoch, False)
             else:
-                stock(
-                    Relay(train_set, lambda: self.epochs.batches(train_set, epoch)), epoch, enable
-                )
+                batches = partial(self.epochs.batches, train_set, epoch)
+                stock(Relay(train_set, batches), epoch, enable)
 
     def validate(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if not self.epochs.is_abandoned:
@@ -99,12 +99,8 @@ class _Fit:
         if isinstance(checkpointer, VerifyingCheckpointer):
             checkpointer.settings = self.settings | now
             saved = checkpoint and checkpointer.settings_of(checkpoint)
-        is_under_way = (
-            checkpoint is not None
-            and not checkpoint.meta["end-of-epoch"]
-            and self.brain.step > 0
-            and not self.epochs.is_resuming
-        )
+        is_mid_epoch = checkpoint is not None and not checkpoint.meta["end-of-epoch"]
+        is_under_way = is_mid_epoch and self.brain.step > 0 and not self.epochs.is_resuming
         keeps_place = is_under_way and place.is_same_epoch(checkpoint, saved, now)
         # A run that was begun with these extras goes on with them.
         if self.has_mixin or (checkpoint is not None and RUN in checkpoint.meta):
@@ -126,24 +122,13 @@ def verify_checkpoints(brain: sb.Brain) -> None:
         brain.checkpointer.__class__ = kind
 
 
-@contextmanager
-def _within(fit: _Fit | None) -> Iterator[None]:
-    token = _running.set((*_running.get(), fit))
-    try:
-        yield
-    finally:
-        _running.reset(token)
+def _within(fit: _Fit | None) -> AbstractContextManager[object]:
+    return setting(_running, (*_running.get(), fit))
 
 
-@contextmanager
-def counting_fits() -> Iterator[Counter[Path]]:
+def counting_fits() -> AbstractContextManager[Any]:
     """Number a script's fits from 0. Yields how many have begun in each folder."""
-    begun: Counter[Path] = Counter()
-    token = _begun.set(begun)
-    try:
-        yield begun
-    finally:
-        _begun.reset(token)
+    return setting(_begun, Counter())
 
 
 def is_within_an_epoch() -> bool:
@@ -151,7 +136,7 @@ def is_within_an_epoch() -> bool:
     return any(fit is None or fit.has_begun for fit in _running.get())
 
 
-def suspended() -> AbstractContextManager[None]:
+def suspended() -> AbstractContextManager[object]:
     """Within this, no Brain saves, loads or deletes a private checkpoint."""
     return _within(None)
 
@@ -170,12 +155,7 @@ def _make_private(checkpointer: Any, even_if_alone: bool) -> None:
 
 
 def _fit(
-    stock: Callable[..., Any],
-    brain: sb.Brain,
-    epoch_counter: Any,
-    train_set: Any,
-    *args: Any,
-    **kwargs: Any,
+    stock: Any, brain: sb.Brain, epoch_counter: Any, train_set: Any, *args: Any, **kwargs: Any
 ) -> Any:
     verify_checkpoints(brain)
     fit = None
@@ -191,14 +171,10 @@ def _fit(
     return result
 
 
-def _train(stock: Callable[..., Any], brain: sb.Brain, *args: Any, **kwargs: Any) -> Any:
-    fit = _fit_of(brain)
-    return fit.train(stock, *args, **kwargs) if fit else stock(*args, **kwargs)
-
-
-def _validate(stock: Callable[..., Any], brain: sb.Brain, *args: Any, **kwargs: Any) -> Any:
-    fit = _fit_of(brain)
-    return fit.validate(stock, *args, **kwargs) if fit else stock(*args, **kwargs)
+def _stage(name: str, stock: Callable[..., Any], brain: sb.Brain, *args: Any, **kwargs: Any) -> Any:
+    fit = _running.get()[-1] if _running.get() else None
+    is_ours = fit is not None and fit.brain is brain
+    return getattr(fit, name)(stock, *args, **kwargs) if is_ours else stock(*args, **kwargs)
 
 
 def _evaluate(stock: Callable[..., Any], brain: sb.Brain, *args: Any, **kwargs: Any) -> Any:
@@ -209,15 +185,11 @@ def _evaluate(stock: Callable[..., Any], brain: sb.Brain, *args: Any, **kwargs: 
     return stock(*args, **kwargs)
 
 
-def _fit_of(brain: sb.Brain) -> _Fit | None:
-    fit = _running.get()[-1] if _running.get() else None
-    return fit if fit and fit.brain is brain else None
-
-
 def _has_folder(brain: sb.Brain) -> bool:
     return isinstance(brain.checkpointer, checkpoints.Checkpointer)
 
 
+_train, _validate = partial(_stage, "train"), partial(_stage, "validate")
 RESUMING = Layer(fit=_fit, _fit_train=_train, _fit_valid=_validate, evaluate=_evaluate)
 
 

@@ -20,7 +20,7 @@ import torchaudio
 from speechbrain.utils.checkpoints import CKPT_PREFIX
 
 from robust_sb.check.hparams import Hparams
-from robust_sb.check.result import CheckError
+from robust_sb.check.report import CheckError
 from robust_sb.running.script import RecipeError, Stop
 from robust_sb.utils.private import PRIVATE
 
@@ -51,11 +51,8 @@ class Sandbox:
         _listen()
         with ExitStack() as stack:
             # These write from C, which Python does not announce.
-            for owner, name, at in (
-                (torch, "save", 1),
-                (soundfile, "write", 0),
-                (torchaudio, "save", 0),
-            ):
+            writers = (torch, "save", 1), (soundfile, "write", 0), (torchaudio, "save", 0)
+            for owner, name, at in writers:
                 guarded = partial(_announcing, getattr(owner, name), at)
                 stack.enter_context(patch.object(owner, name, guarded))
             _SEALED.append(self)

@@ -1,17 +1,21 @@
-"""Run a recipe's script as Python would, and see each Brain that it builds."""
+"""Run a recipe's script as Python would, see each Brain that it builds, and tell its user."""
 
 import atexit
+import logging
 import sys
 from collections.abc import Callable, Sequence
 from functools import wraps
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 from unittest.mock import patch
 
 from speechbrain import Brain
+from speechbrain.utils.distributed import if_main_process
 
 from robust_sb.core.ranks import prepare_to_exit
+
+logger = logging.getLogger(__name__)
 
 
 class RecipeError(Exception):
@@ -26,8 +30,13 @@ class Stop(BaseException):
     """Ends the script early. As with ``SystemExit``, its ``except Exception`` lets this through."""
 
 
-def run_script(script: Path, arguments: Sequence[str], on_built: Callable[[Brain], None]) -> bool:
-    """Run ``script`` as ``__main__``, and return whether it was stopped.
+def stop(*_: Any, **__: Any) -> NoReturn:
+    """A hook that ends the script."""
+    raise Stop
+
+
+def run_script(script: Path, arguments: Sequence[str], on_built: Callable[[Brain], None]) -> None:
+    """Run ``script`` as ``__main__``, until it ends or raises ``Stop``.
 
     Its own exceptions and ``sys.exit`` pass through. Raises ``NoBrainError`` if it builds none.
     """
@@ -53,7 +62,7 @@ def run_script(script: Path, arguments: Sequence[str], on_built: Callable[[Brain
             exec(code, vars(main))
         prepare_to_exit()
     except Stop:
-        return True
+        return
     except SystemExit as error:
         if error.code or built or {"-h", "--help"} & set(arguments):
             raise
@@ -66,4 +75,10 @@ def run_script(script: Path, arguments: Sequence[str], on_built: Callable[[Brain
             f"{script} ended without building a speechbrain.Brain, so there was none to work on. "
             "Give the recipe's training script, or call robust_sb.convert on the model in this one."
         )
-    return False
+
+
+def say(message: str) -> None:
+    """Print, whether or not the recipe has set up logging. Its log file gets a copy."""
+    if if_main_process():
+        print(f"robust-sb: {message}", file=sys.stderr, flush=True)
+        logger.debug("%s", message)

@@ -1,5 +1,6 @@
 """What ``convert`` adds to a ``Brain``: its batches carry their lengths, whatever made them."""
 
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -7,16 +8,98 @@ from typing import Any
 from unittest.mock import patch
 
 from speechbrain import Brain
+from speechbrain.dataio.batch import PaddedBatch, PaddedData
+from torch import Tensor
 from torch.nn import Module
 
 from robust_sb.compat import stored
-from robust_sb.core.utterances import working_on
-from robust_sb.ragged.means import PHASE, Phase, within
-from robust_sb.ragged.notices import UNOWNED
+from robust_sb.core.context import setting, working_on
+from robust_sb.core.frames import Frames
+from robust_sb.core.padding import extend
+from robust_sb.ragged.means import PHASE, Phase
+from robust_sb.ragged.notices import UNOWNED, Notices
+from robust_sb.ragged.relative import carry_both
 from robust_sb.ragged.statistics import statistics_frozen
-from robust_sb.ragged.tensor import plain
-from robust_sb.swap.batches import carrying_lengths, with_silence
+from robust_sb.ragged.tensor import Ragged, plain
 from robust_sb.swap.plan import hparams_of
+
+# What recipes call their waveforms: sig, mix_sig, signal, noisy_wav, mixture.
+_WAVEFORM = re.compile(
+    r"(^|_)(sig|signal|wav|wave|waveform|audio)s?\d*($|_)"
+    r"|(^|_)speech$|^(mix|mixture|noisy|clean)$",
+    re.IGNORECASE,
+)
+
+
+def is_waveform(name: str, value: Any) -> bool:
+    """Whether a field of a batch or of an example holds audio, going by its name and type."""
+    return isinstance(value, Tensor) and value.is_floating_point() and bool(_WAVEFORM.search(name))
+
+
+def names_waveform_last(name: str) -> bool:
+    """Whether the last word of ``name`` says so, as in ``noisy_wav`` and unlike ``wav_energy``."""
+    return bool(_WAVEFORM.search(name.rstrip("_0123456789").rpartition("_")[2]))
+
+
+def change_fields(
+    batch: Any, change: Callable[[str, PaddedData], PaddedData], name: str = ""
+) -> Any:
+    """Apply ``change`` to each padded sequence of floats, in place where the container allows."""
+    if isinstance(batch, PaddedData):
+        data = plain(batch.data)
+        return change(name, batch) if data.is_floating_point() and data.dim() > 1 else batch
+    table = vars(batch) if isinstance(batch, PaddedBatch) else batch
+    if isinstance(table, dict):
+        for key, value in table.items():
+            table[key] = change_fields(value, change, str(key))
+    elif isinstance(batch, tuple | list):
+        items = [change_fields(item, change, name) for item in batch]
+        if any(new is not old for new, old in zip(items, batch, strict=True)):
+            return getattr(batch, "_make", type(batch))(items)
+    return batch
+
+
+def carrying_lengths(batch: Any, notices: Notices = UNOWNED) -> Any:
+    """``batch``, whose padded sequences of floats now carry their lengths."""
+
+    def change(name: str, field: PaddedData) -> PaddedData:
+        is_ready = isinstance(field.data, Ragged)
+        return field if is_ready else PaddedData(*carry_both(field.data, field.lengths, notices))
+
+    return change_fields(batch, change)
+
+
+def with_silence(batch: Any, min_samples: int) -> Any:
+    """``batch``, with each waveform extended to ``min_samples``. The silence counts as speech."""
+
+    def change(name: str, field: PaddedData) -> PaddedData:
+        if not is_waveform(name, field.data):
+            return field
+        return PaddedData(*extended(field.data, field.lengths, min_samples))
+
+    return change_fields(batch, change)
+
+
+def extended(wavs: Tensor, lengths: Any, min_samples: int) -> tuple[Tensor, Any]:
+    """Padded waveforms and their relative lengths, once each has at least ``min_samples``."""
+    frames = Frames.of(plain(wavs), plain(lengths))
+    if min(frames.tolist()) >= min_samples:
+        return wavs, lengths
+    x = extend(frames.fill(plain(wavs)), 1, min_samples)
+    return x, frames.map(lambda counts: counts.clamp(min=min_samples)).relative(x)
+
+
+def waveform_names(batch: Any) -> list[str]:
+    """The fields of ``batch`` that ``with_silence`` extends."""
+    names = []
+
+    def note(name: str, field: PaddedData) -> PaddedData:
+        if is_waveform(name, field.data):
+            names.append(name)
+        return field
+
+    change_fields(batch, note)
+    return names
 
 
 def mix_in(brain: Brain, mixin: type) -> None:
@@ -79,11 +162,9 @@ class PreparesBatches(Brain):
         return result
 
     def fit_batch(self, *args: Any, **kwargs: Any) -> Any:
-        """As the recipe's."""
         return plain(_call_prepared(self, super().fit_batch, args, kwargs))
 
     def evaluate_batch(self, *args: Any, **kwargs: Any) -> Any:
-        """As the recipe's."""
         with _validating(self):
             return plain(_call_prepared(self, super().evaluate_batch, args, kwargs))
 
@@ -93,8 +174,7 @@ class PreparesBatches(Brain):
             return _call_prepared(self, super().compute_forward, args, kwargs)
 
     def compute_objectives(self, *args: Any, **kwargs: Any) -> Any:
-        """As the recipe's."""
-        with within(Phase.OBJECTIVES):
+        with setting(PHASE, Phase.OBJECTIVES):
             return plain(super().compute_objectives(*args, **kwargs))
 
 
@@ -111,5 +191,5 @@ def _call_prepared(
         args, kwargs = with_silence((args, kwargs), brain._robust_sb_min_samples)
     if brain._robust_sb_carries_lengths:
         args, kwargs = carrying_lengths((args, kwargs), brain._robust_sb_notices)
-    with within(Phase.STEP), working_on(args[0] if args else kwargs.get("batch")):
+    with setting(PHASE, Phase.STEP), working_on(args[0] if args else kwargs.get("batch")):
         return method(*args, **kwargs)

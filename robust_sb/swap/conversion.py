@@ -13,21 +13,13 @@ from speechbrain.inference.interfaces import Pretrained
 from robust_sb.compat import stored
 from robust_sb.compat.torch_internals import intercept_calls, interceptor_of, release_calls
 from robust_sb.compat.upstream import check_class
-from robust_sb.ragged.given import names_for_lengths
+from robust_sb.ragged.given import names_for_lengths, parameters
 from robust_sb.ragged.notices import Notices, Site
-from robust_sb.ragged.signatures import parameters
 from robust_sb.swap import defaults
 from robust_sb.swap.brain import PreparesBatches, mix_in
 from robust_sb.swap.entry import intercepted, intercepted_method
-from robust_sb.swap.generating import generate
-from robust_sb.swap.plan import (
-    foreign_modules,
-    hparams_of,
-    is_pipeline,
-    plan_conversion,
-    walk,
-)
-from robust_sb.swap.pretrained import call_pretrained
+from robust_sb.swap.plan import foreign_modules, hparams_of, is_pipeline, plan_conversion, walk
+from robust_sb.swap.pretrained import call_pretrained, generate
 from robust_sb.swap.registry import OPTIONS, REGISTRY, robust_function
 
 logger = logging.getLogger(__name__)

@@ -67,7 +67,6 @@ def choice_of(part: Any) -> str:
 
 
 def choices_in(model: Any) -> set[str]:
-    """The choices of all the model's parts."""
     return {choice_of(part) for _, part in walk(model)}
 
 

@@ -4,18 +4,20 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from speechbrain.nnet import attention
 from torch import Tensor
 
 from robust_sb.compat import fork
 from robust_sb.compat.torch_internals import count_weights
+from robust_sb.core.deferred import Deferred, corner_of
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import frame_mask, on_host
-from robust_sb.core.packing import Packing
+from robust_sb.core.packing import Group, Packing
+from robust_sb.kernels.attention import LONG
 from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.swap.layer import Composite
-from robust_sb.swap.mixing import packed_attention
 from robust_sb.swap.packed import can_skip_padding, repays_packing
 from robust_sb.swap.registry import REGISTRY
 
@@ -149,3 +151,53 @@ class Encoder(EncoderPart):
     def _mixer(self) -> Any:
         layers = self.layers  # type: ignore[attr-defined]
         return layers[0]._mixer() if len(layers) and hasattr(layers[0], "_mixer") else None
+
+
+def packed_attention(mixer: Any, packing: Packing, with_weights: bool) -> Any:
+    """Stands in for ``mixer``, which an encoder layer calls with one tensor three times."""
+
+    def attend(x: Tensor, *_: Any, attn_mask: Any = None, pos_embs: Any = None, **__: Any) -> Any:
+        if hasattr(mixer, "_attend_packed"):
+            y, weights = mixer._attend_packed(x, packing, attn_mask, pos_embs, with_weights)
+        else:
+            pairs = zip(packing.split(x), packing.groups, strict=True)
+            results = [_attend(mixer, *pair, attn_mask, with_weights) for pair in pairs]
+            y, weights = packing.join([y for y, _ in results]), [w for _, w in results]
+        return y, _padded(weights, packing) if with_weights else None
+
+    return attend
+
+
+def _attend(mixer: Any, x: Tensor, group: Group, mask: Tensor | None, with_weights: bool) -> Any:
+    output = mixer(
+        *(x, x, x),
+        attn_mask=None if mask is None else corner_of(mask, group.size),
+        key_padding_mask=None if group.frames.are_all(group.size) else group.frames.padding_mask(x),
+        return_attn_weights=with_weights,
+    )
+    return output if isinstance(output, tuple) else (output, None)
+
+
+def _padded(weights: list[Any], packing: Packing) -> Tensor | None:
+    """The groups' weights in the shape that stock gives them."""
+    if weights[0] is None:
+        return None
+    shape = (len(packing.frames), *weights[0].shape[1:-2], packing.size, packing.size)
+    if packing.size > LONG and not weights[0].requires_grad:
+        return Deferred.of(
+            shape, weights[0], lambda rows: _joined(weights, packing, shape)[..., rows, :]
+        )
+    return _joined(weights, packing, shape)
+
+
+def _joined(weights: list[Tensor], packing: Packing, shape: tuple[int, ...]) -> Tensor:
+    if weights[0].shape == shape:
+        return weights[0]
+    if weights[0].is_cpu:  # NumPy's zeros cost nothing until they are written, and most never are.
+        blank = np.zeros((*shape[:-1], shape[-1] * weights[0].element_size()), np.uint8)
+        padded = torch.from_numpy(blank).view(weights[0].dtype)
+    else:
+        padded = weights[0].new_zeros(shape)
+    for own, group in zip(weights, packing.groups, strict=True):
+        padded[group.rows, ..., : group.size, : group.size] = own
+    return padded

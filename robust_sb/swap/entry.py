@@ -14,11 +14,10 @@ from torch import Tensor
 from robust_sb.compat.torch_internals import call_directly, is_intercepted, never_compiled
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import Lengths, as_tensor, is_capturing
-from robust_sb.ragged.given import counts_in_mask, names_for_lengths, takes_lengths
+from robust_sb.ragged import given
 from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.notices import Loss, Scope, Site, lengths_are_moot
 from robust_sb.ragged.relative import are_own, carry, layout_for, lengths_of
-from robust_sb.ragged.signatures import given_lengths, parameters, unwrap, with_lengths
 from robust_sb.ragged.tensor import begin, holds_ragged, layout_of, mark, plain
 from robust_sb.swap import routes
 from robust_sb.swap.defaults import CHOICE, UNSET
@@ -41,7 +40,7 @@ def forward_with_lengths(
     >>> forward_with_lengths(conv, torch.ones(2, 10, 2), [1.0, 0.3])[1]
     tensor([1.0000, 0.4000])
     """
-    inner = unwrap(module)
+    inner = given.unwrap(module)
     is_aware = routes.uses_lengths(inner)
     if is_aware and is_capturing():  # A graph holds no ragged tensor.
         return inner.forward_with_lengths(x, lengths)
@@ -71,11 +70,13 @@ def intercepted(site: Site, is_outermost: bool, module: Any, /, *args: Any, **kw
         return _call_foreign(module, site, args, kwargs, "forward", is_outermost)
     if _is_unset(module):
         return call_directly(module, *args, **kwargs)
-    if not is_capturing() and (takes_lengths(type(module)) or names_for_lengths(tuple(kwargs))):
+    if not is_capturing() and (
+        given.takes_lengths(type(module)) or given.names_for_lengths(tuple(kwargs))
+    ):
         return _call_foreign(module, site, args, kwargs, "forward", is_outermost)
     x = args[0] if args and is_outermost else None
     if isinstance(x, Tensor) and x.is_floating_point() and routes.route(module) == routes.FOREIGN:
-        if is_capturing() and takes_lengths(type(module)) and len(args) + len(kwargs) > 1:
+        if is_capturing() and given.takes_lengths(type(module)) and len(args) + len(kwargs) > 1:
             site.say_captured(module)
         site.say_no_lengths(module, x)
         if not is_capturing() and x.shape[:1] == (1,):  # Its layers may get its chunks as rows.
@@ -108,7 +109,7 @@ def enter(
 ) -> Any:
     """Call a class of ours, or its ``method``, with arguments that hold a ragged tensor."""
     callee = method or module
-    if not args and (name := parameters(callee)[0]) in kwargs:
+    if not args and (name := given.parameters(callee)[0]) in kwargs:
         args = (kwargs.pop(name),)
     x: Any = args[0] if args else None
     layout, x = layout_of(x), plain(x)
@@ -119,8 +120,8 @@ def enter(
         scope = scope if scope.is_audited else Scope(site.notices, scope.lengths)
         scope.is_sensitive = True  # On plain tensors, this layer would get no exact counts.
         args, kwargs = plain((args, kwargs))
-        if given_lengths(callee, args, kwargs) is not None:
-            args, kwargs = with_lengths(callee, args, kwargs, frames.relative(x))
+        if given.given_lengths(callee, args, kwargs) is not None:
+            args, kwargs = given.with_lengths(callee, args, kwargs, frames.relative(x))
         output, after = heard(callee(*args, **kwargs | {"num_frames": frames}), module, frames)
         rows = layout.rows if layout else ()
         return with_first(output, lambda y: begin(y, _after(y, frames, x, after, scope, rows)))
@@ -148,14 +149,14 @@ def _frames_of(
         return None
     if kwargs.get("num_frames") is not None:
         return Frames.of(x, None, plain(kwargs["num_frames"]), dim)
-    lengths, is_known = given_lengths(callee, args, kwargs), bool(layout and not layout.loss)
+    lengths, is_known = given.given_lengths(callee, args, kwargs), bool(layout and not layout.loss)
     if lengths is not None and not (layout and is_known and are_own(lengths, layout)):
         return Frames.of(x, plain(lengths), dim=dim)
-    named = dict(zip(parameters(callee), args, strict=False)) | kwargs
+    named = dict(zip(given.parameters(callee), args, strict=False)) | kwargs
     for name in ("src_key_padding_mask", "attention_mask"):
         mask = plain(named.get(name))
         is_of_x = mask is not None and mask.shape == (len(x), x.size(dim))
-        counts = counts_in_mask(mask) if is_of_x else None
+        counts = given.counts_in_mask(mask) if is_of_x else None
         if counts and not (carried and counts == carried.tolist()):
             return Frames(torch.tensor(counts, device="cpu"), dim)
     return carried or (Frames.of(x, dim=dim) if is_known else None)

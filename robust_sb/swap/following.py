@@ -8,22 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DataParallel
 
-from robust_sb.compat.torch_internals import (
-    call_with_forward,
-    is_compiled,
-    is_watched,
-    tree_flatten,
-    tree_leaves,
-    tree_unflatten,
-    wrapped_by,
-)
+from robust_sb.compat import torch_internals as internals
+from robust_sb.core.diagnosis import tensors_in
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import is_capturing
+from robust_sb.ragged.given import unwrap, with_lengths
 from robust_sb.ragged.layout import Layout
-from robust_sb.ragged.notices import UNOWNED, Scope, Site
-from robust_sb.ragged.relative import layout_for
-from robust_sb.ragged.signatures import unwrap, with_lengths
-from robust_sb.ragged.tensor import begin, layout_of, mark, plain
+from robust_sb.ragged.notices import Scope, Site
+from robust_sb.ragged.relative import layout_for, with_frames
+from robust_sb.ragged.tensor import begin, layout_of, plain
 from robust_sb.swap import routes
 from robust_sb.swap.batch_norm import on_own_frames
 from robust_sb.swap.foreign import call_foreign
@@ -85,9 +78,7 @@ def bind(layer: Any, site: Site, frames: Frames) -> Any:
 
 def told(output: Any, frames: Frames) -> Any:
     """Attach the output's ``frames`` to its first tensor, for ``heard`` to read in the caller."""
-    if is_capturing():
-        return output
-    return with_first(output, lambda y: mark(y, Layout.of(y, frames, Scope(UNOWNED))))
+    return output if is_capturing() else with_first(output, lambda y: with_frames(y, frames))
 
 
 def answer(output: Any, num_frames: Any) -> Any:
@@ -105,19 +96,17 @@ def heard(output: Any, layer: Any, frames: Frames) -> Followed:
 
 def first_tensor(output: Any) -> Tensor | None:
     """The tensor that stands for a module's output."""
-    if isinstance(output, Tensor):
-        return output
-    return next((leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)), None)
+    return next(tensors_in(output), None)
 
 
 def with_first(output: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """``output``, with ``change`` applied to the tensor that it is or starts with."""
     if isinstance(output, Tensor):
         return change(output)
-    leaves, spec = tree_flatten(output)
+    leaves, spec = internals.tree_flatten(output)
     if not leaves or not isinstance(leaves[0], Tensor):
         return output
-    return tree_unflatten([change(leaves[0]), *leaves[1:]], spec)
+    return internals.tree_unflatten([change(leaves[0]), *leaves[1:]], spec)
 
 
 def _frames_in(y: Tensor, layout: Layout | None, before: Frames) -> Frames:
@@ -144,8 +133,8 @@ def _output_of(layer: Any, site: Site, frames: Frames, /, *args: Any, **kwargs: 
 
 def _passes_frames(wrapper: Any, frames: Frames) -> bool:
     """Whether ``wrapper`` hands its arguments on as they are, to a class of ours."""
-    inner = wrapped_by(wrapper)
-    if inner is None or isinstance(wrapper, DataParallel) or is_compiled(wrapper):
+    inner = internals.wrapped_by(wrapper)
+    if inner is None or isinstance(wrapper, DataParallel) or internals.is_compiled(wrapper):
         return False
     return routes.route(inner, frames.dim) == routes.OURS or _passes_frames(inner, frames)
 
@@ -161,15 +150,15 @@ def _follow_chain(chain: Any, site: Site, frames: Frames, x: Tensor) -> Followed
         results.append(follow_all(routes.links(chain), site, frames, x, unpack))
         return results[0][0]
 
-    watched = not torch.compiler.is_compiling() and is_watched(chain)
-    return call_with_forward(chain, forward, x) if watched else forward(x), results[0][1]
+    watched = not torch.compiler.is_compiling() and internals.is_watched(chain)
+    return internals.call_with_forward(chain, forward, x) if watched else forward(x), results[0][1]
 
 
 def _follow_ragged(layer: Any, site: Site, frames: Frames, args: Any, kwargs: Any) -> Followed:
     x: Any = first_tensor(args)
     args, kwargs = with_lengths(layer, args, kwargs, frames.relative(x))
     args = with_first(args, lambda x: begin(x, layout_for(x, frames, Scope(site.notices))))
-    if wrapped_by(layer) is None and not hasattr(layer, "_takes_frames"):
+    if internals.wrapped_by(layer) is None and not hasattr(layer, "_takes_frames"):
         output = call_foreign(layer, site, args, kwargs, "forward", False)
     else:
         output = layer(*args, **kwargs)

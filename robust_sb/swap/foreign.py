@@ -16,19 +16,22 @@ from robust_sb.compat.torch_internals import (
     as_plain_tensors,
     call_directly,
     is_compiled,
+    tree_flatten,
     tree_leaves,
     tree_map,
+    tree_unflatten,
     wrapped_by,
 )
 from robust_sb.core.frames import Frames
-from robust_sb.ragged.layout import Layout
+from robust_sb.core.padding import extend
+from robust_sb.ragged.given import given_lengths, parameters, unwrap
+from robust_sb.ragged.layout import Axis, Layout
 from robust_sb.ragged.notices import Site, lengths_are_moot
 from robust_sb.ragged.relative import as_shares, lengths_of
 from robust_sb.ragged.rules.norms import on_own_entries
-from robust_sb.ragged.signatures import given_lengths, parameters, unwrap
 from robust_sb.ragged.tensor import adopt, holds_ragged, layout_of, mark, plain
 from robust_sb.swap import routes
-from robust_sb.swap.replicas import across_replicas
+from robust_sb.swap.proxy import Proxy
 
 
 def call_foreign(
@@ -127,12 +130,8 @@ def _compiled(wrapper: Any, site: Site, args: Any, kwargs: Any) -> Any:
         layout = leading_layout((args, kwargs))
         layout = Layout(layout.scope, loss=layout.loss)
         return tree_map(lambda y: mark(y, layout) if _is_signal(y) and y.dim() > 1 else y, output)
-    if not (
-        layout
-        and frames
-        and routes.route(inner, frames.dim) == routes.OURS
-        and routes.is_all_ours(inner, frames.dim)
-    ):
+    is_ours = frames and routes.route(inner, frames.dim) == routes.OURS
+    if not (layout and frames and is_ours and routes.is_all_ours(inner, frames.dim)):
         label = site.label(inner)
         site.say(f"{label}: compiled", f"{label} runs uncompiled on batches that carry lengths.")
         return wrapped_by(wrapper)(*args, **kwargs)  # type: ignore[misc]
@@ -142,3 +141,53 @@ def _compiled(wrapper: Any, site: Site, args: Any, kwargs: Any) -> Any:
     y, *rest = output if isinstance(output, tuple) else (output,)
     y = mark(y, Layout.of(y, after, layout.scope, layout.rows))
     return (y, *rest) if isinstance(output, tuple) else y
+
+
+def across_replicas(wrapper: DataParallel[Any], args: Any, kwargs: Any) -> Any:
+    """Give each replica the lengths of its own rows, and join their outputs with theirs."""
+    if not wrapper.device_ids:
+        return call_directly(wrapper, *args, **kwargs)
+    layouts = list(map(layout_of, tree_leaves((args, kwargs))))
+
+    def scatter(inputs: Any, named: Any, device_ids: Any) -> tuple[Any, Any]:
+        shares, starts = [], [0] * len(layouts)
+        for share in zip(*wrapper.scatter(plain(inputs), plain(named), device_ids), strict=False):
+            leaves, spec = tree_flatten(share)
+            for i, layout in enumerate(layouts):
+                if layout and layout.batch:
+                    rows = range(starts[i], starts[i] + leaves[i].size(_dim(wrapper)))
+                    layout, starts[i] = layout.taking(rows, _dim(wrapper)), rows.stop
+                leaves[i] = mark(leaves[i], layout) if layout else leaves[i]
+            shares.append(tree_unflatten(leaves, spec))
+        return tuple(zip(*shares, strict=True))  # type: ignore[return-value]
+
+    def gather(outputs: Any, device: Any) -> Any:
+        flat = [tree_flatten(output) for output in outputs]
+        columns = zip(*(leaves for leaves, _ in flat), strict=True)
+        return tree_unflatten([_gathered(wrapper, parts, device) for parts in columns], flat[0][1])
+
+    return type(wrapper).forward(Proxy(wrapper, scatter=scatter, gather=gather), *args, **kwargs)  # type: ignore[arg-type]
+
+
+def _gathered(wrapper: DataParallel[Any], parts: Any, device: Any) -> Any:
+    layouts, parts = [layout_of(part) for part in parts], plain(list(parts))
+    known = [layout for layout in layouts if layout]
+    dims = sorted({axis.dim for layout in known for axis in layout.times})
+    times = []
+    for dim in dims:  # Replicas that ran row by row end with their own longest row.
+        counts: list[int] = []
+        for part, layout in zip(parts, layouts, strict=True):
+            own = layout.on([dim]) if layout else []
+            counts += own[0].counts if own else [part.size(dim)] * part.size(_dim(wrapper))
+        size = max(part.size(dim) for part in parts)
+        parts = [extend(part, dim, size) for part in parts]
+        times.append(Axis.ragged(dim, size, counts))
+    y = wrapper.gather(parts, device)
+    if not known or any(layout.loss for layout in known):
+        return mark(y, next(layout for layout in known if layout.loss)) if known else y
+    rows = tuple(range(y.size(_dim(wrapper))))
+    return mark(y, Layout(known[0].scope, rows, Axis(_dim(wrapper), len(rows)), tuple(times)))
+
+
+def _dim(wrapper: DataParallel[Any]) -> int:
+    return getattr(wrapper, "dim", 0)  # With no GPU it has none.

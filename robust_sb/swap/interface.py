@@ -17,14 +17,12 @@ from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import as_tensor, is_capturing
 from robust_sb.core.padding import extend
 from robust_sb.ragged.joining import NotByRowError
-from robust_sb.ragged.layout import Layout
-from robust_sb.ragged.notices import Scope
-from robust_sb.ragged.relative import carry_both
+from robust_sb.ragged.relative import carry_both, own_frames, with_frames
 from robust_sb.ragged.statistics import holds_batch_statistics
-from robust_sb.ragged.tensor import Ragged, layout_of, mark, plain
-from robust_sb.swap.batches import extended
+from robust_sb.ragged.tensor import Ragged, layout_of, plain
+from robust_sb.swap.brain import extended
 from robust_sb.swap.conversion import Robust
-from robust_sb.swap.grouping import groups_for, joined_groups, on_groups
+from robust_sb.swap.packed import groups_for, joined_groups, on_groups
 from robust_sb.swap.policy import Policy, recorded_with_weights
 from robust_sb.swap.registry import OPTIONS, robust_class
 
@@ -83,20 +81,14 @@ class Interface(Robust):
         return self.length_aware and not any(holds_batch_statistics(p) for _, p in self._parts())
 
     def _by_row(
-        self,
-        method: RowMethod,
-        x: Tensor,
-        lengths: Any = None,
-        dim: int = 1,
-        *,
-        mixes_rows: bool = False,
+        self, method: RowMethod, x: Tensor, lengths: Any, dim: int = 1, mixes_rows: bool = False
     ) -> Any:
         """Run ``method`` on each row's own frames if this is length-aware, else on the batch.
 
         A batch with no padding stays whole too, unless the method ``mixes_rows``.
         """
         if x.dim() == dim == 2:  # One spectrogram with no batch axis.
-            return self._by_row(method, x.unsqueeze(0), dim=dim)[0]
+            return self._by_row(method, x.unsqueeze(0), None, dim)[0]
         if is_capturing() or x.dim() <= dim:
             return method(plain(x), slice(None))
         frames, x = self._own_frames(x, lengths, dim), plain(x)
@@ -107,24 +99,19 @@ class Interface(Robust):
             self._site.say_inexact(self, "batch statistics", message)
             return self._at_any_length(method, x, slice(None), dim)
         frames = frames.map(lambda counts: counts.clamp(min=1))  # Each row has its own text.
-        x = extend(x, dim, 1)
-        layout = Layout.of(x, frames, Scope(self._site.notices))
-        arguments = Arguments((mark(x, layout), [slice(i, i + 1) for i in layout.rows]), {})
+        x = with_frames(extend(x, dim, 1), frames, self._site.notices)
         rows = ByRow(lambda own, places: method(own, places[0]))
-        output = rows.run(arguments)
+        output = rows.run(Arguments((x, [slice(i, i + 1) for i in range(len(frames))]), {}))
         rows.say_if_extended(self._site, self)
         return plain(output)
 
     def _own_frames(self, x: Tensor, lengths: Any, dim: int) -> Frames:
-        layout = layout_of(x)
-        if lengths is None and layout and (frames := layout.frames(plain(x))):
-            return frames
         if lengths is None and self.length_aware:
-            if layout is None:
+            if (layout := layout_of(x)) is None:
                 self._site.say_no_lengths(self, x)
             elif layout.loss:
                 self._site.say_lost(layout.scope, layout.loss)
-        return Frames.of(plain(x), plain(lengths) if self.length_aware else None, dim=dim)
+        return own_frames(x, lengths if self.length_aware else None, dim)
 
     def _at_any_length(self, method: RowMethod, x: Tensor, rows: slice, dim: int) -> Any:
         call = ByRow(lambda own: method(own, rows))
@@ -146,5 +133,4 @@ class EncodesBatches(Interface):
     _min_samples = 0  # A policy's silence.
 
     def encode_batch(self, wavs: Tensor, wav_lens: Tensor) -> Any:
-        """As stock."""
         return self._with_carried_lengths(super().encode_batch, wavs, wav_lens)  # type: ignore[misc]

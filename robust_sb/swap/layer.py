@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from robust_sb.compat.torch_internals import as_forward_of, children, ddp_round, is_inside_ddp
-from robust_sb.core.errors import InputTooShortError
+from robust_sb.core.diagnosis import InputTooShortError
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import Lengths, check_rows, is_capturing, to_num_frames
 from robust_sb.core.packing import Packing
+from robust_sb.ragged.given import forward_parameters, lengths_argument
 from robust_sb.ragged.notices import Site
 from robust_sb.ragged.relative import layout_for
-from robust_sb.ragged.signatures import forward_parameters, lengths_argument
 from robust_sb.ragged.tensor import begin, holds_ragged, layout_of, plain
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.entry import audited_layout, enter
@@ -126,9 +126,12 @@ class Layer(TakesFrames, Robust):
             return self._stock_forward(x)
         else:
             frames = self._frames(x, lengths, num_frames)
-            if frames is None:
-                return self._stock_forward(x)
-            return answer(self._run(x, frames), num_frames)
+            y = self._route(x, frames)
+            return y if frames is None else answer(y, num_frames)
+
+    def _route(self, x: Tensor, frames: Frames | None) -> Any:
+        """``forward`` outside TorchScript, for a layer that has work to do without lengths too."""
+        return self._stock_forward(x) if frames is None else self._run(x, frames)
 
     def _run(self, x: Tensor, frames: Frames) -> Any:
         """The output for a padded batch, in which each row gets what it gets alone."""

@@ -11,11 +11,10 @@ from speechbrain import Brain
 from speechbrain.inference.interfaces import Pretrained
 from torch.nn.parallel import DataParallel
 
-from robust_sb.audit.verdict import Rung
-from robust_sb.audit.watch import record_of
+from robust_sb.audit.verdict import Rung, record_of
 from robust_sb.compat.torch_internals import is_compiled, wrapped_by
-from robust_sb.swap import catalogue, routes
-from robust_sb.swap.registry import REGISTRY, robust_class, robust_function
+from robust_sb.swap import routes
+from robust_sb.swap.registry import REGISTRY, load_optional, robust_class, robust_function
 
 REFLECTION_PADS = (torch.nn.ReflectionPad1d, torch.nn.ReflectionPad2d, torch.nn.ReflectionPad3d)
 
@@ -85,7 +84,7 @@ def plan_conversion(model: object) -> ConversionReport:
 def walk(part: Any, path: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
     """Each module, container and other part that ``convert`` reaches, once, with its path."""
     if seen is None:
-        catalogue.load_optional()
+        load_optional()
         seen = set()
     if id(part) not in seen:
         seen.add(id(part))
@@ -96,7 +95,7 @@ def walk(part: Any, path: str = "", seen: set[int] | None = None) -> Iterator[tu
 
 def foreign_modules(model: Any) -> dict[int, bool]:
     """The modules that a ragged tensor goes into, by ``id``, and whether each is outermost."""
-    catalogue.load_optional()
+    load_optional()
     found: dict[int, bool] = {}
 
     def visit(part: Any, is_outermost: bool, dim: int | None = None) -> None:

@@ -1,8 +1,8 @@
 """How a model treats padding and short clips, and the file that records it beside its weights."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from speechbrain import Brain
 from torch.nn import Module
 
+from robust_sb.core.context import setting
 from robust_sb.swap.brain import PreparesBatches, mix_in
 from robust_sb.swap.conversion import FALLBACKS, apply_options, check_options, convert
 from robust_sb.swap.plan import hparams_of, walk
@@ -135,14 +136,9 @@ def recorded_with_weights(interface: Any) -> Policy | None:
     return None
 
 
-@contextmanager
-def settled_by(function: Callable[[Brain], Policy]) -> Iterator[None]:
+def settled_by(function: Callable[[Brain], Policy]) -> AbstractContextManager[object]:
     """Within this, one of our commands runs a script, and ``function`` gives a Brain its policy."""
-    token = _COMMAND.set(function)
-    try:
-        yield
-    finally:
-        _COMMAND.reset(token)
+    return setting(_COMMAND, function)
 
 
 def settled_by_the_command(brain: Brain) -> Policy | None:

@@ -1,6 +1,9 @@
-"""The tables from stock's classes and functions to ours."""
+"""The tables from stock's classes and functions to ours, and the imports that fill them."""
 
+import importlib
 import inspect
+import pkgutil
+import sys
 from collections.abc import Callable
 from functools import partial
 from types import FunctionType
@@ -11,6 +14,21 @@ REGISTRY: dict[type, type] = {}
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 T = TypeVar("T")
+# The packages that mirror SpeechBrain's. What needs an optional library is in OPTIONAL instead.
+MIRRORED = ("augment", "decoders", "inference", "lobes", "nnet", "processing")
+# SpeechBrain's wrappers of transformers, each with its module.
+PRETRAINED = {name: name.lower() for name in ("Wav2Vec2", "WavLM", "HuBERT", "Whisper")}
+PRETRAINED["WeightedSSLModel"] = "weighted_ssl"
+# Ours by the module that they build on. A model can hold its classes only once it is imported.
+OPTIONAL = {
+    f"speechbrain.{package}.{module}": f"robust_sb.{package}.{module}"
+    for package in ("integrations.huggingface", "lobes.models.huggingface_transformers")
+    for module in PRETRAINED.values()
+} | {
+    f"transformers.models.{family}.modeling_{family}": "robust_sb.integrations.huggingface.bare"
+    for family in ("wav2vec2", "wavlm", "hubert")
+}
+OPTIONAL["torchaudio.models"] = "robust_sb.integrations.torchaudio_models"
 
 
 def drop_in(cls: type[T]) -> type[T]:
@@ -40,6 +58,12 @@ def drop_in(cls: type[T]) -> type[T]:
     return cls
 
 
+def derive(base: type, stock: type, module: str) -> Any:
+    """Make and register a class that adds nothing to its two bases, for the ``module`` named."""
+    members = {"__module__": module, "__doc__": base.__doc__}
+    return drop_in(type(stock.__name__, (base, stock), members))
+
+
 def robust_class(part: object) -> Any:
     """The class that ``part`` has, or will have once it is converted."""
     return REGISTRY.get(type(part), type(part))
@@ -66,3 +90,32 @@ def _renamed(function: Any, name: str) -> Any:
     )
     twin.__kwdefaults__, twin.__annotations__ = function.__kwdefaults__, function.__annotations__
     return twin
+
+
+def load() -> None:
+    """Import each module of the mirrored packages, which registers its classes."""
+    for name in MIRRORED:
+        package = importlib.import_module(f"robust_sb.{name}")
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            if module.name not in OPTIONAL.values():
+                importlib.import_module(module.name)
+
+
+def load_optional() -> None:
+    """Register the classes for those optional libraries that the program uses."""
+    for library, ours in OPTIONAL.items():
+        if library in sys.modules:
+            importlib.import_module(ours)
+
+
+def pretrained_exports(package: str) -> Callable[[str], type]:
+    """A ``__getattr__`` for ``package`` that imports a ``PRETRAINED`` class when it is named."""
+
+    def find(name: str) -> type:
+        if name not in PRETRAINED:
+            raise AttributeError(
+                f"{package} has no {name}. Its classes are {', '.join(PRETRAINED)}."
+            )
+        return getattr(importlib.import_module(f"{package}.{PRETRAINED[name]}"), name)
+
+    return find

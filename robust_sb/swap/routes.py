@@ -16,14 +16,9 @@ from speechbrain.nnet.transducer.transducer_joint import Transducer_joint
 from speechbrain.processing.features import DCT
 from torch import Tensor, nn
 
-from robust_sb.compat.torch_internals import (
-    BatchNorm,
-    children,
-    constant_under_compile,
-    wrapped_by,
-)
+from robust_sb.compat.torch_internals import BatchNorm, children, constant_under_compile, wrapped_by
+from robust_sb.ragged.given import forward_parameters, unwrap
 from robust_sb.ragged.layout import Layout
-from robust_sb.ragged.signatures import forward_parameters, unwrap
 from robust_sb.ragged.statistics import holds_batch_statistics
 
 FRAME_WISE = "frame-wise"  # As it is.
@@ -36,13 +31,8 @@ FOREIGN = "foreign"  # With a ragged tensor, down the ladder.
 _POINTWISE = """Identity ReLU ReLU6 LeakyReLU PReLU RReLU ELU CELU SELU GELU SiLU Mish Sigmoid Tanh
     Softplus Softsign Hardtanh Hardswish Hardsigmoid Hardshrink Softshrink Tanhshrink LogSigmoid
     Threshold Dropout Dropout1d Dropout2d AlphaDropout Embedding"""
-_RULES = {
-    "pointwise": (
-        *(getattr(nn, name) for name in _POINTWISE.split()),
-        Swish,
-        Dropout2d,
-        Embedding,
-    ),
+_RULES: dict[str, Any] = {
+    "pointwise": (*map(vars(nn).get, _POINTWISE.split()), Swish, Dropout2d, Embedding),
     "last axis": (nn.Linear, DCT),
     "last axes": (nn.LayerNorm, nn.RMSNorm),
     "one axis": (nn.Softmax, nn.LogSoftmax, nn.Softmin, nn.GLU),

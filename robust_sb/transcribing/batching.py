@@ -11,9 +11,15 @@ from tqdm import tqdm
 
 from robust_sb.core.diagnosis import describe
 from robust_sb.corpus.audio import AudioError, audio_info
-from robust_sb.transcribing.clips import LONGEST_PASS, Clip, whole, windows
-from robust_sb.transcribing.errors import TranscribeError
-from robust_sb.transcribing.inputs import Recording, recordings_in
+from robust_sb.transcribing.inputs import (
+    LONGEST_PASS,
+    Clip,
+    Recording,
+    TranscribeError,
+    recordings_in,
+    whole,
+    windows,
+)
 from robust_sb.transcribing.recognisers import Recogniser, load_recogniser
 
 logger = logging.getLogger(__name__)

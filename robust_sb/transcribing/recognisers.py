@@ -16,16 +16,14 @@ from torch import Tensor
 
 from robust_sb.check.hparams import Hparams
 from robust_sb.core.diagnosis import describe
-from robust_sb.core.frames import Frames
 from robust_sb.core.padding import extend
 from robust_sb.inference import ASR
-from robust_sb.ragged.relative import carry, lengths_of
+from robust_sb.ragged.relative import carry, carry_both, own_frames
 from robust_sb.ragged.tensor import plain
 from robust_sb.swap.conversion import convert
 from robust_sb.swap.policy import Policy, recorded_with_weights
 from robust_sb.swap.proxy import Proxy
-from robust_sb.transcribing.clips import LONGEST_PASS, Clip
-from robust_sb.transcribing.errors import TranscribeError
+from robust_sb.transcribing.inputs import LONGEST_PASS, Clip, TranscribeError
 
 HYPERPARAMS, CONFIG = "hyperparams.yaml", "config.json"
 
@@ -62,8 +60,8 @@ class _SpeechBrain(Recogniser):
         asr = self.interface
         wavs, lengths = batch_pad_right([clip.samples for clip in clips])
         if isinstance(asr, stock.EncoderASR) and not all(map(_is_whole, clips)):
-            scores, lengths = asr.encode_with_lengths(wavs, lengths)
-            scores, lengths = batch_pad_right(_own_frames(scores, lengths, clips))
+            scores = asr.encode_batch(*carry_both(wavs, lengths))
+            scores, lengths = batch_pad_right(_own_frames(scores, clips))
             decoder = Proxy(asr, encode_batch=lambda *_: scores)
             return stock.EncoderASR.transcribe_batch(decoder, wavs, lengths)[0]
         texts = asr.transcribe_batch(wavs, lengths)[0]
@@ -96,7 +94,7 @@ class _CTC(_Transformers):
         mask = next(value for key, value in inputs.items() if key.endswith("mask"))
         inputs[name] = carry(inputs[name], mask.sum(1) / mask.size(1))
         logits = self.model(**inputs).logits
-        rows = _own_frames(logits, lengths_of(logits), clips)
+        rows = _own_frames(logits, clips)
         return [self.tokenizer.decode(row.argmax(-1).tolist()) for row in rows]
 
 
@@ -115,10 +113,10 @@ def _is_whole(clip: Clip) -> bool:
     return (clip.start, clip.stop) == (0, len(clip.samples))
 
 
-def _own_frames(scores: Tensor, lengths: Tensor, clips: Sequence[Clip]) -> list[Tensor]:
+def _own_frames(scores: Tensor, clips: Sequence[Clip]) -> list[Tensor]:
     """Each row's frames, less those of its context."""
-    scores, rows = plain(scores), []
-    for row, count, clip in zip(scores, Frames.of(scores, lengths).tolist(), clips, strict=True):
+    rows = []
+    for row, count, clip in zip(plain(scores), own_frames(scores).tolist(), clips, strict=True):
         start, stop = (round(count * n / len(clip.samples)) for n in (clip.start, clip.stop))
         rows.append(row[min(start, count - 1) : max(stop, start + 1)])
     return rows
@@ -192,8 +190,5 @@ def _from_transformers(name: str, device: str) -> Recogniser:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     kind: Any = transformers.AutoModelForCTC if is_ctc else transformers.AutoModelForSpeechSeq2Seq
     model = kind.from_pretrained(name).to(device).eval()
-    return (
-        _CTC(convert(model), extractor, tokenizer)
-        if is_ctc
-        else _Whisper(model, extractor, tokenizer)
-    )
+    parts = extractor, tokenizer
+    return _CTC(convert(model), *parts) if is_ctc else _Whisper(model, *parts)

@@ -7,8 +7,7 @@ import pytest
 from speechbrain.utils.edit_distance import accumulatable_wer_stats
 
 from robust_sb import cli
-from robust_sb.running.compare.metrics import Metric, Score
-from robust_sb.running.compare.ranking import Comparison, Trial
+from robust_sb.running.compare.metrics import Comparison, Metric, Score, Trial
 from robust_sb.running.compare.table import as_text
 from robust_sb.swap.policy import Policy
 from tests.cli.support import LONG, command, edited, plain_python, results

@@ -176,3 +176,19 @@ def test_two_processes_under_torchrun_end_with_the_same_weights(output):
     together = results(output)
     assert command("run --length-aware", output, batch_size=1, test_only=True) == 0
     assert results(output) == [pytest.approx(together[0], abs=1e-4), together[1]]
+
+
+def test_a_dry_run_names_a_middling_row_whose_pipeline_raises(tmp_path, output, capsys):
+    line = "    options = hparams"
+    fault = """
+    class Faulty(type(valid)):
+        def __getitem__(self, index):
+            return super().__getitem__(index) if index != 1 else 1 / 0
+
+    valid.__class__ = Faulty
+"""
+    script = edited(tmp_path, line, fault + line)
+    sizes = "[2000, 2600, 3300]"
+    assert command("run --dry-run", output, script=script, valid_samples=sizes, batch_size=1) == 1
+    error = capsys.readouterr().err
+    assert "'u1'" in error and "ZeroDivisionError" in error and "Traceback" not in error

@@ -226,7 +226,7 @@ def test_a_private_name_that_is_not_listed_is_found(monkeypatch):
         "Brain": "robust_sb.running.resuming: _fit_valid",  # Surrounded by a layer.
         "StatisticsPooling": "StatisticsPooling._get_gauss_noise",  # Called.
         "S2SRNNBeamSearcher": "S2SRNNBeamSearcher._check_eos_threshold",  # In a base of ours.
-        "PaddedBatch": "robust_sb.ragged.selection: _PaddedBatch__keys",  # From outside the class.
+        "PaddedBatch": "robust_sb.running.bad_audio: _PaddedBatch__keys",  # From outside the class.
     }
     for name in expected:
         monkeypatch.delitem(RELIED_ON, name)

@@ -141,7 +141,7 @@ def test_a_batch_is_transcribed_as_one_file_at_a_time(interface, rest, tmp_path,
     alone = model.encode_batch(clips[3][None], torch.ones(1))[0]
     assert_close(model.encode_batch(wavs, lengths)[3, : len(alone)], alone, rtol=0, atol=1e-4)
 
-    monkeypatch.setattr("robust_sb.swap.grouping.SMALL", 0)
+    monkeypatch.setattr("robust_sb.swap.packed.SMALL", 0)
     rows, stock_method = [3, 1, 0, 2], interface.transcribe_batch
     with mock.patch.object(interface, "transcribe_batch", autospec=True) as calls:
         calls.side_effect = stock_method
@@ -177,5 +177,5 @@ def test_a_batch_is_embedded_as_one_clip_at_a_time(interface, embedder, tmp_path
     alone = torch.cat([model.encode_batch(clip) for clip in clips])
     assert_close(embeddings, alone, rtol=0, atol=1e-4)
     assert_close(embeddings[2:], stock_alone, rtol=0, atol=1e-4)
-    monkeypatch.setattr("robust_sb.swap.grouping.SMALL", 0)
+    monkeypatch.setattr("robust_sb.swap.packed.SMALL", 0)
     assert_close(model.encode_batch(wavs[:4], lengths[:4]), alone[:4], rtol=0, atol=1e-4)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import robust_sb
-from robust_sb.swap.catalogue import PRETRAINED
+from robust_sb.swap.registry import PRETRAINED
 from tests.integrations import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:Module .* was deprecated")

@@ -6,7 +6,7 @@ from speechbrain.inference.ASR import WhisperASR
 from torch.testing import assert_close
 
 import robust_sb
-from robust_sb.core.utterances import working_on
+from robust_sb.core.context import working_on
 from robust_sb.nnet.containers import LengthsCapableSequential
 from robust_sb.ragged.relative import carry_both
 from robust_sb.testing import assert_batch_invariant

@@ -8,7 +8,7 @@ import speechbrain
 import torch
 from torch.testing import assert_close
 
-from robust_sb.swap.catalogue import PRETRAINED
+from robust_sb.swap.registry import PRETRAINED
 
 transformers = pytest.importorskip("transformers")
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import robust_sb
-from robust_sb.kernels import blocks
+from robust_sb.kernels import attention as blocks
 from tests.zoo import enliven
 
 SIZE, COUNTS = 150, [150, 70, 9]
@@ -25,7 +25,7 @@ MODELS = [pair for pair in MODELS if pair != ("branchformer", "RoPEMHA")]  # Sto
 
 @pytest.fixture(autouse=True)
 def short_is_long(monkeypatch):
-    for module in blocks, robust_sb.nnet.attention, robust_sb.swap.mixing:
+    for module in blocks, robust_sb.swap.encoder:
         monkeypatch.setattr(module, "LONG", 32)
     monkeypatch.setattr(blocks, "_SCORES", 1)
     monkeypatch.setattr(blocks.blocks, "__defaults__", (16,))

@@ -10,9 +10,8 @@ from speechbrain.utils.checkpoints import Checkpointer
 from speechbrain.utils.epoch_loop import EpochCounter
 from torch.utils.data import DataLoader, IterableDataset
 
-from robust_sb.running.bad_audio import SkipBadAudioMixin
+from robust_sb.running.bad_audio import SkipBadAudioMixin, bad_rows, with_rows
 from robust_sb.running.resuming import ResumableMixin
-from robust_sb.running.screening import bad_rows, with_rows
 from tests.processes import in_two_processes
 
 BATCHES = [[0, 1], [2, 3, 4], [5], [6, 7], [8, 9]]

@@ -14,10 +14,10 @@ from robust_sb.core.lengths import is_plain_cpu, on_host
 from robust_sb.integrations.huggingface import internals, steps
 from robust_sb.ragged.tensor import plain
 from robust_sb.swap.following import bind
-from robust_sb.swap.grouping import in_groups
 from robust_sb.swap.layer import Layer
+from robust_sb.swap.packed import in_groups
 from robust_sb.swap.pretrained import NEVER
-from robust_sb.swap.registry import drop_in
+from robust_sb.swap.registry import derive
 
 
 class WaveformModel(Layer):
@@ -37,7 +37,6 @@ class WaveformModel(Layer):
         internals.introduce_class(self, transformers.PreTrainedModel)
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
-        """How many frames rows of ``num_frames`` samples give."""
         return steps.output_frames(self, num_frames)
 
     def _call(self, x: Tensor, mask: Any, num_frames: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -193,14 +192,8 @@ def _frames_in(mask: Tensor, x: Tensor) -> Frames:
     return Frames(on_host(own.sum(1)))
 
 
-def _define(name: str, base: type) -> None:
-    if hasattr(transformers, name):
-        namespace = {"__module__": __name__, "__doc__": base.__doc__}
-        globals()[name] = drop_in(type(name, (base, getattr(transformers, name)), namespace))
-
-
-for _family in ("Wav2Vec2", "WavLM", "Hubert"):
-    _define(f"{_family}Model", Encoder)
-    _define(f"{_family}ForCTC", CTCHead)
-    _define(f"{_family}ForAudioFrameClassification", Head)
-    _define(f"{_family}ForSequenceClassification", PoolingHead)
+_HEADS = {"Model": Encoder, "ForCTC": CTCHead, "ForSequenceClassification": PoolingHead}
+for _head, _base in (_HEADS | {"ForAudioFrameClassification": Head}).items():
+    for _name in (family + _head for family in ("Wav2Vec2", "WavLM", "Hubert")):
+        if hasattr(transformers, _name):
+            globals()[_name] = derive(_base, getattr(transformers, _name), __name__)

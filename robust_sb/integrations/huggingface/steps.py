@@ -15,7 +15,8 @@ from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import is_capturing, is_plain_cpu
 from robust_sb.core.packing import Packing
 from robust_sb.core.padding import Geometry
-from robust_sb.integrations.huggingface import internals, standardising
+from robust_sb.integrations.huggingface import internals
+from robust_sb.swap.batch_norm import on_own_frames
 from robust_sb.swap.packed import repays_packing, tuned
 from robust_sb.swap.proxy import Proxy
 
@@ -55,9 +56,7 @@ def extract(model: Any, samples: Frames, x: Tensor) -> Tensor:
         return padding.extend(y, 2, (x.size(1) - g.window) // g.stride + 1)
     if isinstance(getattr(first, "layer_norm", None), torch.nn.GroupNorm):
         frames = hidden_frames(model.config, samples, layers=1)
-        first = _with(
-            first, layer_norm=partial(standardising.channel_norm, first.layer_norm, frames)
-        )
+        first = _with(first, layer_norm=partial(channel_norm, first.layer_norm, frames))
         extractor = _with(extractor, conv_layers=[first, *rest])
     return extractor(x)
 
@@ -66,7 +65,7 @@ def transformer(encoder: Any, frames: Frames, x: Tensor, *args: Any, **kwargs: A
     """Run ``encoder`` on the whole batch. Its matrix products leave out the padding."""
     parts, positions = {}, encoder.pos_conv_embed
     if getattr(positions, "batch_norm", None) is not None:  # The convolution must see zeros.
-        norm = partial(standardising.batch_norm, positions.batch_norm, frames)
+        norm = partial(batch_norm, positions.batch_norm, frames)
         parts["pos_conv_embed"] = _with(positions, batch_norm=norm)
     if frames.is_known and any(frames.tolist()) and repays_packing(x, frames):
         parts["layers"] = [_packed(layer, Packing.of(frames, x, 0)) for layer in encoder.layers]
@@ -131,3 +130,27 @@ def _with(module: Any, **parts: Any) -> Any:
     twin = copy.copy(module)
     vars(twin).update(parts)
     return twin
+
+
+def standardise(x: Tensor, frames: Frames, eps: float = 1e-5) -> Tensor:
+    """Zero mean and unit variance over each row's own frames and all the axes after time."""
+    trailing = tuple(range(frames.dim, x.dim()))
+
+    def mean(values: Tensor) -> Tensor:
+        return frames.mean(values).mean(trailing, keepdim=True)
+
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    centred = frames.fill(wide - mean(wide))
+    return (centred * (mean(centred.square()) + eps).rsqrt()).to(x.dtype)
+
+
+def channel_norm(norm: torch.nn.GroupNorm, frames: Frames, x: Tensor) -> Tensor:
+    """``norm``, which has a group for each channel, on ``[batch, channels, time]``."""
+    y = standardise(x, frames.along(2), norm.eps)
+    return torch.addcmul(norm.bias.unsqueeze(1), y, norm.weight.unsqueeze(1)).to(x.dtype)
+
+
+def batch_norm(norm: torch.nn.Module, frames: Frames, x: Tensor) -> Tensor:
+    """``norm`` on the own frames of ``[batch, channels, time]``, with zeros after them."""
+    frames = frames.along(2)
+    return on_own_frames(norm, frames, x) if norm.training else frames.fill(norm(x))

@@ -2,10 +2,7 @@
 
 from speechbrain.integrations.huggingface.whisper import Whisper as Stock
 
-from robust_sb.integrations.huggingface.whisper_wrapper import WhisperWrapper
-from robust_sb.swap.registry import drop_in
+from robust_sb.integrations.huggingface.wrappers import WhisperWrapper
+from robust_sb.swap.registry import derive
 
-
-@drop_in
-class Whisper(WhisperWrapper, Stock):
-    """Stock's. If ``length_aware``, each row gets what it gets alone."""
+Whisper = derive(WhisperWrapper, Stock, __name__)

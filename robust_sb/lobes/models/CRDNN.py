@@ -7,7 +7,7 @@ from robust_sb.compat.torch_internals import children, count_weights
 from robust_sb.core.frames import Frames
 from robust_sb.nnet.containers import Chain
 from robust_sb.swap.following import follow, follow_all, heard, told
-from robust_sb.swap.grouping import in_groups
+from robust_sb.swap.packed import in_groups
 from robust_sb.swap.registry import drop_in
 
 

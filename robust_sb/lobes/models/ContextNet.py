@@ -6,12 +6,10 @@ from speechbrain.lobes.models import ContextNet as stock
 from torch import Tensor
 
 from robust_sb.core.frames import Frames
-from robust_sb.core.lengths import (
-    is_capturing,
-)
+from robust_sb.core.lengths import is_capturing
 from robust_sb.nnet.containers import BuiltByRunning, Chain
 from robust_sb.swap.following import output_frames
-from robust_sb.swap.grouping import in_groups
+from robust_sb.swap.packed import in_groups
 from robust_sb.swap.registry import drop_in
 
 
@@ -35,7 +33,6 @@ class ContextNetBlock(BuiltByRunning, stock.ContextNetBlock):
     """One block of ``ContextNet``."""
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
-        """How many frames rows of ``num_frames`` give."""
         return output_frames(self.Convs, num_frames)
 
     def _run(self, x: Tensor, frames: Frames) -> Tensor:  # type: ignore[override]

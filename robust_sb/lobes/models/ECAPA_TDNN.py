@@ -9,18 +9,12 @@ from torch import Tensor
 
 from robust_sb.compat.torch_internals import is_watched, parts_of
 from robust_sb.core.frames import Counts, Frames
-from robust_sb.core.lengths import (
-    as_tensor,
-    frame_mask,
-    full_frames,
-    is_capturing,
-)
+from robust_sb.core.lengths import as_tensor, frame_mask, full_frames, is_capturing
 from robust_sb.nnet import CNN, normalization
 from robust_sb.swap import routes
 from robust_sb.swap.following import answer
-from robust_sb.swap.grouping import in_groups
 from robust_sb.swap.layer import Composite
-from robust_sb.swap.packed import can_skip_padding
+from robust_sb.swap.packed import can_skip_padding, in_groups
 from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.registry import drop_in
 
@@ -139,7 +133,6 @@ class AttentiveStatisticsPooling(_Masking, stock.AttentiveStatisticsPooling):
         return self._moments(x, torch.where(own, scores, float("-inf")).softmax(2))
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
-        """One frame for each row."""
         return torch.ones_like(num_frames)
 
     def _has_plain_tdnn(self) -> bool:
@@ -204,5 +197,4 @@ class ECAPA_TDNN(_TakesLengths, stock.ECAPA_TDNN):
         return in_groups(self, super()._run_padded, x, frames)
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
-        """One embedding for each row."""
         return torch.ones_like(num_frames)

@@ -36,7 +36,6 @@ class DurationPredictor(Composite, stock.DurationPredictor):
     def forward(  # type: ignore[override]
         self, x: Tensor, x_mask: Tensor, num_frames: Counts | None = None
     ) -> Tensor:
-        """As stock."""
         if torch.jit.is_scripting():
             self._refuse_scripted_counts(x, None, num_frames)
             return self._stock_forward(x, x_mask)

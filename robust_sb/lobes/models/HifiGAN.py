@@ -30,7 +30,6 @@ class DiscriminatorP(Layer, stock.DiscriminatorP):
     _time_dim = 2
 
     def forward(self, x: Tensor) -> Any:  # type: ignore[override]
-        """As stock."""
         self._require_frames(x)
         geometry = Geometry(0, -x.size(2) % self.period, 1, 1, "reflect")
         self._report_short(

@@ -7,13 +7,10 @@ from torch import Tensor
 
 from robust_sb.compat.torch_internals import children
 from robust_sb.core.frames import Counts, Frames
-from robust_sb.core.lengths import (
-    as_tensor,
-    is_capturing,
-)
+from robust_sb.core.lengths import as_tensor, is_capturing
 from robust_sb.swap.following import answer, follow_all
-from robust_sb.swap.grouping import in_groups
 from robust_sb.swap.layer import Composite
+from robust_sb.swap.packed import in_groups
 from robust_sb.swap.registry import drop_in
 
 
@@ -39,5 +36,4 @@ class Xvector(Composite, stock.Xvector):
         return follow_all(children(self.blocks).items(), self._site.child("blocks"), frames, x)[0]
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
-        """One embedding for each row."""
         return torch.ones_like(num_frames)

@@ -8,10 +8,8 @@ from speechbrain.nnet.normalization import LayerNorm
 from torch import Tensor
 
 from robust_sb.compat.torch_internals import children, is_watched
-from robust_sb.core.frames import Counts, Frames
-from robust_sb.core.lengths import (
-    is_capturing,
-)
+from robust_sb.core.frames import Frames
+from robust_sb.core.lengths import is_capturing
 from robust_sb.core.packing import Packing
 from robust_sb.kernels.dropout import quick
 from robust_sb.kernels.gating import gate
@@ -19,8 +17,8 @@ from robust_sb.kernels.selector import can_replace, is_depthwise
 from robust_sb.nnet.CNN import Conv1d
 from robust_sb.nnet.containers import BuiltByRunning, Chain
 from robust_sb.swap.following import output_frames
-from robust_sb.swap.grouping import in_groups
 from robust_sb.swap.layer import Composite
+from robust_sb.swap.packed import in_groups
 from robust_sb.swap.registry import drop_in
 
 FRONT_END_WORK = 2500  # For each value of the input, in multiply-adds or what takes as long.
@@ -37,19 +35,11 @@ class ConvolutionalSpatialGatingUnit(Composite, stock.ConvolutionalSpatialGating
     torch.Size([12, 13, 32])
     """
 
-    def forward(
-        self, x: Tensor, lengths: Tensor | None = None, num_frames: Counts | None = None
-    ) -> Tensor:
-        """As stock, but relative ``lengths`` or ``num_frames`` end each row."""
-        if torch.jit.is_scripting():
-            self._refuse_scripted_counts(x, lengths, num_frames)
-            return self._stock_forward(x)
-        else:
-            frames = self._frames(x, lengths, num_frames)
-            if self._is_tuned_for(x):
-                counts = [x.size(1)] * len(x) if frames is None else frames.tolist()
-                return self._dropped(self._gate_tuned(x, frames, [(x.size(1), counts)]))
-            return self._stock_forward(x) if frames is None else self._run(*frames.clean(x))
+    def _route(self, x: Tensor, frames: Frames | None) -> Tensor:
+        if self._is_tuned_for(x):
+            counts = [x.size(1)] * len(x) if frames is None else frames.tolist()
+            return self._dropped(self._gate_tuned(x, frames, [(x.size(1), counts)]))
+        return self._stock_forward(x) if frames is None else self._run(*frames.clean(x))
 
     def _is_tuned_for(self, x: Tensor) -> bool:
         """Whether the unit is built as Branchformer builds it, with nothing hooked inside."""
@@ -99,7 +89,6 @@ class ConvBlock(BuiltByRunning, stock.ConvBlock):
     """One block of ``ConvolutionFrontEnd``."""
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
-        """How many frames rows of ``num_frames`` give."""
         return output_frames(self.convs, num_frames)
 
     def _run(self, x: Tensor, frames: Frames) -> Tensor:  # type: ignore[override]

@@ -5,7 +5,7 @@ from speechbrain.lobes.models import dual_path as stock
 from torch import Tensor
 
 from robust_sb.core.padding import Geometry, conv_geometry, pad
-from robust_sb.lobes.models.positions import first_positions, table_suffices
+from robust_sb.lobes.models.transformer.Transformer import first_positions, table_suffices
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.convolving import Convolution
 from robust_sb.swap.registry import drop_in
@@ -28,7 +28,6 @@ class Encoder(Convolution, stock.Encoder):
         return conv_geometry("valid", "zeros", self._kernel, self._stride, 1)
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        """As stock."""
         if torch.jit.is_scripting():
             return self._stock_forward(pad(x, self._time_dim, self._geometry(), self.fallback))
         else:
@@ -40,7 +39,6 @@ class PyTorchPositionalEncoding(Robust, stock.PyTorchPositionalEncoding):
     """Stock's, for any length. ``max_len`` sets only the size of the table in a checkpoint."""
 
     def forward(self, x: Tensor) -> Tensor:
-        """As stock."""
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript must see this test alone)
             if table_suffices(self, x.size(0), self.pe.size(0)):
                 return self._stock_forward(x)

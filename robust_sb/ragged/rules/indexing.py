@@ -121,11 +121,8 @@ def _picked(op: Operation, x: Any, index: Any, run: Callable[[], Tensor]) -> tup
             new = after and after._replace(dim=dim)
             if axis and new and new.counts == axis.counts:
                 new = new._replace(frames=axis.frames)
-            layout = (
-                layout.swapped(axis, new)
-                if axis
-                else layout.with_times(filter(None, (*layout.times, new)))
-            )
+            times = layout.times if axis or not new else (*layout.times, new)
+            layout = layout.swapped(axis, new) if axis else layout.with_times(times)
 
     y = _picked_by_row(x, items, moved) if moved else run()
     if (batch := layout.batch) and not _is_all(item := dict(items)[batch.dim]):

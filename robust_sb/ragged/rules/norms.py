@@ -31,17 +31,7 @@ def on_own_entries(function: Callable[[Tensor], Tensor], x: Tensor, layout: Layo
 
 
 @rule("batch_norm")
-def _batch_norm(
-    op: Operation,
-    input: Tensor,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
-    training: bool = False,
-    *_: Any,
-    **__: Any,
-) -> Any:
+def _batch_norm(op: Operation, input: Tensor, *_: Any, training: bool = False, **__: Any) -> Any:
     require(op.function is F.batch_norm and layout_of(input) and not op.layout.on([1]))
     if not (training and op.layout.is_padded):
         return op.run_sharing(op.layout)
@@ -63,73 +53,51 @@ def _standardised(
     return centred, (squares / count + eps).rsqrt(), total, squares
 
 
-def _scaled(centred: Tensor, factor: Tensor, weight: Any, bias: Any, shape: Any) -> Tensor:
+def _scaled(centred: Tensor, factor: Tensor, given: Any, shape: Any) -> Tensor:
+    weight, bias = given.weight, given.bias
     factor = factor if weight is None else factor * weight.view(shape)
     return centred * factor if bias is None else torch.addcmul(bias.view(shape), centred, factor)
 
 
 @rule("group_norm")
-def _group_norm(
-    op: Operation,
-    input: Tensor,
-    num_groups: int,
-    weight: Any = None,
-    bias: Any = None,
-    eps: float = 1e-5,
-    *_: Any,
-) -> Any:
+def _group_norm(op: Operation, input: Tensor, num_groups: int, *_: Any, **__: Any) -> Any:
+    given = op.named("input num_groups weight bias eps", weight=None, bias=None, eps=1e-5)
     layout, dims = op.layout_of(input), range(1, input.dim())
     require(not layout.on([1]) and not (layout.batch and layout.batch.dim))
     if not any(axis.is_padded for axis in layout.on(dims)):
         return op.run_sharing(layout)
     x = input.unflatten(1, (num_groups, -1))
     grouped = layout.moved(lambda dim: dim + (dim > 0))
-    centred, factor, *_moments = _standardised(grouped, x, range(2, x.dim()), eps)
-    y = _scaled(centred, factor, weight, bias, (num_groups, -1, *[1] * (input.dim() - 2)))
+    centred, factor, *_moments = _standardised(grouped, x, range(2, x.dim()), given.eps)
+    y = _scaled(centred, factor, given, (num_groups, -1, *[1] * (input.dim() - 2)))
     return op.result(y.flatten(1, 2).to(input.dtype), layout, is_shared=True)
 
 
 @rule("instance_norm")
-def _instance_norm(
-    op: Operation,
-    input: Tensor,
-    running_mean: Any = None,
-    running_var: Any = None,
-    weight: Any = None,
-    bias: Any = None,
-    use_input_stats: bool = True,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Any:
+def _instance_norm(op: Operation, input: Tensor, *_: Any, **__: Any) -> Any:
+    given = op.named("input")  # torch passes all the others by name.
     layout, dims = op.layout_of(input), range(2, input.dim())
     require(op.function is F.instance_norm and not layout.on([1]))
     require(not (layout.batch and layout.batch.dim))
-    if not (use_input_stats and layout.is_padded):
+    if not (given.use_input_stats and layout.is_padded):
         return op.run_sharing(layout)
     require(all(axis.dim for axis in layout.times))
-    centred, factor, total, squares = _standardised(layout, input, dims, eps)
-    if running_mean is not None:
+    centred, factor, total, squares = _standardised(layout, input, dims, given.eps)
+    if given.running_mean is not None:
         count = own_count(layout, input, dims, crossed(layout, dims))
         moments = total / count, squares / (count - 1).clamp(min=1)
-        for running, new in zip((running_mean, running_var), moments, strict=True):
-            running.lerp_(new.detach().mean(0).flatten().to(running), momentum)
-    y = _scaled(centred, factor, weight, bias, (-1, *[1] * len(dims)))
+        for running, new in zip((given.running_mean, given.running_var), moments, strict=True):
+            running.lerp_(new.detach().mean(0).flatten().to(running), given.momentum)
+    y = _scaled(centred, factor, given, (-1, *[1] * len(dims)))
     return op.result(y.to(input.dtype), layout, is_shared=True)
 
 
 @rule("layer_norm", takes_sizes=True)
 @rule("rms_norm")
-def _layer_norm(
-    op: Operation,
-    input: Tensor,
-    normalized_shape: Sequence[int],
-    weight: Any = None,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
+def _layer_norm(op: Operation, input: Tensor, normalized_shape: Any, *_: Any, **how: Any) -> Any:
     layout, dims = op.layout_of(input), range(input.dim() - len(normalized_shape), input.dim())
     if not crossed(layout, dims):
         return op.run_sharing(layout)
-    require(op.function is F.layer_norm and weight is None and kwargs["bias"] is None)
-    centred, factor, _, _ = _standardised(layout, input, dims, kwargs["eps"])
+    require(op.function is F.layer_norm and how["weight"] is how["bias"] is None)
+    centred, factor = _standardised(layout, input, dims, how["eps"])[:2]
     return op.result((centred * factor).to(input.dtype), layout, is_shared=True)

@@ -80,16 +80,9 @@ def _hiding(mask: Tensor | None, padding: Tensor, true_hides: bool) -> Tensor:
 
 
 @rule("scaled_dot_product_attention")
-def _attend(
-    op: Operation,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    **how: Any,
-) -> Any:
+def _attend(op: Operation, query: Tensor, key: Tensor, value: Tensor, *_: Any, **how: Any) -> Any:
+    how |= dict(zip(("attn_mask", "dropout_p", "is_causal"), op.args[3:], strict=False))
+    attn_mask = how.pop("attn_mask", None)
     steps, last = query.dim() - 2, query.dim() - 1
     queries, keys, values = map(op.layout_of, (query, key, value))
     require(query.dim() == key.dim() and not any(x.on([last]) for x in (queries, keys, values)))
@@ -102,13 +95,13 @@ def _attend(
     if layout_of(attn_mask) and attn_mask is not None:  # Junk there must not hide all keys.
         attn_mask = op.layout_of(attn_mask).fill(attn_mask, attn_mask.dtype == torch.bool)
     if keys.on([steps]):
-        if is_causal:
+        if how.pop("is_causal", False):
             shape = query.size(steps), key.size(steps)
-            attn_mask, is_causal = query.new_ones(shape, dtype=torch.bool).tril(), False
+            attn_mask = query.new_ones(shape, dtype=torch.bool).tril()
         padding = keys.padding(key, keys.on([steps]), least=1).mT
         attn_mask = _hiding(attn_mask, padding, true_hides=False)
     filled = queries.fill(query), keys.fill(key), keys.fill(value)
-    y = F.scaled_dot_product_attention(*filled, attn_mask, dropout_p, is_causal, **how)
+    y = F.scaled_dot_product_attention(*filled, attn_mask, **how)
     return op.result(y, layout, is_shared=True)
 
 

@@ -1,4 +1,4 @@
-"""Operators that work along a dimension. Over time, they see each row's own frames only."""
+"""Operators that work along a dimension, and losses. They see each row's own frames only."""
 
 import math
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from robust_sb.ragged import means
 from robust_sb.ragged.layout import Axis, Layout
+from robust_sb.ragged.means import is_a_loss
 from robust_sb.ragged.operation import (
     Operation,
     broadcast_shape,
@@ -20,6 +21,7 @@ from robust_sb.ragged.operation import (
     without,
 )
 from robust_sb.ragged.rules.pointwise import aligned, pointwise
+from robust_sb.ragged.tensor import Ragged, layout_of
 
 # The value that leaves each reduction as it is.
 _NEUTRAL = (
@@ -85,11 +87,8 @@ def _reduce(op: Operation, input: Tensor, dim: Any = None, *args: Any, **kwargs:
         return pointwise(op)
     layout, dims, value = op.layout, dims_of(dim, input), _NEUTRAL[op.name]
     times = crossed(layout, dims)
-    if (
-        times
-        and op.name in ("max", "min", "argmax", "argmin")
-        and (dim is not None or "arg" in op.name)
-    ):
+    has_index = "arg" in op.name or (op.name in ("max", "min") and dim is not None)
+    if times and has_index:
         require(len(dims) == 1)  # An index counts from the row's start only on such an axis.
         only_time(layout, input, dims[0])
     if times and (math.isinf(value) or input.dtype == torch.bool) and op.name != "logsumexp":
@@ -204,3 +203,43 @@ def _triangle(op: Operation, input: Tensor, *_: Any, **__: Any) -> Any:
     for axis in op.layout.on([input.dim() - 2, input.dim() - 1]):
         only_time(op.layout, input, axis.dim)
     return op.result(op.run(), op.layout)
+
+
+@rule("mse_loss l1_loss smooth_l1_loss huber_loss kl_div soft_margin_loss poisson_nll_loss")
+@rule("binary_cross_entropy binary_cross_entropy_with_logits")
+def _by_entry(op: Operation, input: Tensor, target: Tensor, reduction: str, **how: Any) -> Any:
+    require(how.get("size_average") is None and how.get("reduce") is None)
+    shape = broadcast_shape((input, target))
+    layout = op.merged(aligned(op.layout_of(x), x, shape) for x in (input, target))
+    if not layout.is_padded:
+        return op.result(op.run(), layout)
+    filled = (layout.fill(x.expand(shape), 0.5) for x in (input, target))
+    y = op.result(op.function(*filled, reduction="none", **how), layout, is_shared=True)
+    if reduction == "none":
+        return y
+    total = Ragged.run_operator(torch.mean if reduction == "mean" else torch.sum, (y,), {})
+    return total / shape[0] if reduction == "batchmean" else total
+
+
+@rule("nll_loss cross_entropy")
+def _by_class(op: Operation, input: Tensor, target: Tensor, **how: Any) -> Any:
+    scores = op.layout_of(input)
+    require(not target.is_floating_point() and input.dim() > 1 and not scores.on([1]))
+    layout = op.merged([without(scores, [1]), op.layout_of(target)])
+    own = layout.fill(target, ignored := how["ignore_index"])
+    y = op.function(scores.fill(input), own, **how)
+    is_padded_mean = how["reduction"] == "mean" and own is not target
+    if is_padded_mean and is_a_loss(layout, own, range(own.dim())):
+
+        def count(labels: Tensor) -> Tensor:
+            is_used = labels != ignored
+            weight = how["weight"]
+            return (is_used if weight is None else weight[labels * is_used] * is_used).sum()
+
+        y = y * (count(own) / count(target))
+    return op.result(y, layout)
+
+
+@rule("ctc_loss rnnt_loss rnnt_loss_forward forced_align", takes_sizes=True)
+def _with_its_own_lengths(op: Operation, *_: Any, **__: Any) -> Any:
+    return op.run(lambda x: x.view_as(x) if layout_of(x) else x)

@@ -11,7 +11,7 @@ from torch import Tensor
 from robust_sb.ragged.layout import Axis, Layout
 from robust_sb.ragged.operation import Operation, only_time, require, rule
 from robust_sb.ragged.sizes import PaddedSize
-from robust_sb.ragged.tensor import layout_of, mark
+from robust_sb.ragged.tensor import mark
 
 # Gives a row's new count from its old one, along the window's dimension with this number.
 Recount = Callable[[int, int], int]
@@ -21,9 +21,13 @@ def _entry(value: Any, number: int) -> int:
     return value if isinstance(value, int) else value[number % len(value)]
 
 
+def _is_only_ragged(op: Operation, x: Tensor) -> bool:
+    return len(op.ragged) == 1 and op.ragged[0] is x
+
+
 def _slid(op: Operation, x: Tensor, rank: int, recount: Recount) -> tuple[list[Axis], Layout]:
     """The ragged axes among the last ``rank`` dimensions, and the layout after the window."""
-    require(op.ragged[0] is x and len(op.ragged) == 1)
+    require(_is_only_ragged(op, x))
     layout, first = op.layout, x.dim() - rank
     times = [only_time(layout, x, axis.dim) for axis in layout.on(range(first, x.dim()))]
     for axis in times:
@@ -36,101 +40,53 @@ def _slid(op: Operation, x: Tensor, rank: int, recount: Recount) -> tuple[list[A
     return times, layout
 
 
-@rule("conv1d conv2d conv3d")
-def _convolve(
-    op: Operation,
-    input: Tensor,
-    weight: Tensor,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Any:
-    def recount(count: int, i: int) -> int:
-        if padding == "same":
-            return count
-        margin = 0 if padding == "valid" else 2 * _entry(padding, i)
-        window = _entry(dilation, i) * (weight.size(2 + i) - 1) + 1
-        return (count + margin - window) // _entry(stride, i) + 1
+@rule("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
+def _convolve(op: Operation, input: Tensor, weight: Tensor, *_: Any, **__: Any) -> Any:
+    is_transposed, rank = "transpose" in op.name, weight.dim() - 2
+    names = "input weight bias stride padding " + "output_padding groups " * is_transposed
+    given = op.named(names + "dilation", stride=1, padding=0, output_padding=0, dilation=1)
 
-    rank = weight.dim() - 2
+    def recount(count: int, i: int) -> int:
+        if given.padding == "same":
+            return count
+        margin = 0 if given.padding == "valid" else 2 * _entry(given.padding, i)
+        window = _entry(given.dilation, i) * (weight.size(2 + i) - 1) + 1
+        if is_transposed:
+            margin -= _entry(given.output_padding, i)
+            return (count - 1) * _entry(given.stride, i) + window - margin
+        return (count + margin - window) // _entry(given.stride, i) + 1
+
     require(not op.layout.on([input.dim() - rank - 1]))
-    is_pointwise = weight.shape[2:].numel() == 1 and padding in (0, (0,) * rank, "same", "valid")
-    if is_pointwise and stride in (1, (1,) * rank) and len(op.ragged) == 1 and layout_of(input):
+    is_pointwise = weight.shape[2:].numel() == 1 and not is_transposed
+    is_pointwise &= given.padding in (0, (0,) * rank, "same", "valid")
+    if is_pointwise and given.stride in (1, (1,) * rank) and _is_only_ragged(op, input):
         return op.run_sharing(op.layout)
     times, layout = _slid(op, input, rank, recount)
     return op.run_sharing(layout, must_fill=bool(times) and not is_pointwise)
 
 
-@rule("conv_transpose1d conv_transpose2d conv_transpose3d")
-def _convolve_transposed(
-    op: Operation,
-    input: Tensor,
-    weight: Tensor,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    groups: int = 1,
-    dilation: Any = 1,
-) -> Any:
+@rule("max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d")
+def _pool(op: Operation, input: Tensor, kernel_size: Any, *_: Any, **__: Any) -> Any:
+    last = "dilation " * ("max" in op.name) + "ceil_mode count_include_pad divisor_override"
+    defaults = {"dilation": 1, "ceil_mode": False, "count_include_pad": True}
+    given = op.named(f"input kernel_size stride padding {last}", stride=None, padding=0, **defaults)
+
     def recount(count: int, i: int) -> int:
-        window = _entry(dilation, i) * (weight.size(2 + i) - 1) + 1
-        margin = _entry(output_padding, i) - 2 * _entry(padding, i)
-        return (count - 1) * _entry(stride, i) + window + margin
-
-    rank = weight.dim() - 2
-    require(not op.layout.on([input.dim() - rank - 1]))
-    return op.run_sharing(_slid(op, input, rank, recount)[1], must_fill=True)
-
-
-def _windows(kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Recount:
-    def recount(count: int, i: int) -> int:
-        step, margin = _entry(stride or kernel, i), _entry(padding, i)
-        last_start = count + 2 * margin - _entry(dilation, i) * (_entry(kernel, i) - 1) - 1
-        if ceil_mode:  # A last, partial window counts if it starts before the right margin.
+        step, margin = _entry(given.stride or kernel_size, i), _entry(given.padding, i)
+        window = _entry(given.dilation, i) * (_entry(kernel_size, i) - 1) + 1
+        last_start = count + 2 * margin - window
+        if given.ceil_mode:  # A last, partial window counts if it starts before the right margin.
             last_start = min(last_start + step, count + margin) - 1
         return last_start // step + 1
 
-    return recount
-
-
-@rule("max_pool1d max_pool2d max_pool3d")
-def _max_pool(
-    op: Operation,
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Any:
-    recount = _windows(kernel_size, stride, padding, dilation, ceil_mode)
     times, layout = _slid(op, input, int(op.name[-2]), recount)
-    y = op.run(lambda x: op.layout.fill(x, -math.inf, times))
-    return op.result(layout.fill(y), layout)
-
-
-@rule("avg_pool1d avg_pool2d avg_pool3d")
-def _average_pool(
-    op: Operation,
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: Any = None,
-) -> Any:
-    recount = _windows(kernel_size, stride, padding, 1, ceil_mode)
-    times, layout = _slid(op, input, int(op.name[-2]), recount)
-    y = op.run_filled()
-    has_margin = padding not in (0, (0,), (0, 0), (0, 0, 0))
-    is_cut_short = ceil_mode or (has_margin and not count_include_pad)
-    if op.is_padded and times and is_cut_short and not divisor_override:
-        require(not (has_margin and count_include_pad))
+    if "max" in op.name:
+        y = op.run(lambda x: op.layout.fill(x, -math.inf, times))
+        return op.result(layout.fill(y), layout)
+    y, has_margin = op.run_filled(), given.padding not in (0, (0,), (0, 0), (0, 0, 0))
+    is_cut_short = given.ceil_mode or (has_margin and not given.count_include_pad)
+    if op.is_padded and times and is_cut_short and not getattr(given, "divisor_override", None):
+        require(not (has_margin and given.count_include_pad))
         # Alone, a window that passes the row's end is averaged over its own part.
         own = (~op.layout.padding(input, times)).to(input.dtype).expand(input.shape)
         y = y / op.run(lambda _: own).clamp(min=torch.finfo(y.dtype).tiny)
@@ -234,16 +190,9 @@ def padded_by_row(
 
 
 @rule("stft")
-def _stft(
-    op: Operation,
-    input: Tensor,
-    n_fft: int,
-    hop_length: int | None = None,
-    center: bool = True,
-    pad_mode: str = "reflect",
-    **how: Any,
-) -> Any:
-    require(layout_of(input) and len(op.ragged) == 1)
+def _stft(op: Operation, input: Tensor, n_fft: int, hop_length: Any = None, **how: Any) -> Any:
+    center, pad_mode = how.pop("center", True), how.pop("pad_mode", "reflect")
+    require(_is_only_ragged(op, input))
     layout, dim, hop = op.layout, input.dim() - 1, hop_length or n_fft // 4
     if not any(axis.is_padded for axis in layout.on([dim]) if axis.frames):
         y = op.run()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from robust_sb.core.diagnosis import printable
-from robust_sb.running.compare.ranking import Comparison, Trial, name_of
+from robust_sb.running.compare.metrics import Comparison, Trial, name_of
 from robust_sb.running.remembering import overridden_in
 from robust_sb.swap.policy import Policy
 

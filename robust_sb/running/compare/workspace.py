@@ -11,12 +11,12 @@ from unittest.mock import patch
 import speechbrain as sb
 from speechbrain.utils.checkpoints import PARAMFILE_EXT
 
-from robust_sb.check.rehearsal import search_in_every_epoch, without_checkpoints
-from robust_sb.corpus.loaders import innermost, is_loader
+from robust_sb.check.preflight import loader_for, search_in_every_epoch, without_checkpoints
+from robust_sb.corpus.loaders import innermost
+from robust_sb.running.beneath import splits_of
 from robust_sb.running.remembering import recorded_for
 from robust_sb.running.sandbox import sandbox
-from robust_sb.running.script import RecipeError, Stop, run_script
-from robust_sb.swap.brain import mix_in
+from robust_sb.running.script import RecipeError, Stop, run_script, stop
 from robust_sb.swap.policy import Policy, settled_by
 
 T = TypeVar("T")
@@ -33,30 +33,19 @@ def with_trained_brain(
     results: list[T] = []
     keys = _test_keys(script)
 
-    class Intercepted(sb.Brain):
-        def fit(
-            self,
-            epoch_counter: Any,
-            train_set: Any,
-            valid_set: Any = None,
-            progressbar: Any = None,
-            train_loader_kwargs: Any = None,
-            valid_loader_kwargs: Any = None,
-        ) -> None:
-            if valid_set is None:
-                raise RecipeError(f"{script} gives fit no validation set, so none can be decoded.")
-            if not is_loader(valid_set):
-                options = {**(valid_loader_kwargs or {}), "ckpt_prefix": None}
-                valid_set = self.make_dataloader(valid_set, sb.Stage.VALID, **options)
-            with _loaded(self, keys, box.shown):
-                results.append(work(self, innermost(valid_set), keys))
-            raise Stop
+    def fit(brain: Any, *args: Any, **kwargs: Any) -> None:
+        if (split := splits_of("fit", args, kwargs)[-1])[0] != sb.Stage.VALID:
+            raise RecipeError(f"{script} gives fit no validation set, so none can be decoded.")
+        loader = innermost(loader_for(brain, *split))
+        with _loaded(brain, keys, box.shown):
+            results.append(work(brain, loader, keys))
+        raise Stop
 
-        def evaluate(self, *args: Any, **kwargs: Any) -> None:
-            raise Stop
+    def on_built(brain: Any) -> None:
+        brain.fit, brain.evaluate = partial(fit, brain), stop
 
     with sandbox(arguments) as box, settled_by(lambda _: Policy()):  # Each trial has its own.
-        run_script(script, box.arguments, partial(mix_in, mixin=Intercepted))
+        run_script(script, box.arguments, on_built)
     if not results:
         raise RecipeError(f"{script} never calls fit, which is what names the validation set.")
     return results[0]
@@ -67,9 +56,7 @@ def _loaded(brain: Any, keys: dict[str, str], shown: Callable[[Any], str]) -> It
     """The Brain as it is in validation, with the weights that the recipe's test would load."""
     checkpointer = brain.checkpointer
     if checkpointer is None:
-        raise RecipeError(
-            "The recipe's Brain has no checkpointer, so there are no weights to load."
-        )
+        raise RecipeError("The recipe's Brain has no checkpointer, so it has no weights to load.")
     if checkpointer.find_checkpoint() is None:
         raise RecipeError(
             f"There is no checkpoint in {shown(checkpointer.checkpoints_dir)}. Train first, or "

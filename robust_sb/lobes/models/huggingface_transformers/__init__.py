@@ -3,6 +3,6 @@
 Later releases load their files a second time under this path, so its classes are distinct ones.
 """
 
-from robust_sb.swap.catalogue import pretrained_exports
+from robust_sb.swap.registry import pretrained_exports
 
 __getattr__ = pretrained_exports(__name__)

@@ -2,10 +2,7 @@
 
 from speechbrain.lobes.models.huggingface_transformers.hubert import HuBERT as Stock
 
-from robust_sb.integrations.huggingface.waveform_wrappers import NormalisingWrapper
-from robust_sb.swap.registry import drop_in
+from robust_sb.integrations.huggingface.wrappers import NormalisingWrapper
+from robust_sb.swap.registry import derive
 
-
-@drop_in
-class HuBERT(NormalisingWrapper, Stock):
-    """Stock's, from one sample up. If ``length_aware``, each row gets what it gets alone."""
+HuBERT = derive(NormalisingWrapper, Stock, __name__)

@@ -2,10 +2,7 @@
 
 from speechbrain.lobes.models.huggingface_transformers.wavlm import WavLM as Stock
 
-from robust_sb.integrations.huggingface.waveform_wrappers import NormalisingWrapper
-from robust_sb.swap.registry import drop_in
+from robust_sb.integrations.huggingface.wrappers import NormalisingWrapper
+from robust_sb.swap.registry import derive
 
-
-@drop_in
-class WavLM(NormalisingWrapper, Stock):
-    """Stock's, from one sample up. If ``length_aware``, each row gets what it gets alone."""
+WavLM = derive(NormalisingWrapper, Stock, __name__)

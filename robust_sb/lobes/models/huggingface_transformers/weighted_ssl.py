@@ -2,10 +2,7 @@
 
 from speechbrain.lobes.models.huggingface_transformers.weighted_ssl import WeightedSSLModel as Stock
 
-from robust_sb.integrations.huggingface.waveform_wrappers import WaveformWrapper
-from robust_sb.swap.registry import drop_in
+from robust_sb.integrations.huggingface.wrappers import WaveformWrapper
+from robust_sb.swap.registry import derive
 
-
-@drop_in
-class WeightedSSLModel(WaveformWrapper, Stock):
-    """Stock's, from one sample up. If ``length_aware``, each row gets what it gets alone."""
+WeightedSSLModel = derive(WaveformWrapper, Stock, __name__)

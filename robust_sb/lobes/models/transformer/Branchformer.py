@@ -11,9 +11,8 @@ from robust_sb.core.frames import Frames
 from robust_sb.core.packing import Packing
 from robust_sb.kernels.products import linear
 from robust_sb.nnet.attention import RelPosMHAXL
-from robust_sb.swap.encoder import Encoder, EncoderLayer
+from robust_sb.swap.encoder import Encoder, EncoderLayer, packed_attention
 from robust_sb.swap.layer import Composite
-from robust_sb.swap.mixing import packed_attention
 from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.registry import drop_in
 

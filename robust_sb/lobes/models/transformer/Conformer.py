@@ -38,7 +38,6 @@ class ConvolutionModule(Composite, stock.ConvolutionModule):
         dynchunktrain_config: Any = None,
         num_frames: Counts | None = None,
     ) -> Tensor:
-        """As stock."""
         self._require_frames(x)
         if num_frames is None and mask is not None and self.length_aware:
             valid = fork.valid_frames(mask.flatten(1), getattr(self, fork.SWITCH, True))

@@ -9,11 +9,8 @@ from torch import Tensor
 from robust_sb.compat import fork
 from robust_sb.core.deferred import Deferred
 from robust_sb.core.frames import Counts, Frames
-from robust_sb.core.lengths import (
-    as_tensor,
-    is_capturing,
-)
-from robust_sb.kernels.blocks import is_long
+from robust_sb.core.lengths import as_tensor, is_capturing
+from robust_sb.kernels.attention import is_long
 from robust_sb.ragged.tensor import holds_ragged, layout_of, plain
 from robust_sb.swap.encoder import EncoderPart
 from robust_sb.swap.entry import enter
@@ -54,7 +51,6 @@ class TransformerASR(Composite, stock.TransformerASR):
         num_frames: Counts | None = None,
         **kwargs: Any,
     ) -> Any:
-        """As stock."""
         model, src, wav_len = self._ready(src, wav_len, num_frames, need_weights=tgt is None)
         model = self._with_deferred_mask(model, src, None)
         return self._stock.forward(model, src, tgt, wav_len, *args, **kwargs)
@@ -67,7 +63,6 @@ class TransformerASR(Composite, stock.TransformerASR):
         num_frames: Counts | None = None,
         **kwargs: Any,
     ) -> Any:
-        """As stock."""
         if holds_ragged(src):
             return enter(self, self._site, (src, wav_len, *args), kwargs, self.encode)
         if hasattr(self, fork.SWITCH) and len(args) < 3:
@@ -125,17 +120,14 @@ class TransformerASR(Composite, stock.TransformerASR):
         """The model, input and lengths on which to run stock's method."""
         self._require_frames(src)
         frames, model = self._frames(src, wav_len, num_frames), self
+        is_fork = hasattr(self, fork.SWITCH)
         if frames is not None:
             src, name = frames.fill(src), "custom_src_module"
             source = skipping_padding(getattr(self, name), self._site.child(name), src, frames)
             model = self._with_frames(frames, custom_src_module=source)
-            if hasattr(self, fork.SWITCH):
+            if is_fork:
                 return model, src, frames.relative(src)
-        elif (
-            wav_len is None
-            or hasattr(self, fork.SWITCH)
-            or (_MASK_SPANS_BATCH and not is_capturing())
-        ):
+        elif wav_len is None or is_fork or (_MASK_SPANS_BATCH and not is_capturing()):
             return self, src, as_tensor(wav_len, src)
 
         # Stock would make the mask anew. It may be too short, and fixes an export's batch size.
@@ -170,7 +162,6 @@ class EncoderWrapper(Composite, stock.EncoderWrapper):
         num_frames: Counts | None = None,
         **kwargs: Any,
     ) -> Any:
-        """As stock."""
         if num_frames is not None:
             frames = self._frames_of(x, None, num_frames)
             wav_lens = frames.relative(x)

@@ -7,7 +7,7 @@ from speechbrain.lobes.models.transformer import TransformerLM as stock
 from torch import Tensor
 
 from robust_sb.core.frames import Frames
-from robust_sb.ragged.signatures import parameters
+from robust_sb.ragged.given import parameters
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.registry import drop_in
@@ -18,7 +18,6 @@ class TransformerLM(Robust, stock.TransformerLM):
     """Stock's. It looks only backwards, so its mask is not taken for lengths."""
 
     def forward(self, src: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """As stock."""
         model: Any = self
         if self.num_encoder_layers > 0 and "num_frames" in parameters(self.encoder):
             model = Proxy(self, encoder=partial(self.encoder, num_frames=Frames.of(src)))

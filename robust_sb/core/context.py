@@ -1,0 +1,62 @@
+"""What a thread is doing: whether it is in a trial that logs nothing, and on which utterances."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_IS_MUTED = ContextVar("is muted", default=False)
+_IDS: ContextVar[Any] = ContextVar("utterances", default=None)
+
+
+@contextmanager
+def setting(variable: ContextVar[T], value: T) -> Iterator[T]:
+    """Within this, ``variable`` has ``value``."""
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
+
+
+def is_muted() -> bool:
+    return _IS_MUTED.get()
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """Within this, warnings and this thread's log records are dropped. Other threads log on."""
+
+    def is_kept(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.ERROR or not is_muted()
+
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    handlers = {logging.lastResort, *(h for each in loggers for h in getattr(each, "handlers", ()))}
+    with setting(_IS_MUTED, True), warnings.catch_warnings(), ExitStack() as stack:
+        for handler in filter(None, handlers):
+            handler.addFilter(is_kept)
+            stack.callback(handler.removeFilter, is_kept)
+        warnings.simplefilter("ignore")
+        yield
+
+
+@contextmanager
+def working_on(batch: Any) -> Iterator[None]:
+    """Within this, ``name_of`` knows the ``id`` field of ``batch``."""
+    ids = batch.get("id") if isinstance(batch, dict) else getattr(batch, "id", None)
+    before = _IDS.get()
+    _IDS.set(ids if isinstance(ids, list | tuple) else before)
+    try:
+        yield
+    finally:
+        _IDS.set(before)
+
+
+def name_of(row: int, rows: int) -> str | None:
+    """The ID of one of a tensor's ``rows``. Augmenters append whole copies of a batch."""
+    ids = _IDS.get()
+    return str(ids[row % len(ids)]) if ids and rows % len(ids) == 0 else None
