@@ -19,7 +19,7 @@ def test_the_command_and_the_changelog_have_the_packages_version(capsys):
         cli.main(["--version"])
     assert capsys.readouterr().out == f"robust-sb {robust_sb.__version__}\n"
     changelog = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
-    assert re.search(r"^## (.*)", changelog, re.MULTILINE)[1] == robust_sb.__version__
+    assert re.search(r"^## (?!Unreleased)(.*)", changelog, re.MULTILINE)[1] == robust_sb.__version__
 
 
 def test_each_library_that_we_import_is_declared():

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum
@@ -31,6 +32,7 @@ from robust_sb.ragged.tensor import Ragged, mark, plain
 # The random generators and TF32 belong to the process, so two threads' trials must not overlap.
 _TURN = threading.RLock()
 _PATIENCE = 10  # Seconds. A thread that the trial itself has started would wait for ever.
+_TABLES = (dict, OrderedDict, set)
 _FOLLOWED = (Module, Tensor, FunctionType, MethodType, partial)  # Out of a function's closure.
 
 
@@ -152,6 +154,8 @@ class Copy:
             if isinstance(part, Tensor) and not is_lazy(part):
                 self._memo[id(part)] = _twin(part, in_fp32)
             elif isinstance(part, Module):
+                empty = (v for v in vars(part).values() if type(v) in _TABLES and not v)
+                self._memo |= {id(v): type(v)() for v in empty}  # Faster than `deepcopy` is.
                 self._memo |= internals.hooks_without_observers(part)
                 if (original := vars(part).get("_original")) is not None:
                     self._memo[id(original)] = None  # A replica would write its statistics there.

@@ -130,8 +130,8 @@ def own_manifests(hparams: Hparams) -> tuple[list[str], list[str]]:
     gaps = []
     if missing := [path for path in paths if path not in found]:
         gaps.append(
-            f"There is no {', '.join(missing)}. If the recipe writes its manifests, "
-            f"`robust-sb run --dry-run train.py {hparams.path}` has it do so."
+            f"There is no {', '.join(missing)}. If the recipe writes its manifests, let it run "
+            "that far first."
         )
     if unfilled:
         flags = ", ".join(f"--{key}" for key in sorted(unfilled))

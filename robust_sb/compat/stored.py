@@ -1,6 +1,6 @@
 """What it takes to open the data that earlier releases stored, by the commit of each format.
 
-Each entry has a fixture under tests/compat/released that fails without it. Programs get no such
+Each entry has a test in tests/compat/test_released.py that fails without it. Programs get no such
 help: CHANGELOG.md says what to change in them.
 """
 

@@ -3,6 +3,7 @@
 import importlib
 import io
 import json
+import pickle
 import pkgutil
 import shutil
 import sys
@@ -179,6 +180,13 @@ def test_a_pickle_that_names_the_first_module_of_silence_gives_its_output(tmp_pa
     output, shares = stored["model"].forward_with_lengths(stored["x"], stored["lengths"])
     assert_close(shares, stored["shares"])
     assert_close(output, stored["output"], shares)
+
+
+@pytest.mark.parametrize(
+    "module, name", [("utils.verifying", "VerifyingCheckpointer"), ("swap.generating", "generate")]
+)
+def test_a_pickled_brains_checkpointer_and_a_pickled_generator_are_found(module, name):
+    assert pickle.loads(f"crobust_sb.{module}\n{name}\n.".encode()).__name__ == name
 
 
 @same_speechbrain
