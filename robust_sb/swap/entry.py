@@ -68,7 +68,7 @@ def intercepted(site: Site, is_outermost: bool, module: Any, /, *args: Any, **kw
     """The call of a module that has no class of ours."""
     if holds_ragged((args, kwargs)):
         return _call_foreign(module, site, args, kwargs, "forward", is_outermost)
-    if _is_unset(module):
+    if getattr(module, CHOICE, None) == UNSET:
         return call_directly(module, *args, **kwargs)
     if not is_capturing() and (
         given.takes_lengths(type(module)) or given.names_for_lengths(tuple(kwargs))
@@ -87,13 +87,10 @@ def intercepted(site: Site, is_outermost: bool, module: Any, /, *args: Any, **kw
 
 def intercepted_method(site: Site, name: str, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The call of a method such as ``encode``, in a module that has no class of ours."""
-    if (is_capturing() or _is_unset(module)) and not holds_ragged((args, kwargs)):
+    is_unset = getattr(module, CHOICE, None) == UNSET
+    if (is_capturing() or is_unset) and not holds_ragged((args, kwargs)):
         return getattr(type(module), name)(module, *args, **kwargs)
     return _call_foreign(module, site, args, kwargs, name, False)
-
-
-def _is_unset(module: Any) -> bool:
-    return getattr(module, CHOICE, None) == UNSET
 
 
 _call_foreign = never_compiled(call_foreign)

@@ -26,12 +26,12 @@ import train
 
 init, prepare = train.ddp_init_group, train.prepare
 
-def fit_batch(self, batch):
-    seen["TRAIN"].append(batch.id)
+def fit_batch(self, batch):  # On the Brain, where a step that is only tried leaves no trace.
+    vars(self).setdefault("TRAIN", []).append(batch.id)
     return sb.Brain.fit_batch(self, batch)
 
 def evaluate_batch(self, batch, stage):
-    seen[stage.name].append(batch.id)
+    vars(self).setdefault(stage.name, []).append(batch.id)
     return sb.Brain.evaluate_batch(self, batch, stage)
 
 train.ddp_init_group = lambda options: torch.distributed.is_initialized() or init(options)
@@ -39,8 +39,9 @@ train.prepare = lambda hparams: seen["prepared"].append(prepare(hparams))
 train.ASR.fit_batch, train.ASR.evaluate_batch = fit_batch, evaluate_batch
 report = []
 for argv in json.loads(sys.argv[1]):
-    seen = {"TRAIN": [], "VALID": [], "TEST": [], "prepared": []}
+    seen = {"prepared": []}
     brain = train.main(argv)
+    seen |= {stage.name: getattr(brain, stage.name, []) for stage in sb.Stage}
     total = sum(weight.sum().item() for weight in brain.modules.parameters())
     report.append({**seen, "results": brain.results, "weights": total})
 with open(f"rank{os.environ['RANK']}.json", "w") as file:
