@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robust_sb.audit.comparison import Pair, Parting, pairs
+from robust_sb.audit.comparison import Pair, pairs
+from robust_sb.audit.parting import Parting
 from robust_sb.audit.trial import Mode, UncopyableError, find_parting
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import along, as_tensor, frame_mask, to_lengths, to_num_frames

@@ -161,6 +161,12 @@ class Arguments:
         pairs = zip(leaf.tolist(), self.counts, strict=True)
         return all(abs(share - count / self.size) < 1e-6 for share, count in pairs)
 
+    def _is_counts(self, leaf: Any) -> bool:
+        """Whether its values are these rows' numbers of frames."""
+        is_vector = isinstance(leaf, Tensor) and not self._is_lengths(leaf) and leaf.dim() == 1
+        values = leaf.tolist() if is_vector else leaf if isinstance(leaf, list) else []
+        return all(type(value) in (int, float) for value in values) and values == self.counts
+
     def _uncut(self, leaf: Any, way: Way, row: int) -> Any:
         if not isinstance(leaf, Tensor):
             return self._alone(leaf, way, row, 0) if isinstance(leaf, list) else leaf
@@ -171,6 +177,9 @@ class Arguments:
         return x if dim is None else x.narrow(dim, row, 1)
 
     def _alone(self, leaf: Any, way: Way, row: int, size: int) -> Any:
+        if size and self._is_counts(leaf):  # The zeros are to count as the row's own.
+            count = max(size, self.counts[row])
+            return plain(leaf).new_full((1,), count) if isinstance(leaf, Tensor) else [count]
         if isinstance(leaf, list):
             return leaf if way.batch_dim is None else [leaf[row]]
         if not isinstance(leaf, Tensor):
@@ -191,7 +200,7 @@ class Arguments:
             x = x.narrow(dim, 0, self.counts[row])
         is_mask = size and self.counts[row] and counts_in_mask(plain(leaf)) == self.counts
         for dim in dims if size else ():
-            if is_mask and not layout_of(leaf):  # The zeros are to count as the row's own.
+            if is_mask and not layout_of(leaf):
                 x = x.narrow(dim, 0, 1).repeat_interleave(max(size, x.size(dim)), dim)
             x = extend(x, dim, size)
         return x.clone(memory_format=torch.contiguous_format)

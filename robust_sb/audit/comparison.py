@@ -1,17 +1,13 @@
 """Find the rows and frames in a call's output, and compare a row with what it gives alone."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import Module
 
 from robust_sb.audit.arguments import Arguments
 from robust_sb.compat.torch_internals import tree_map
@@ -157,50 +153,6 @@ def _cropped(part: Tensor, alone: Tensor, batched: Tensor | None = None) -> Tens
             return None
         part = part.narrow(dim, 0, size)
     return part
-
-
-class Parting:
-    """Finds the innermost module in whose own code a row first differs from itself alone.
-
-    That is ``module``, or None if it is the code that calls them all. If the difference shows in
-    the input of one of its children, that child is ``before``.
-    """
-
-    def __init__(
-        self, row: int, rows: int, differs: Callable[[Pair], bool] = lambda pair: not pair.is_close
-    ) -> None:
-        self.row, self.rows, self.differs = row, rows, differs
-        self.module: Module | None = None
-        self.before: Module | None = None
-        self._is_found = False
-        self._alone: dict[tuple[int, bool, int], Tensor] = {}
-
-    @contextmanager
-    def watching(self, modules: Iterable[tuple[Module, Module]], is_batch: bool) -> Iterator[None]:
-        """Run the row alone within this, and then the batch. Each module comes with its copy."""
-        calls: Counter[tuple[int, bool]] = Counter()
-        running: list[Module] = []
-
-        def note(module: Module, is_input: bool, _: Module, *values: Any) -> None:
-            running.append(module) if is_input else running.pop()
-            calls[id(module), is_input] += 1
-            key = id(module), is_input, calls[id(module), is_input]
-            x = next(iter(by_path(values[-1], Tensor).values()), None)
-            if x is None or self._is_found or torch.compiler.is_compiling():
-                return
-            if not is_batch:
-                self._alone[key] = plain(x).detach().clone()
-            elif any(map(self.differs, pairs(x, self._alone.get(key), self.row, self.rows))):
-                outer = running[-2] if len(running) > 1 else None
-                self.module, self.before = (outer, module) if is_input else (module, None)
-                self._is_found = True
-
-        with ExitStack() as hooks:
-            for module, twin in modules:
-                if not isinstance(twin, torch.jit.ScriptModule):
-                    hooks.enter_context(twin.register_forward_pre_hook(partial(note, module, True)))
-                    hooks.enter_context(twin.register_forward_hook(partial(note, module, False)))
-            yield
 
 
 class Axes(NamedTuple):

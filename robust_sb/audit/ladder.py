@@ -8,6 +8,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +19,7 @@ from robust_sb.audit.comparison import with_lengths
 from robust_sb.audit.explicit import ignoring_given_lengths
 from robust_sb.audit.questions import ROWS_MEET, Audit
 from robust_sb.audit.rows import ByRow
+from robust_sb.audit.short import at_any_length, finite_on_one_frame
 from robust_sb.audit.trial import must_pass
 from robust_sb.audit.verdict import (
     Failed,
@@ -30,7 +32,10 @@ from robust_sb.audit.verdict import (
     record_of,
 )
 from robust_sb.compat import torch_internals as internals
-from robust_sb.core.diagnosis import brief, is_too_short
+from robust_sb.core.context import extending, is_extending, setting
+from robust_sb.core.diagnosis import InputTooShortError, brief, has_nan, is_too_short
+from robust_sb.ragged.constants import CONSTANTS, with_own_constants
+from robust_sb.ragged.given import parameters_of
 from robust_sb.ragged.joining import NotByRowError, flattened
 from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.means import PHASE
@@ -38,11 +43,6 @@ from robust_sb.ragged.notices import Loss, Scope, Site, lengths_are_moot
 from robust_sb.ragged.relative import as_shares, lengths_of
 from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.ragged.tensor import adopt, layout_of, mark, plain
-
-_TO_STAY_BATCHED = (
-    "To keep it batched, use operators such as x.mean(1) in place of numbers that come from "
-    "x.size(1), and keep the frames in torch."
-)
 
 
 def descend(
@@ -55,22 +55,30 @@ def descend(
             return function(*args, **kwargs)  # The audit of an outer module answers for this one.
         layout.scope.is_sensitive = True
     call = _Call(module, site, function, Arguments(args, kwargs, layout), method)
-    if layout.loss:
-        site.say_lost(layout.scope, layout.loss)
-        return call.plainly(layout)
-    return call.padded() if layout.is_padded else call.unpadded()
+    with extending(), setting(CONSTANTS, None):
+        if layout.loss:
+            site.say_lost(layout.scope, layout.loss)
+            return call.plainly(layout)
+        return call.padded() if layout.is_padded else call.unpadded()
 
 
 class _Call:
     def __init__(
         self, module: Any, site: Site, function: Any, arguments: Arguments, method: str
     ) -> None:
-        self.module, self.site, self.function, self.arguments = module, site, function, arguments
+        self.module, self.site, self._function, self.arguments = module, site, function, arguments
+        self.method, self.may_extend = method, not is_extending()
+        self.constants = CONSTANTS.get()  # Of an outer call, for which they go on being followed.
         self.scope, self.label = arguments.layout.scope, site.label(module)
         # Inside another module's call, the outermost decides whether to run as it is.
         kind = method, (self.scope.is_audited, internals.count_training(module), arguments.form)
         watches = record_of(module).watches
         self.watch = watches.get(kind) or watches.setdefault(kind, Watch())
+
+    @property
+    def function(self) -> Any:
+        is_needed = self.watch.needs_constants
+        return partial(with_own_constants, self._function) if is_needed else self._function
 
     def padded(self) -> Any:
         """Make a padded call on its rung, after an audit if one is due."""
@@ -92,25 +100,26 @@ class _Call:
         return self._checked(output, scope) if scope else output
 
     def unpadded(self) -> Any:
-        """Make a call that has no padding. The input is extended if it is too short."""
-        try:
-            if self.arguments.layout.rows:
-                try:
-                    return self._ragged()[0]
-                except Exception as error:  # What runs on stock must run here.
-                    if must_pass(error) or is_too_short(error):
-                        raise
-            return self.plainly(Layout(self.scope))
-        except Exception as error:
-            if must_pass(error) or not is_too_short(error):
-                raise
-            return self._extended(error)
+        """Make a call that has no padding."""
+        if self.arguments.layout.rows:
+            try:
+                return self._ragged()[0]
+            except Exception as error:  # What runs on stock must run here.
+                if must_pass(error):
+                    raise
+        return self.plainly(Layout(self.scope))
 
     def plainly(self, layout: Layout) -> Any:
         """Make the call on plain tensors, and give ``layout`` to what it returns."""
-        args, kwargs = plain(self.arguments.batch())
+        module, call = self.module, plain(self.arguments.batch())
         with lengths_are_moot():
-            return _marked(self.function(*args, **kwargs), layout)
+            if not self.may_extend:
+                return _marked(self.function(*call[0], **call[1]), layout)
+            dims = (axis.dim for axis in self.arguments.layout.times)
+            names, dim = parameters_of(module, self.method), next(dims, -1)
+            return _marked(
+                at_any_length(module, self.site, self.function, names, call, dim), layout
+            )
 
     def _audit(self, lengths: list[int]) -> None:
         """Get a verdict. While a module inside may be at fault, have it audited, and try again."""
@@ -118,7 +127,7 @@ class _Call:
             while True:
                 audit = Audit(self.function, self.module, self.arguments, lengths)
                 verdict = audit.of_ragged()
-                if watch.may_run_as_it_is and not self.scope.is_audited:
+                if watch.may_run_as_it_is and (not self.scope.is_audited or audit.drops_lengths):
                     on_plain = audit.of_plain(verdict)
                     watch.may_run_as_it_is = not isinstance(on_plain, Failed)
                     if isinstance(on_plain, Passed):
@@ -126,6 +135,17 @@ class _Call:
                         break
                 if not self._suspect_a_part(audit, verdict):
                     break
+            if (
+                isinstance(verdict, Failed)
+                and not watch.needs_constants
+                and verdict.row is not None
+            ):
+                function = partial(with_own_constants, self._function)
+                again = Audit(function, self.module, self.arguments, lengths).of_ragged()
+                if isinstance(again, Passed):
+                    verdict, watch.needs_constants = again, True
+            if isinstance(verdict, Failed):
+                verdict = audit.explained(verdict)
             if not isinstance(verdict, Passed):
                 watch.split = audit.split()
             elif isinstance(watch.verdict, Passed):
@@ -138,13 +158,15 @@ class _Call:
         parts = list(self.module.modules())[1:] if isinstance(self.module, Module) else []
         if isinstance(verdict, Failed) and verdict.row is not None:
             # The nearest module round the fault, and the others of its class.
-            culprit = audit.culprit(verdict.row) if parts else None
+            culprit = audit.parting(verdict.row).module if parts else None
             outer = [part for part in parts if any(m is culprit for m in part.modules())]
             kind = next((type(m) for m in outer[::-1] if not record_of(m).is_suspect), None)
             suspects = [part for part in parts if type(part) is kind]
         elif isinstance(verdict, Passed) and not self.watch.may_run_as_it_is:
             # No row of its output could be compared, as in a loss. Its children's may be.
-            suspects = [] if audit.covered else _children_called(self.module)
+            suspects = (
+                [] if audit.covered or verdict.is_provisional else _children_called(self.module)
+            )
         else:
             is_doubted = isinstance(verdict, NoVerdict) and bool(audit.doubts)
             suspects = _children_called(self.module) if is_doubted else []
@@ -173,15 +195,15 @@ class _Call:
             if internals.edits_of(y) != edits:  # The caller is to see what it changed in place.
                 plain(x).copy_(y)
         self._say_caveat(verdict)
-        scope = Scope(self.site.notices, self.scope.lengths)
+        scope = self.scope if self.scope.is_audited else self.scope.under(self.site.notices)
         return with_lengths(output, verdict.axes, self.arguments, scope, self.label)
 
     def _ragged(self) -> tuple[Any, Scope]:
         with self.scope.audited(self.site.notices) as scope:
             args, kwargs = self.arguments.batch(scope)
-            with lengths_are_moot():
+            with lengths_are_moot(), setting(CONSTANTS, self.constants):
                 output = self.function(*args, **kwargs)
-        outer = self.scope if self.scope.is_audited else Scope(self.site.notices, scope.lengths)
+        outer = self.scope if self.scope.is_audited else scope.under(self.site.notices)
         for leaf in internals.tree_leaves(output):
             if (layout := layout_of(leaf)) and layout.scope is scope:
                 # The audit has shown that an output whose lengths were lost has no padding.
@@ -195,10 +217,18 @@ class _Call:
         """A ragged call's output, unless it met a short row, or a doubt that proves true."""
         watch, lengths = self.watch, self.arguments.padded_lengths
         cleared = watch.verdict.doubts if isinstance(watch.verdict, Passed) else frozenset()
-        if not (cleared >= (scope.doubts or {}).keys() or internals.is_in_backward()):
+        is_short = scope.short_rows or (scope.has_one_frame and has_nan(_own_part(output)))
+        doubts = {(line, bool(scope.short_rows)) for line in scope.doubts or ()}
+        if not (cleared >= doubts or internals.is_in_backward()):
+            needed = watch.needs_constants
             self._audit(lengths)
+            if watch.needs_constants != needed:
+                output = self._ragged()[0]
         rung = watch.rung
-        if rung != Rung.RAGGED or scope.is_short:
+        if self.scope.is_audited:  # The outermost call extends them, as it does for a row alone.
+            self.scope.short_rows |= scope.short_rows
+            self.scope.has_one_frame |= scope.has_one_frame
+        if rung != Rung.RAGGED or (is_short and not self.scope.is_audited):
             if watch.split is None:
                 watch.split = Audit(self.function, self.module, self.arguments, lengths).split()
             if rung == Rung.AS_IT_IS and not watch.split.has_effects:
@@ -216,6 +246,10 @@ class _Call:
         split = watch.split or Split()
         try:
             output = rows.run(self.arguments, split.choice, split.batch_dims)
+            if has_nan(plain(output)):
+                again = ByRow(partial(finite_on_one_frame, self.function))
+                with suppress(InputTooShortError):
+                    output, rows = again.run(self.arguments, split.choice, split.batch_dims), again
         except Exception as error:
             if must_pass(error) or is_too_short(error):
                 raise
@@ -225,9 +259,14 @@ class _Call:
         # The result is exact, and only the author of the code can make it faster.
         is_a_librarys = type(self.module).__module__.startswith("transformers.")
         if watch.rung == Rung.BY_ROW and not (is_a_librarys or watch.is_provisional):
-            message = f"{self.label} runs row by row, since {self._reason}. {_TO_STAY_BATCHED}"
-            self.site.say(f"{self.label}: by row", message)
-        rows.say_if_extended(self.site, self.module)
+            message = f"{self.label} runs row by row, since {self._reason}. {self._advice}"
+            self.site.say(f"{self.label}: by row", message.strip())
+        if rows.extended and self.scope.is_audited:
+            self.arguments.layout.note_short(
+                0 < n < rows.extended.size for n in self.arguments.counts
+            )
+        else:
+            rows.say_if_extended(self.site, self.module)
         leaves, spec = flattened(output)
         first: Any = next((x for x in leaves if (own := layout_of(x)) and own.times), None)
         for number in split.relative if first is not None else ():  # They are 1 for a row alone.
@@ -240,44 +279,32 @@ class _Call:
         return internals.tree_unflatten(leaves, spec)
 
     def _as_stock(self) -> Any:
+        watch, (args, kwargs) = self.watch, self.arguments.batch()
+        is_open = isinstance(watch.verdict, NoVerdict) and not (watch.split or Split()).has_effects
+        if is_open and self.scope.is_audited:  # The outer module's audit may show more.
+            with setting(CONSTANTS, self.constants):
+                return self.function(*args, **kwargs)
         message = self._why_as_stock()
         output = self.plainly(Layout(self.scope, loss=Loss(self.label, message, True)))
         self.site.notices.say_inexact(self.label, message)
         return output
-
-    def _extended(self, error: Exception) -> Any:
-        """Run with the input extended, along whichever axis ends the error."""
-        leaves, spec, function = plain(self.arguments.leaves), self.arguments.spec, self.function
-        place = next(i for i, leaf in enumerate(self.arguments.leaves) if layout_of(leaf))
-        x, times = leaves[place], self.arguments.leaves[place].row_layout.times
-
-        def call(longer: Tensor) -> Any:
-            args, kwargs = internals.tree_unflatten(
-                [*leaves[:place], longer, *leaves[place + 1 :]], spec
-            )
-            return function(*args, **kwargs)
-
-        dims = [axis.dim for axis in times] or [getattr(self.module, "_time_dim", 1), -1]
-        for dim in dict.fromkeys(dim % x.dim() for dim in dims):
-            rows = ByRow(call)
-            with suppress(RuntimeError, ValueError, AssertionError):
-                output = _marked(rows.on_whole(x, dim), Layout(self.scope))
-                rows.say_if_extended(self.site, self.module)
-                return output
-        raise error
 
     @property
     def _reason(self) -> str:
         verdict = self.watch.verdict
         return verdict.reason if isinstance(verdict, Failed | NoVerdict) else "a row is too short"
 
+    @property
+    def _advice(self) -> str:
+        return self.watch.verdict.advice if isinstance(self.watch.verdict, Failed) else ""
+
     def _why_as_stock(self) -> str:
-        return (
+        split = self.watch.split or Split()
+        message = (
             f"{self.label} runs on the padded batch, as on stock, since {self._reason}, and it "
-            f"cannot run row by row: {self.watch.split and self.watch.split.obstacle}. Move the "
-            "code at fault into a module of its own, with no batch statistics in it, that returns "
-            "one result for each row."
+            f"cannot run row by row: {split.obstacle}."
         )
+        return " ".join(filter(None, (message, self._advice, split.advice)))
 
     def _say_caveat(self, verdict: Passed) -> None:
         if verdict.caveat == ROWS_MEET and PHASE.get():  # In a recipe, they meet on purpose.
@@ -297,6 +324,10 @@ def _children_called(module: Any) -> list[Module]:
         for child in children
         for part in (_children_called(child) if type(child).forward is Module.forward else [child])
     ]
+
+
+def _own_part(output: Any) -> Any:
+    return internals.tree_map(lambda y: own.fill(plain(y)) if (own := layout_of(y)) else y, output)
 
 
 def _marked(output: Any, layout: Layout) -> Any:

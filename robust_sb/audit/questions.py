@@ -18,7 +18,6 @@ from robust_sb.audit.arguments import Arguments, Choice
 from robust_sb.audit.comparison import (
     Axes,
     Pair,
-    Parting,
     Path,
     axes_from,
     axes_like,
@@ -28,17 +27,20 @@ from robust_sb.audit.comparison import (
     pairs,
     with_lengths,
 )
+from robust_sb.audit.parting import Parting
 from robust_sb.audit.runs import Run, Runs
 from robust_sb.audit.trial import CollectiveError, Mode, UncopyableError, find_parting
 from robust_sb.audit.verdict import Failed, NoVerdict, Passed, Split, Verdict
 from robust_sb.compat.torch_internals import count_training, tree_leaves
 from robust_sb.core.diagnosis import brief, is_too_short
 from robust_sb.ragged.joining import flattened, is_opaque
-from robust_sb.ragged.notices import UNOWNED, Notices, Scope
+from robust_sb.ragged.notices import UNOWNED, Doubt, Notices, Scope
 from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.ragged.tensor import layout_of
 
 ROWS_MEET = "mixes the rows of a batch, so a row's result depends on the others"
+_PART_IT = "Move the code at fault into a module of its own, which gives a result for each row."
+_LET_IT_BE_COPIED = "Keep locks and open files outside it."
 
 
 class Audit:
@@ -58,6 +60,8 @@ class Audit:
         now, steady = self._ragged_now, self.runs.ragged(self.steady)
         if error := now.error or steady.error:
             return self._after(error)
+        if self._crops_its_mask:
+            return Failed("a row's crop depends on the batch")
         if self.doubts:
             self.lengths = self.arguments.padded_lengths
         verdict = self._compare_alone(steady.output)
@@ -70,15 +74,22 @@ class Audit:
                 is_unknown = path in self.covered and not ((own := layout_of(y)) and own.axes)
                 if not (is_unknown or is_same(y, real.get(path))):
                     verdict = Failed("it reads the padding")
-        place = next(iter(self.doubts.values()), None)
-        if isinstance(verdict, Failed) and place:
-            return Failed(f"{verdict.reason} (see {place})", verdict.row)
-        if isinstance(verdict, Passed) and place:
+        if isinstance(verdict, Passed) and self.doubts and self._rows:
             if not self.covered:
+                place = next(iter(self.doubts.values())).place
                 reason = f"no row alone shows what happens at {place}"
                 return NoVerdict(reason, verdict.is_provisional)
-            return Passed(None, frozenset(self.doubts), True, verdict.caveat)
+            cleared = frozenset((line, bool(self._short_rows)) for line in self.doubts)
+            return Passed(None, cleared, True, verdict.caveat)
         return verdict
+
+    def explained(self, verdict: Failed) -> Failed:
+        """``verdict``, with the line that is at fault if it can be found."""
+        row = next(iter(self._alone), None) if verdict.row is None else verdict.row
+        cause = None if row is None or self._ragged_now.error else self.parting(row).cause
+        if not (cause := cause or next(iter(self.doubts.values()), None)):
+            return verdict
+        return Failed(f"{verdict.reason} (see {cause.place})", verdict.row, cause.advice)
 
     def of_plain(self, ragged: Verdict) -> Verdict:
         """Whether the call should run on plain tensors, given the verdict on ``ragged`` ones."""
@@ -106,19 +117,21 @@ class Audit:
     def split(self) -> Split:
         """How the call can run row by row. It cannot if that would change what it computes."""
         now = self.runs.plain(self.current)
-        for is_so, effect in (
-            (holds_batch_statistics(self.module), "it takes statistics across the rows"),
-            (isinstance(now.error, CollectiveError), "it talks to the other processes"),
-            (now.updates, "each call updates its buffers or weights"),
-            (isinstance(now.error, UncopyableError), "it may count its calls"),
+        for is_so, effect, advice in (
+            (holds_batch_statistics(self.module), "it takes statistics across the rows", _PART_IT),
+            (isinstance(now.error, CollectiveError), "it talks to the other processes", _PART_IT),
+            (now.updates, "each call updates its buffers or weights", _PART_IT),
+            (isinstance(now.error, UncopyableError), "it may count its calls", _LET_IT_BE_COPIED),
         ):
             if is_so:
-                return Split(obstacle=effect, has_effects=True)
+                return Split(obstacle=effect, advice=advice, has_effects=True)
+        if self._crops_its_mask:
+            return Split(obstacle="it crops its own mask at a part of the padded size")
         if now.error:  # If the whole batch is too short, so is each row, which is then extended.
             return Split(self.choice, obstacle=None if is_too_short(now.error) else "it raises")
         longest, rows = self._longest, {self.longest, *self._rows[:1]}
         if longest.error or self._meeting or any(self._moved(self.current, row) for row in rows):
-            return Split(obstacle="its rows meet")
+            return Split(obstacle="its rows meet", advice=_PART_IT)
         batch, own = flattened(self._stock.output)[0], flattened(longest.output)[0]
         if len(batch) != len(own) or any(map(is_opaque, batch)):
             return Split(obstacle="its results cannot be joined")
@@ -131,18 +144,29 @@ class Audit:
             elif axis == 0 and isinstance(short, Tensor) and Pair(y, y, short).is_relative_lengths:
                 relative.add(number)
         if of_batch and set(axes) == {None}:
-            return Split(obstacle="its output has no axis for the rows")
+            return Split(obstacle="its output has no axis for the rows", advice=_PART_IT)
         return Split(self.choice, tuple(axes), frozenset(relative), frozenset(of_batch))
 
     @torch.no_grad()
-    def culprit(self, row: int) -> torch.nn.Module | None:
-        """The innermost module in whose own code ``row`` first differs from itself alone."""
-        parting = Parting(row, len(self.arguments))
+    def parting(self, row: int) -> Parting:
+        """Where ``row`` first differs from itself alone."""
+
+        def differs(pair: Pair) -> bool:
+            return not (pair if layout_of(pair.batched) else pair.knowing_its_lengths()).is_close
+
+        parting = Parting(row, len(self.arguments), differs)
         with self.arguments.layout.scope.audited(Notices()) as scope:
             scope.is_tried = True
             calls = self.arguments.row(row, self.choice), self.arguments.batch(scope, junk=True)
             find_parting(parting, self.runs.function, *calls, self.steady)
-        return parting.module
+        return parting
+
+    @property
+    def drops_lengths(self) -> bool:
+        """Whether a ragged tensor comes out plain, as it does from a scripted function."""
+        run = self._ragged_now
+        is_plain = isinstance(run.output, Tensor) and not layout_of(run.output)
+        return is_plain and not (run.scope and run.scope.is_sensitive)
 
     @cached_property
     def steady(self) -> Mode:
@@ -249,6 +273,15 @@ class Audit:
         return {p.path for _, p in found} - {p.path for _, p in found if not p.is_close}
 
     @cached_property
+    def _crops_its_mask(self) -> bool:
+        """Whether it is given lengths, ignores its padding, and crops by the padded size."""
+        given = (x for x in self.arguments.leaves if isinstance(x, Tensor) and not layout_of(x))
+        if not ((scope := self._ragged_now.scope) and scope.has_crop and list(given)):
+            return False
+        zeros = self.runs.plain(self.current)
+        return not zeros.error and _agree(zeros, zeros.output, self.runs.plain(self.current, True))
+
+    @cached_property
     def _is_random(self) -> bool:
         first, again = self._stock, partial(self.runs.plain, self.steady, times=2)
         return first.draws and not _agree(first, first.output, again())
@@ -270,14 +303,21 @@ class Audit:
         return self.runs.uncut(self.steady, self.longest, self.choice)
 
     @property
-    def doubts(self) -> dict[str, str]:
+    def doubts(self) -> dict[str, Doubt]:
         """By the line, where an operator of the ragged call could not vouch for its result."""
         scope = self._ragged_now.scope
         return (scope and scope.doubts) or {}
 
     @property
     def _rows(self) -> list[int]:
-        return [self.arguments.counts.index(length) for length in self.lengths]
+        """The rows to try. One that is too short for an operator never runs in the batch."""
+        rows = (self.arguments.counts.index(length) for length in self.lengths)
+        return [row for row in rows if self.arguments.layout.rows[row] not in self._short_rows]
+
+    @property
+    def _short_rows(self) -> set[int]:
+        scope = self._ragged_now.scope
+        return scope.short_rows if scope else set()
 
     @property
     def _alone(self) -> dict[int, Any]:

@@ -7,19 +7,17 @@ from typing import Any
 from torch import Tensor
 
 from robust_sb.audit.arguments import Arguments, Choice
-from robust_sb.audit.trial import Mode, UncopyableError, must_pass, trial
-from robust_sb.compat.torch_internals import tree_map
-from robust_sb.core.diagnosis import NotFiniteError, first_true, is_finite, is_too_short
+from robust_sb.audit.short import MAX_SAMPLES, CallAt, Extension, limit_for
+from robust_sb.audit.trial import must_pass
+from robust_sb.core.context import extending
+from robust_sb.core.diagnosis import NotFiniteError, is_finite, is_too_short
 from robust_sb.core.frames import Frames
 from robust_sb.core.indices import checking_indices
 from robust_sb.core.padding import extend
-from robust_sb.ragged.given import Call
 from robust_sb.ragged.joining import joined
 from robust_sb.ragged.notices import Site, lengths_are_moot
 from robust_sb.ragged.relative import with_frames
-from robust_sb.ragged.tensor import plain
-
-MAX_EXTENDED = 1 << 15
+from robust_sb.ragged.tensor import layout_of, plain
 
 
 class ByRow:
@@ -32,17 +30,17 @@ class ByRow:
 
     def __init__(self, function: Callable[..., Any], most: int = 0) -> None:
         self.function, self.most = partial(_finite, function) if most else function, most
-        self.extended: int | None = None
+        self.extended: Extension | None = None
 
     def each(self, arguments: Arguments, choice: Choice = ()) -> list[Any]:
         """The result of each row. Empty rows are not run, and have None."""
         dim = next((axis.dim for axis in arguments.layout.times), 1)
-        is_any = any(arguments.counts)
+        x = next((x for x in arguments.leaves if layout_of(x) is arguments.layout), None)
+        limit = MAX_SAMPLES if x is None or x.dim() <= dim else limit_for(plain(x), dim)
+        run, is_any = partial(self._run, dim, limit, arguments.size), any(arguments.counts)
         with checking_indices(*arguments.leaves):
             return [
-                self._at_any_length(partial(arguments.row, row, choice), count, dim, arguments.size)
-                if count or not is_any
-                else None
+                run(partial(arguments.row, row, choice), count) if count or not is_any else None
                 for row, count in enumerate(arguments.counts)
             ]
 
@@ -60,57 +58,27 @@ class ByRow:
 
     def on_whole(self, x: Tensor, dim: int) -> Any:
         """For a batch with no padding, which stays together."""
-        return self._at_any_length(lambda size: ((extend(x, dim, size),), {}), x.size(dim), dim, 0)
+        limit = limit_for(x, dim)
+        return self._run(dim, limit, 0, lambda size: ((extend(x, dim, size),), {}), x.size(dim))
 
     def say_if_extended(self, site: Site, module: Any) -> None:
-        """Tell the user, once for each model, that ``module`` has had its input extended."""
         if self.extended:
-            message = f"needs {self.extended} frames or samples, and extends fewer with zeros."
-            site.say("fallback", f"{site.label(module)} {message}")
+            self.extended.say(site, module)
 
-    def _runs(self, call: Call) -> bool:
-        try:
-            try:
-                with trial(self.function, call, Mode.CURRENT, in_fp32=False) as twin:
-                    twin.call()
-            except UncopyableError:  # The call raises on stock, so there is no result to spoil.
-                self.function(*call[0], **call[1])
-        except Exception as error:
-            if must_pass(error):
-                raise
-            return False
-        return True
-
-    def _at_any_length(
-        self, call_at: Callable[[int], Call], count: int, dim: int, padded: int
-    ) -> Any:
-        def runs(size: int) -> bool:
-            return self._runs(call_at(size))
-
-        with lengths_are_moot():
+    def _run(self, dim: int, limit: int, padded: int, call_at: CallAt, count: int) -> Any:
+        with lengths_are_moot(), extending():
             try:
                 args, kwargs = call_at(0)
                 return self.function(*args, **kwargs)
             except Exception as error:
-                # Libraries word it in many ways, so any error counts that less padding mends.
-                limit = self.most or (MAX_EXTENDED if is_too_short(error) else padded - 1)
                 if must_pass(error):
                     raise
-                enough = count
-                while enough < limit and not runs(enough := min(2 * enough + 1, limit)):
-                    pass
-                if enough <= count or (enough == limit and not runs(limit)):
+                # Libraries word it in many ways, so any error counts that less padding mends.
+                limit = self.most or max(limit * is_too_short(error), padded - 1)
+                if not (found := Extension.find(self.function, call_at, dim, count, limit)):
                     raise
-            self.extended = size = first_true(runs, enough, count)
-            args, kwargs = call_at(size)
-            output = self.function(*args, **kwargs)
-
-        def trimmed(y: Any) -> Any:
-            """If an output is as long as the extended input, cut it to the row's real length."""
-            is_as_long = isinstance(y, Tensor) and y.dim() > dim and y.size(dim) == size
-            return y.narrow(dim, 0, count) if is_as_long else y
-
-        return tree_map(trimmed, output)
+            self.extended = found
+            return found.run(self.function, call_at, count)
 
 
 def _finite(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

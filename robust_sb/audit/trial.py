@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 
-from robust_sb.audit.comparison import Parting
+from robust_sb.audit.parting import Parting
 from robust_sb.audit.verdict import share_record
 from robust_sb.compat import torch_internals as internals
-from robust_sb.core.context import muted
+from robust_sb.core.context import extending, muted
 from robust_sb.core.diagnosis import brief, is_out_of_memory
 from robust_sb.core.indices import checking_indices
 from robust_sb.core.ranks import world_size
@@ -59,7 +59,13 @@ def trial(function: Any, call: Call, mode: Mode, in_fp32: bool = True) -> Iterat
     with ExitStack() as stack:
         if _TURN.acquire(timeout=_PATIENCE):
             stack.callback(_TURN.release)
-        for context in muted(), same_draws_after(), torch.no_grad(), lengths_are_moot():
+        for context in (
+            muted(),
+            same_draws_after(),
+            torch.no_grad(),
+            lengths_are_moot(),
+            extending(),
+        ):
             stack.enter_context(context)
         if world_size() > 1:
             stack.enter_context(internals.before_each_operator(_refuse_collectives))
@@ -77,8 +83,9 @@ def trial(function: Any, call: Call, mode: Mode, in_fp32: bool = True) -> Iterat
 def find_parting(parting: Parting, function: Any, alone: Call, batch: Call, mode: Mode) -> None:
     """Fill in ``parting``, from trials of ``function`` on a row ``alone`` and on its ``batch``."""
     for call in alone, batch:
-        with trial(function, call, mode) as twin, parting.watching(twin.modules, call is batch):
-            twin.call()
+        is_batch = call is batch
+        with trial(function, call, mode) as twin, parting.watching(twin.modules, is_batch), parting:
+            parting.end_with(twin.call())
 
 
 def must_pass(error: Exception) -> bool:

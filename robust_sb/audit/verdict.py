@@ -34,7 +34,9 @@ class Passed:
     """No padding reaches the output, and each row that can be compared is what it is alone."""
 
     axes: Mapping[Path, Axes] | None = None  # Of each output, if it passed on plain tensors.
-    doubts: frozenset[str] = frozenset()  # The lines at which an operator's doubt proved harmless.
+    # The lines at which an operator's doubt proved harmless, each with whether the batch had rows
+    # that were too short to try. The doubt may have been theirs.
+    doubts: frozenset[tuple[str, bool]] = frozenset()
     depends_on_lengths: bool = False  # Other lengths may well give another verdict.
     caveat: str | None = None  # Why a row may still depend on its batch. Follows "The module".
     is_provisional: bool = False  # No padded row was long enough to run alone.
@@ -46,6 +48,7 @@ class Failed:
 
     reason: str
     row: int | None = None
+    advice: str = ""
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ class Split:
     relative: frozenset[int] = frozenset()  # The outputs that are relative lengths.
     of_batch: frozenset[int] = frozenset()  # Those that only the whole batch gives, such as a loss.
     obstacle: str | None = None
+    advice: str = ""  # How to remove the obstacle.
     has_effects: bool = False  # A call updates a statistic or talks to other processes.
 
 
@@ -85,6 +89,7 @@ class Watch:
     verdict: Verdict | None = None
     split: Split | None = None
     may_run_as_it_is: bool = True
+    needs_constants: bool = False  # See ``ragged/constants.py``.
     calls: int = 0
     lengths: set[int] = field(default_factory=set)  # Those of the padded rows that were tried.
     lock: Any = field(default_factory=threading.RLock)
@@ -138,11 +143,14 @@ class Record:
     watches: dict[tuple[str, Hashable], Watch] = field(default_factory=dict)
     # For each argument that may hold lengths, what each try found for their time and batch axes.
     time_axes: dict[Hashable, list[tuple[int, int] | None]] = field(default_factory=dict)
+    extensions: dict[Hashable, Any] = field(default_factory=dict)  # For input that is too short.
+    least_finite: float = math.inf  # The fewest values in a row that have given no NaN.
 
     @property
     def rung(self) -> Rung:
         """The lowest rung on which its ``forward`` runs. Running as it is counts as batched."""
-        found = [watch.rung for (method, _), watch in self.watches.items() if method == "forward"]
+        watches = (watch for (method, _), watch in self.watches.items() if method == "forward")
+        found = [watch.rung for watch in watches if not watch.is_provisional]
         return max([Rung.RAGGED, *found], key=list(Rung).index)
 
 

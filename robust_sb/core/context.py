@@ -3,13 +3,14 @@
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 _IS_MUTED = ContextVar("is muted", default=False)
+_IS_EXTENDING = ContextVar("is extending", default=False)
 _IDS: ContextVar[Any] = ContextVar("utterances", default=None)
 
 
@@ -21,6 +22,15 @@ def setting(variable: ContextVar[T], value: T) -> Iterator[T]:
         yield value
     finally:
         variable.reset(token)
+
+
+def extending() -> AbstractContextManager[bool]:
+    """Within this, the caller extends input that is too short, and no module inside it does."""
+    return setting(_IS_EXTENDING, True)
+
+
+def is_extending() -> bool:
+    return _IS_EXTENDING.get()
 
 
 def is_muted() -> bool:

@@ -84,7 +84,7 @@ def check_lengths(lengths: Tensor, batch_size: int) -> None:
         if not (value >= 0 and value <= 1 + 1e-6):
             raise ValueError(
                 f"lengths[{row}] is {value}, but lengths are relative and lie between 0 and 1. "
-                "Divide each row's length by the padded length."
+                "Divide each row's length by the padded length, or pass counts as num_frames."
             )
 
 

@@ -2,9 +2,8 @@
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from robust_sb.ragged.joining import NotByRowError, joined_like
 from robust_sb.ragged.layout import Axis, Layout
 from robust_sb.ragged.means import run_on_means
 from robust_sb.ragged.notices import InexactError
-from robust_sb.ragged.operation import RULES, TAKE_SIZES, LostError, Operation, UnevenError
+from robust_sb.ragged.operation import TAKE_SIZES, LostError, Operation, UnevenError, rule_for
 from robust_sb.ragged.relative import run_on_lengths
 from robust_sb.ragged.sizes import PaddedSize
 from robust_sb.ragged.tensor import Ragged, adopt, layout_of, mark, plain
@@ -33,6 +32,7 @@ _BLIND = frozenset(
 )
 _ARITHMETIC = frozenset("add radd sub rsub mul rmul div truediv rdiv rtruediv pow".split())  # noqa: SIM905
 _CUTS = frozenset(["getitem", "setitem", "narrow", "select"])
+_USE_AN_OPERATOR = "An operator such as x.mean(1) knows each row's own count."
 
 
 def run_operator(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -56,10 +56,12 @@ def _run(op: Operation) -> Any:
     layout = op.layout
     if op.sizes and not layout.loss:
         if op.name in _ARITHMETIC and op.sizes[0].is_padded:
-            op.doubt("takes the padded size for a number")
-        if op.name in _CUTS and not layout.scope.is_audited and any(s.is_a_part for s in op.sizes):
-            op.doubt("cuts at a part of the padded size")  # The recipe cuts its mask there too.
-            op = op.changed(lambda value: int(value) if isinstance(value, PaddedSize) else value)
+            op.doubt("takes the padded size for a number", _USE_AN_OPERATOR)
+        if op.name in _CUTS and any(_is_a_crop(size, layout) for size in op.sizes):
+            layout.scope.has_crop = True
+            if not layout.scope.is_audited:  # The recipe cuts its mask there too.
+                op.doubt("cuts at a part of the padded size")
+                op = op.changed(lambda value: getattr(value, "number", value))
     if not layout.axes and not (layout.rows and op.name == "pad_packed_sequence"):
         return _as_it_is(op, layout)
     try:
@@ -74,6 +76,11 @@ def _run(op: Operation) -> Any:
     if not op.is_padded:
         return _as_it_is(op, Layout(layout.scope))
     return run_by_row(op)
+
+
+def _is_a_crop(size: PaddedSize, layout: Layout) -> bool:
+    """A part of the size is no crop for a tensor that has been subsampled to it."""
+    return size.is_a_part and not any(t.size == size.number for t in layout.times)
 
 
 def _run_lengthened(op: Operation, one: Axis, other: Axis, mixes_rows: bool) -> Any:
@@ -105,7 +112,7 @@ def _run_lengthened(op: Operation, one: Axis, other: Axis, mixes_rows: bool) -> 
 
 
 def _by_rule(op: Operation) -> Any:
-    rule = RULES.get(op.name) or _rule_by_tag(op.name)
+    rule = rule_for(op.name)
     if op.kwargs.get("out") is not None:
         raise LostError("writes to several tensors that have no lengths")
     if rule is None:
@@ -115,15 +122,6 @@ def _by_rule(op: Operation) -> Any:
     kwargs = {{"axis": "dim", "keepdims": "keepdim"}.get(k, k): v for k, v in op.kwargs.items()}
     kwargs.pop("out", None)
     return rule(op, *op.args, **kwargs)
-
-
-@cache
-def _rule_by_tag(name: str) -> Callable[..., Any] | None:
-    """The pointwise rule, for an operator that torch tags as pointwise."""
-    packet: Any = getattr(torch.ops.aten, name, None)
-    overloads = packet.overloads() if hasattr(packet, "overloads") else ()
-    is_pointwise = any(torch.Tag.pointwise in getattr(packet, each).tags for each in overloads)
-    return RULES["add"] if is_pointwise else None
 
 
 def _as_it_is(op: Operation, layout: Layout) -> Any:
@@ -147,6 +145,8 @@ def run_by_row(op: Operation) -> Any:
     stock = _as_stock(op)
     like = stock if target is None else target
     if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(like)):
+        if op.name in ("numpy", "tolist", "array"):
+            op.layout.scope.hint("the frames leave torch", "Keep them in torch.")
         return stock
     try:
         if len({x.row_layout.rows for x in op.ragged if x.row_layout.axes}) > 1:

@@ -52,6 +52,12 @@ def parameters(callee: Any) -> tuple[str, ...]:
         return ()
 
 
+def parameters_of(module: Any, method: str) -> tuple[str, ...]:
+    """``parameters`` for one method of a module, less ``self``."""
+    is_call = method == "forward"
+    return parameters(module) if is_call else parameters(getattr(type(module), method))[1:]
+
+
 @constant_under_compile
 def forward_parameters(kind: type) -> tuple[str, ...]:
     """The names of the arguments of a class's ``forward``, less ``self``."""

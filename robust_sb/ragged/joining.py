@@ -32,7 +32,7 @@ def joined_like(results: list[Any], like: Any, layout: Layout, source: Sequence[
     for model, parts in zip(models, columns, strict=True):
         if isinstance(model, Tensor):
             batch = layout.batch and _batch_like(parts, model.shape, layout.batch, source)
-            model = _join(parts, layout, batch, model.shape)
+            model = joined_along(parts, layout, batch, model.shape)
         joined.append(model)
     return tree_unflatten(joined, spec)
 
@@ -66,7 +66,7 @@ def joined(results: list[Any], layout: Layout, dims: Sequence[int | None] | None
             empty = _empty_like(parts, dim)
             parts = [by_row.get(row, empty) for row in range(len(results))]
             batch = Axis(dim, len(parts), 1 if dims else parts[0].size(dim))
-            outputs.append(_join(parts, layout, batch, _padded_shape(parts, layout)))
+            outputs.append(joined_along(parts, layout, batch, _padded_shape(parts, layout)))
     return tree_unflatten(outputs, spec)
 
 
@@ -131,9 +131,10 @@ def _padded_shape(parts: Sequence[Tensor], layout: Layout) -> list[int]:
     return [known.get(seen, max(seen)) if max(seen) > 1 else max(seen) for seen in sizes]
 
 
-def _join(
+def joined_along(
     parts: Sequence[Tensor], layout: Layout, batch: Axis | None, shape: Sequence[int]
 ) -> Tensor:
+    """The rows' ``parts`` along a ``batch`` axis, and padded to ``shape`` on the others."""
     if parts[0].dim() != len(shape):
         raise NotByRowError("the rank of its result depends on the length")
     times = []

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import compress
 from operator import or_
 from typing import Any, NamedTuple
 
@@ -128,6 +129,10 @@ class Layout:
 
     def within(self, scope: Scope) -> "Layout":
         return replace(self, scope=scope)
+
+    def note_short(self, is_short: Iterable[bool]) -> None:
+        """Note the rows that are too short for an operator, and so would raise alone."""
+        self.scope.short_rows.update(compress(self.rows, is_short))
 
     def by_row(self, values: Tensor, x: Tensor) -> Tensor:
         """Spread one value for each row into a shape that broadcasts to ``x``."""

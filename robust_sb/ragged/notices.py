@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import traceback
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from robust_sb.compat.torch_internals import constant_under_compile, is_in_backward
+from robust_sb.compat.torch_internals import constant_under_compile, is_in_backward, is_intercepted
 from robust_sb.core.context import is_muted, setting
 from robust_sb.core.lengths import is_capturing
 
@@ -26,6 +27,7 @@ _MOVE_IT = (
     "Move this code into the forward of a converted module, which can run row by row. If it "
     "handles the padding by itself, put the new lengths on its result with robust_sb.carry."
 )
+_CONVERT_IT = "Convert the module that runs this with robust_sb.convert, so it can run row by row."
 
 
 class InexactError(RuntimeError):
@@ -70,24 +72,41 @@ class Loss(NamedTuple):
     was_said: bool
 
 
+class Doubt(NamedTuple):
+    """A line, what happens there, and what would keep the code batched if we know."""
+
+    place: str
+    advice: str = ""
+
+
 class Scope:
     """Where ragged tensors are: in a recipe's own code, or inside an audited call."""
 
-    is_short = False  # An operator has met a row that is too short for it.
     # An operator has strided, padded, cut or picked along time. On plain tensors, that may read
     # the padding in some batches and not in others.
     is_sensitive = False
+    has_crop = False  # One has cut the frames at a part of the padded size.
+    has_one_frame = False  # One has taken the deviation of a single frame.
     is_tried = False  # This is an audit's own run, in which reading the padding must show.
-    doubts: dict[str, str] | None = None  # In an audited call, what may be inexact, by the line.
+    is_unasked = False  # We put these lengths on a Brain's batch, so the recipe stores none.
+    doubts: dict[str, Doubt] | None = None  # In an audited call, what may be inexact, by the line.
+    last_hint: Doubt | None = None  # Where the rows' own sizes or frames were last left behind.
     _is_open = False
 
     def __init__(self, notices: Notices, lengths: list[float] | None = None) -> None:
         self.notices, self.lengths = notices, lengths  # The relative lengths of the batch.
+        self.short_rows: set[int] = set()  # Those that an operator has found too short.
+
+    def under(self, notices: Notices) -> "Scope":
+        """A new scope for the same batch, in a model that has these ``notices``."""
+        scope = Scope(notices, self.lengths)
+        scope.is_unasked = self.is_unasked
+        return scope
 
     @contextmanager
     def audited(self, notices: Notices) -> Iterator["Scope"]:
         """The scope of a call from this one, which an audit answers for."""
-        inner = Scope(notices, self.lengths)
+        inner = self.under(notices)
         inner.doubts, inner._is_open = {}, True
         try:
             yield inner
@@ -99,21 +118,26 @@ class Scope:
         """A module may keep a tensor past its call. Only a checkpoint then runs that call again."""
         return self._is_open or (self.doubts is not None and is_in_backward())
 
-    def doubt(self, reason: str) -> None:
+    def hint(self, reason: str, advice: str) -> None:
+        """Note a step that is harmless as a rule, in case an audit needs a cause."""
+        if self.is_tried:
+            self.last_hint = Doubt(f"{line_of(users_frame())}, where {reason}", advice)
+
+    def doubt(self, reason: str, advice: str = "") -> None:
         """The result may not be each row's own. An audit will tell, or else the user is told."""
-        self._report(reason, "so a row may get another result than it gets alone.")
+        self._report(reason, "so a row may get another result than it gets alone.", advice)
 
     def lose(self, reason: str) -> Loss:
         """``doubt``, for a result whose lengths are no longer known."""
-        return self._report(reason, "so it runs on the padded batch and the lengths are lost.")
+        return self._report(reason, "so it runs on the padded batch and the lengths are lost.", "")
 
-    def _report(self, reason: str, effect: str) -> Loss:
-        line = _line()
+    def _report(self, reason: str, effect: str, advice: str) -> Loss:
+        line = line_of(frame := users_frame())
         place = f"{line}, where {reason}"
-        message = f"At {place}, {effect} {_MOVE_IT}"
         if self.is_audited and self.doubts is not None:
-            self.doubts.setdefault(line, place)
-            return Loss(place, message, False)
+            self.doubts.setdefault(line, Doubt(place, advice))
+            return Loss(place, f"At {place}, {effect}", False)
+        message = " ".join(filter(None, (f"At {place}, {effect}", advice, _remedy(frame))))
         return Loss(place, message, self.notices.say_inexact(line, message))
 
 
@@ -122,12 +146,25 @@ def is_inner(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_INNER_FOLDERS)
 
 
-def _line() -> str:
-    """The innermost line that is neither torch's nor ours."""
+def users_frame() -> FrameType:
+    """The innermost frame that is neither torch's nor ours."""
     frame = sys._getframe()
     while frame.f_back and is_inner(frame):
         frame = frame.f_back
+    return frame
+
+
+def line_of(frame: FrameType) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _remedy(frame: FrameType) -> str:
+    """What to do about inexact code in ``frame``. Nobody can move an installed library's."""
+    for outer, _ in traceback.walk_stack(frame):
+        module = outer.f_locals.get("self") if outer.f_code.co_name == "forward" else None
+        if isinstance(module, torch.nn.Module):
+            return "" if is_intercepted(module) or hasattr(module, "_site") else _CONVERT_IT
+    return "" if "-packages" in frame.f_code.co_filename else _MOVE_IT
 
 
 class Site:

@@ -58,6 +58,17 @@ def rule(names: str, takes_sizes: bool = False) -> Callable[[Rule], Rule]:
     return enter
 
 
+@cache
+def rule_for(name: str) -> Callable[..., Any] | None:
+    """An operator's own rule, or the pointwise one if torch tags it as pointwise."""
+    if name in RULES:
+        return RULES[name]
+    packet: Any = getattr(torch.ops.aten, name, None)
+    overloads = packet.overloads() if hasattr(packet, "overloads") else ()
+    is_pointwise = any(torch.Tag.pointwise in getattr(packet, each).tags for each in overloads)
+    return RULES["add"] if is_pointwise else None
+
+
 def require(condition: Any) -> None:
     """Leave the rule unless ``condition`` holds."""
     if not condition:
@@ -183,9 +194,9 @@ class Operation:
         scope = next((each.scope for each in known if each.scope.is_audited), first.scope)
         return Layout(scope, first.rows, first.batch, tuple(times.values()))
 
-    def doubt(self, reason: str) -> None:
+    def doubt(self, reason: str, advice: str = "") -> None:
         """Go on, but the result may not be each row's own. ``reason`` completes "`name` ..."."""
-        self.layout.scope.doubt(f"`{self.name}` {reason}")
+        self.layout.scope.doubt(f"`{self.name}` {reason}", advice)
 
     def may_move_frames(self) -> None:
         """Leave the rule, unless an audit will show whether it was right to move frames.

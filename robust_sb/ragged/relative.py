@@ -1,6 +1,7 @@
 """Putting lengths on a tensor, reading them, and keeping a batch's relative lengths exact."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from contextvars import Context, copy_context
 from functools import cache, partial
 from typing import Any
@@ -10,34 +11,59 @@ from torch import Tensor
 
 from robust_sb.compat.torch_internals import tree_leaves, tree_map, wrap_checkpointed_functions
 from robust_sb.core.frames import Frames
-from robust_sb.core.lengths import Lengths, as_tensor, on_host
+from robust_sb.core.lengths import Lengths, as_tensor, check_rows, on_host
+from robust_sb.ragged.constants import CONSTANTS
 from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.notices import UNOWNED, Notices, Scope, are_lengths_moot
 from robust_sb.ragged.operation import Operation
 from robust_sb.ragged.sizes import for_rows
 from robust_sb.ragged.tensor import Ragged, adopt, begin, layout_of, mark, plain
 
-COPIES = "to cpu cuda clone detach data contiguous pin_memory float double half bfloat16 type_as"
+COPIES = "to cpu cuda clone detach data contiguous pin_memory share_memory"
+COPIES += " float double half bfloat16 type_as"
 _MOVES = frozenset(
     """getitem unbind cat concat concatenate stack repeat repeat_interleave unsqueeze squeeze view
     reshape flatten index_select chunk split""".split()  # noqa: SIM905
 )
 
 
-def carry(x: Tensor, lengths: Lengths, dim: int = 1, *, strict: bool = False) -> Tensor:
-    """Put relative ``lengths`` on a padded batch, whose time axis is ``dim``.
+def carry(
+    x: Tensor,
+    lengths: Lengths | None = None,
+    dim: int = 1,
+    *,
+    num_frames: Tensor | Sequence[int] | None = None,
+    strict: bool = False,
+) -> Tensor:
+    """Put relative ``lengths`` or integer ``num_frames`` on a padded batch, along axis ``dim``.
 
     They then go through any operator and module, and each row gets what it gets alone. Where that
     cannot be done, a warning names the line. With ``strict``, that is an ``InexactError``.
 
     Example
     -------
-    >>> x = carry(torch.ones(2, 10, 2), [1.0, 0.3])
+    >>> x = carry(torch.ones(2, 10, 2), num_frames=[10, 3])
     >>> lengths_of(x[:, ::2]) * 5, plain(x.sum(1))
     (tensor([5., 2.]), tensor([[10., 10.],
             [ 3.,  3.]]))
     """
-    return carry_both(x, lengths, Notices(strict=True) if strict else UNOWNED, dim)[0]
+    if (lengths is None) == (num_frames is None):
+        raise ValueError("carry needs either lengths, from 0 to 1, or num_frames, and not both.")
+    if num_frames is not None:
+        lengths = _as_lengths(on_host(plain(as_tensor(num_frames))), plain(x), dim)
+    notices = Notices(strict=True) if strict else UNOWNED
+    return carry_both(x, lengths, notices, dim + x.dim() * (dim < 0))[0]
+
+
+def _as_lengths(counts: Tensor, x: Tensor, dim: int) -> Tensor:
+    check_rows("num_frames", counts, len(x))
+    for row, count in enumerate(counts.tolist()):
+        if not 0 <= count <= x.size(dim) or count % 1:
+            raise ValueError(
+                f"num_frames[{row}] is {count}, but it must be a whole number from 0 to "
+                f"{x.size(dim)}, the size of axis {dim}. If time is another axis, pass it as dim."
+            )
+    return counts.double() / max(x.size(dim), 1)
 
 
 def carry_both(
@@ -178,12 +204,20 @@ def _remembering(function: Callable[..., Any], arguments: Any) -> Callable[..., 
     marks = [(x.row_layout, x.shares) if isinstance(x, Ragged) else (None,) for x in tensors]
     if not (any(m[0] for m in marks) or are_lengths_moot()):
         return function
-    return partial(_again, function, marks, copy_context())
+    made = constants.made if (constants := CONSTANTS.get()) else {}
+    known = [(marked, made.get(id(x))) for marked, x in zip(marks, tensors, strict=True)]
+    return partial(_again, function, known, copy_context())
 
 
-def _again(function: Any, marks: Any, context: Context, /, *args: Any, **kwargs: Any) -> Any:
-    rest = iter(marks)
-    args, kwargs = tree_map(
-        lambda leaf: mark(leaf, *next(rest)) if isinstance(leaf, Tensor) else leaf, (args, kwargs)
-    )
-    return context.copy().run(function, *args, **kwargs)
+def _again(function: Any, known: Any, context: Context, /, *args: Any, **kwargs: Any) -> Any:
+    rest, constants = iter(known), context.get(CONSTANTS)
+
+    def restored(x: Tensor) -> Tensor:
+        marked, made = next(rest)
+        if constants and made:
+            constants.made[id(x)] = x, made[1], made[2]
+        return mark(x, *marked)
+
+    args, kwargs = tree_map(lambda x: restored(x) if isinstance(x, Tensor) else x, (args, kwargs))
+    with constants if constants and constants is not CONSTANTS.get() else nullcontext():
+        return context.copy().run(function, *args, **kwargs)

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from robust_sb.compat.torch_internals import as_plain_tensors, tree_leaves, tree_map
-from robust_sb.ragged.layout import Layout
+from robust_sb.ragged.layout import Axis, Layout
+from robust_sb.ragged.notices import UNOWNED, Loss, Notices, Scope
 
 
 class OwnMean(NamedTuple):
@@ -40,7 +41,14 @@ class Ragged(Tensor):
         return Ragged.run_operator(func, args, kwargs or {})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return plain(self).__reduce_ex__(protocol)
+        """Lengths that the user has put on are stored too, and so leave a loader's worker."""
+        layout, x = layout_of(self), plain(self)
+        if layout is None or layout.scope.is_unasked or not (layout.is_padded or layout.loss):
+            return x.__reduce_ex__(protocol)
+        axes = [(*axis[:3], axis.counts if axis.frames else None) for axis in layout.axes]
+        loss, scope = layout.loss and layout.loss[:2], layout.scope
+        x = x.detach().requires_grad_(x.requires_grad)
+        return with_layout, (x, layout.rows, axes, loss, scope.lengths, scope.notices.strict)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         twin = plain(self).detach().clone().requires_grad_(self.requires_grad)
@@ -51,6 +59,16 @@ class Ragged(Tensor):
 
     def __format__(self, spec: str) -> str:
         return format(plain(self), spec)
+
+
+def with_layout(x: Tensor, rows: Any, axes: Any, loss: Any, lengths: Any, strict: bool) -> Tensor:
+    """A ragged tensor from its pickle. Stored files name this function and its arguments."""
+    batch = next((Axis(*axis) for axis in axes if axis[3] is None), None)
+    times = [Axis.ragged(d, n, own)._replace(step=step) for d, n, step, own in axes if own]
+    scope = Scope(Notices(strict=True) if strict else UNOWNED, lengths)
+    return adopt(
+        x, Layout(scope, tuple(rows), batch, (*times,), loss and Loss(loss[0], loss[1], False))
+    )
 
 
 def adopt(x: Any, layout: Layout, shares: Tensor | None = None) -> Tensor:
@@ -106,3 +124,6 @@ def holds_ragged(value: Any) -> bool:
 def _ragged_class(kind: type) -> type:
     """The ragged subclass of ``kind``. Another backend's tensor must keep its own class too."""
     return Ragged if kind is Tensor else type(Ragged.__name__, (Ragged, kind), {})
+
+
+torch.serialization.add_safe_globals([with_layout])

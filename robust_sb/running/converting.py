@@ -126,8 +126,7 @@ def _summary(model: Any, report: ConversionReport) -> Iterator[str]:
     counts = [f"{n} {name}" for name, n in Counter(report.changed.values()).most_common()]
     if counts or not any(isinstance(part, Robust) for _, part in walk(model)):
         yield f"Made robust in {type(model).__name__}: {_some(counts) or 'nothing'}."
-    if names := [f"{path} ({name})" for path, name in report.unrecognised.items()]:
-        yield f"Not recognised, so these may fail on short input: {_some(names)}."
+    yield from report.advice().splitlines()
 
 
 def _convert_and_forward(converter: Converter, brain: Brain, *args: Any, **kwargs: Any) -> Any:

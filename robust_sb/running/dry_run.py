@@ -16,7 +16,8 @@ from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from robust_sb.audit.comparison import Parting, by_path, is_same, pairs
+from robust_sb.audit.comparison import by_path, is_same, pairs
+from robust_sb.audit.parting import Parting
 from robust_sb.audit.trial import without_rounding
 from robust_sb.check import preflight
 from robust_sb.check.extremes import three_utterances

@@ -93,9 +93,8 @@ def convert(
 ) -> T:
     """Make a built model robust in place, and return it.
 
-    Parameters, hooks and ``state_dict`` keys stay as they are. What changed is logged, with a
-    warning for what was not recognised; ``plan_conversion`` gives the same as data. An option that
-    you leave out stays as it was.
+    Parameters, hooks and ``state_dict`` keys stay as they are. What changed is logged, and
+    ``plan_conversion`` gives it as data. An option that you leave out stays as it was.
 
     Arguments
     ---------
@@ -127,11 +126,9 @@ def convert(
         )
     report = plan_conversion(model)
     apply_options(model, options)
-    if report.unrecognised:
-        remedy = "To make a class of yours robust, derive it from robust_sb's."
-        logger.warning("%s\n%s", report.summary(), remedy)
-    else:
-        logger.info("%s", report.summary())
+    logger.info("%s", report.summary())
+    if advice := report.advice():
+        logger.warning("%s", advice)
     return model
 
 
@@ -188,6 +185,9 @@ def revert(model: Any) -> None:
     for _, part in list(walk(model)):
         if type(part) in stock_classes:
             part.__class__ = stock_classes[type(part)]
+        if isinstance(part, torch.nn.Module):
+            release_calls(part)
+            vars(part).pop(defaults.CHOICE, None)
 
 
 def _convert_brain(brain: Any, options: dict[str, Any], notices: Notices) -> None:
@@ -234,11 +234,7 @@ def _open_to_lengths(model: Any, chosen: dict[int, str], notices: Notices) -> No
     foreign = foreign_modules(model)
     for path, part in walk(model):
         choice = chosen.get(id(part))
-        if choice == defaults.OFF and isinstance(part, torch.nn.Module):
-            release_calls(part)
-            if not (isinstance(part, Robust) or defaults.is_pretrained(part)):
-                vars(part).pop(defaults.CHOICE, None)
-        elif id(part) in foreign and not hasattr(type(part), "_takes_frames"):
+        if id(part) in foreign and not hasattr(type(part), "_takes_frames"):
             _intercept(part, Site(path, notices, exact=True), foreign[id(part)], choice)
         elif isinstance(part, Pretrained) and not isinstance(part, Robust):
             _intercept(part, Site(path, notices, exact=True), False, choice)
@@ -247,7 +243,7 @@ def _open_to_lengths(model: Any, chosen: dict[int, str], notices: Notices) -> No
 def _intercept(module: Any, site: Site, is_outermost: bool, choice: str | None) -> None:
     handlers = {name: partial(intercepted_method, site, name) for name in _audited_methods(module)}
     handlers["forward"] = partial(intercepted, site, is_outermost)
-    if defaults.is_pretrained(module) and choice != defaults.UNSET:
+    if defaults.is_pretrained(module) and choice not in (defaults.UNSET, defaults.OFF):
         handlers = {
             name: partial(call_pretrained, site, name, run) for name, run in handlers.items()
         }

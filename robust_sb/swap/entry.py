@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from robust_sb.audit.short import at_any_length
 from robust_sb.compat.torch_internals import call_directly, is_intercepted, never_compiled
+from robust_sb.core.context import is_extending
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import Lengths, as_tensor, is_capturing
 from robust_sb.ragged import given
@@ -20,7 +22,7 @@ from robust_sb.ragged.notices import Loss, Scope, Site, lengths_are_moot
 from robust_sb.ragged.relative import are_own, carry, layout_for, lengths_of
 from robust_sb.ragged.tensor import begin, holds_ragged, layout_of, mark, plain
 from robust_sb.swap import routes
-from robust_sb.swap.defaults import CHOICE, UNSET
+from robust_sb.swap.defaults import CHOICE, OFF, UNSET, choice_of
 from robust_sb.swap.following import heard, with_first
 from robust_sb.swap.foreign import call_foreign
 
@@ -44,7 +46,7 @@ def forward_with_lengths(
     is_aware = routes.uses_lengths(inner)
     if is_aware and is_capturing():  # A graph holds no ragged tensor.
         return inner.forward_with_lengths(x, lengths)
-    is_aware = is_aware or is_intercepted(inner) or is_intercepted(module)
+    is_aware = is_aware or any(is_intercepted(m) and choice_of(m) != OFF for m in (inner, module))
     dim, outer = getattr(inner, "_time_dim", 1), audited_layout(x)
     if is_aware and outer:
         frames = Frames.of(x := plain(x), plain(lengths), dim=dim)
@@ -66,9 +68,31 @@ def audited_layout(x: Tensor) -> Layout | None:
 
 def intercepted(site: Site, is_outermost: bool, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The call of a module that has no class of ours."""
-    if holds_ragged((args, kwargs)):
+    if is_capturing() or is_extending() or holds_ragged((args, kwargs)):
+        return _forward(site, is_outermost, module, *args, **kwargs)
+    return _at_any_length(module, site, partial(_forward, site, is_outermost), args, kwargs)
+
+
+def intercepted_method(site: Site, name: str, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The call of a method such as ``encode``, in a module that has no class of ours."""
+    if is_capturing() or is_extending() or holds_ragged((args, kwargs)):
+        return _method(site, name, module, *args, **kwargs)
+    return _at_any_length(module, site, partial(_method, site, name), args, kwargs, name)
+
+
+@never_compiled
+def _at_any_length(
+    module: Any, site: Site, run: Any, args: Any, kwargs: Any, method: str = "forward"
+) -> Any:
+    names = given.parameters_of(module, method)
+    return at_any_length(module, site, partial(run, module), names, (args, kwargs))
+
+
+def _forward(site: Site, is_outermost: bool, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    choice = getattr(module, CHOICE, None)
+    if choice != OFF and holds_ragged((args, kwargs)):
         return _call_foreign(module, site, args, kwargs, "forward", is_outermost)
-    if getattr(module, CHOICE, None) == UNSET:
+    if choice in (OFF, UNSET):
         return call_directly(module, *args, **kwargs)
     if not is_capturing() and (
         given.takes_lengths(type(module)) or given.names_for_lengths(tuple(kwargs))
@@ -85,10 +109,9 @@ def intercepted(site: Site, is_outermost: bool, module: Any, /, *args: Any, **kw
     return call_directly(module, *args, **kwargs)
 
 
-def intercepted_method(site: Site, name: str, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The call of a method such as ``encode``, in a module that has no class of ours."""
-    is_unset = getattr(module, CHOICE, None) == UNSET
-    if (is_capturing() or is_unset) and not holds_ragged((args, kwargs)):
+def _method(site: Site, name: str, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    choice = getattr(module, CHOICE, None)
+    if choice == OFF or ((is_capturing() or choice == UNSET) and not holds_ragged((args, kwargs))):
         return getattr(type(module), name)(module, *args, **kwargs)
     return _call_foreign(module, site, args, kwargs, name, False)
 
@@ -114,7 +137,7 @@ def enter(
     frames = _frames_of(module, callee, x, layout, args, kwargs) if is_aware else None
     if frames:
         scope = layout.scope if layout else Scope(site.notices)
-        scope = scope if scope.is_audited else Scope(site.notices, scope.lengths)
+        scope = scope if scope.is_audited else scope.under(site.notices)
         scope.is_sensitive = True  # On plain tensors, this layer would get no exact counts.
         args, kwargs = plain((args, kwargs))
         if given.given_lengths(callee, args, kwargs) is not None:

@@ -24,7 +24,7 @@ from robust_sb.compat.torch_internals import (
 )
 from robust_sb.core.frames import Frames
 from robust_sb.core.padding import extend
-from robust_sb.ragged.given import given_lengths, parameters, unwrap
+from robust_sb.ragged.given import given_lengths, parameters, parameters_of, unwrap
 from robust_sb.ragged.layout import Axis, Layout
 from robust_sb.ragged.notices import Site, lengths_are_moot
 from robust_sb.ragged.relative import as_shares, lengths_of
@@ -72,8 +72,7 @@ def call_foreign(
 def direct(module: Any, method: str) -> tuple[Any, tuple[str, ...]]:
     """The function that ``method`` is without us, and the names of its arguments."""
     if method != "forward":
-        function = partial(getattr(type(module), method), module)
-        return function, parameters(getattr(type(module), method))[1:]
+        return partial(getattr(type(module), method), module), parameters_of(module, method)
     is_module = isinstance(module, torch.nn.Module)
     return partial(call_directly, module) if is_module else module, parameters(module)
 

@@ -13,6 +13,7 @@ from torch.nn.parallel import DataParallel
 
 from robust_sb.audit.verdict import Rung, record_of
 from robust_sb.compat.torch_internals import is_compiled, wrapped_by
+from robust_sb.core.snapshot import is_users
 from robust_sb.swap import routes
 from robust_sb.swap.registry import REGISTRY, load_optional, robust_class, robust_function
 
@@ -28,8 +29,8 @@ class ConversionReport:
     changed : dict
         The class name of each module that gets a class of ours, and a Brain's losses by key.
     unrecognised : dict
-        The same for those that may fail on short input and are left alone: subclasses of a class
-        that we replace, compiled TorchScript, and other layers that pad by reflection.
+        The same for those that keep their class, so that short input is extended for them:
+        subclasses of a class that we replace, TorchScript, and other layers that pad by reflection.
     runs : dict
         How each module runs under ``length_aware=True``: ``"batched"``, unless it is TorchScript or
         an audit has sent it ``"row by row"`` or ``"on the padded batch"``.
@@ -39,6 +40,12 @@ class ConversionReport:
     unrecognised: dict[str, str] = field(default_factory=dict)
     runs: dict[str, str] = field(default_factory=dict)
     _exceptions: list[str] = field(default_factory=list, repr=False, compare=False)
+    _subclasses: dict[type, str] = field(default_factory=dict, repr=False, compare=False)
+
+    def advice(self) -> str:
+        """For the user's subclasses of a class that we replace. Empty if there is none."""
+        remedy = "To make it robust, derive it from robust_sb's twin of its base class."
+        return "\n".join(f"Not recognised: {each}. {remedy}" for each in self._subclasses.values())
 
     def summary(self) -> str:
         """The classes that change, and the modules that are not recognised."""
@@ -71,6 +78,8 @@ def plan_conversion(model: object) -> ConversionReport:
             report.changed[path] = getattr(part, "func", part).__name__
         elif not hasattr(part, "_configure") and _is_at_risk(part):
             report.unrecognised[path or name] = name
+            if isinstance(part, (*REGISTRY,)) and is_users(type(part).__module__):
+                report._subclasses.setdefault(type(part), f"{path or name} ({name})")
         way = inherited.get(path.rpartition(".")[0], Rung.RAGGED)
         if isinstance(part, torch.nn.Module):
             if way == Rung.RAGGED and (way := _rung_of(part)) != Rung.RAGGED:

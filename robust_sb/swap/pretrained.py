@@ -17,10 +17,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from robust_sb.audit.arguments import Arguments
 from robust_sb.audit.questions import Audit
-from robust_sb.audit.rows import MAX_EXTENDED, ByRow
+from robust_sb.audit.rows import ByRow
+from robust_sb.audit.short import MAX_SAMPLES
 from robust_sb.audit.trial import Mode, must_pass, trial
 from robust_sb.audit.verdict import Failed, NoVerdict, Passed, Watch, record_of
 from robust_sb.compat.torch_internals import tree_leaves, tree_map
+from robust_sb.core.context import extending
 from robust_sb.core.diagnosis import is_finite
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import is_capturing
@@ -31,7 +33,7 @@ from robust_sb.ragged.tensor import holds_ragged, layout_of, plain
 from robust_sb.swap.foreign import direct, zeroed
 
 NEVER = -1e4  # A logit that no softmax notices and that fp16 can hold.
-_MOST_FRAMES = 256  # To which features are extended. Waveforms go up to MAX_EXTENDED samples.
+_MOST_FRAMES = 256  # To which features are extended. Waveforms go up to MAX_SAMPLES.
 _NEVER_FINITE: "WeakSet[Any]" = WeakSet()  # Models whose output a longer input has failed to mend.
 _FIRST_STEP = {
     **dict.fromkeys(("max_new_tokens", "num_beams", "num_return_sequences"), 1),
@@ -53,7 +55,7 @@ def call_pretrained(
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     is_alone = not is_carried and [x.shape[:1] for x in tensors] == [(1,)]
     try:
-        with lengths_are_moot() if is_alone else nullcontext():
+        with extending(), lengths_are_moot() if is_alone else nullcontext():
             output = run(module, *args, **kwargs)
     except Exception as error:
         if must_pass(error):
@@ -84,7 +86,7 @@ def _short_rows(names: tuple[str, ...], call: Call) -> tuple[Tensor, Frames, int
     for given in () if frames else given_in(names, call):
         frames = next(given.readings()) if given.owner is x else frames
     frames = frames or Frames.of(plain(x), dim=x.dim() - 1 if is_waveform else 1)
-    limit = MAX_EXTENDED if is_waveform else _MOST_FRAMES
+    limit = MAX_SAMPLES if is_waveform else _MOST_FRAMES
     return (x, frames, limit) if min(frames.tolist()) < limit else None
 
 

@@ -33,7 +33,7 @@ def by_size(x):
 
 
 def ramp(x):
-    return x * torch.linspace(0, 1, x.size(1))[:, None]
+    return x * torch.linspace(0, 1, int(x.size(1)))[:, None]
 
 
 class Normed(nn.Module):

@@ -4,6 +4,8 @@ To test a new rule, add a step that uses it. Each is compared with the rows alon
 random programs. The width is even, and `w` holds the weights.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -179,6 +181,14 @@ BY_RULE = {
     "global pool": last(lambda x, w: x * F.adaptive_avg_pool1d(x, 1) + F.adaptive_max_pool1d(x, 1)),
     "nearest": last(lambda x, w: F.interpolate(x, scale_factor=2)),
     "unfold": lambda x, w: x.unfold(1, 2, 1).prod(3),
+    "blocks": last(lambda x, w: F.unfold(x[..., None], (3, 1), 1, (1, 0), (2, 1))[:, ::3]),
+    "blocks of an image": lambda x, w: F.unfold(x[:, None], (2, x.size(2)), padding=(1, 0)).mT[
+        ..., ::2
+    ],
+    "folded": last(
+        lambda x, w: F.fold(x.repeat(1, 3, 1), (2 * x.size(2) + 1, 1), (3, 1), stride=2)[..., 0]
+    ),
+    "whole hops": last(lambda x, w: F.pad(x, (0, math.ceil(x.size(2) / 3) * 3 - x.size(2)))),
     "spectrum": spectrum,
     "attention": lambda x, w: (x @ x.transpose(1, 2)).softmax(-1) @ x,
     "heads": heads,

@@ -7,6 +7,7 @@ import pickle
 from functools import partial
 from unittest import mock
 
+import numpy as np
 import pytest
 import speechbrain as sb
 import torch
@@ -22,7 +23,8 @@ from robust_sb import carry
 from robust_sb.dataio.batch import PaddedBatch
 from robust_sb.ragged.relative import carry_both
 from robust_sb.ragged.tensor import plain
-from tests.swap.support import SIZES, assert_rows_equal_alone, batch, counts_of
+from robust_sb.swap.brain import carrying_lengths
+from tests.swap.support import SIZES, Residual, assert_rows_equal_alone, batch, counts_of
 
 
 def test_a_repeated_batch_has_repeated_lengths():
@@ -155,12 +157,74 @@ def test_gradients_pass_through_a_carrier_and_through_an_autograd_function():
     assert_close(x.grad, 6.0 * (x != 0))
 
 
-def test_a_saved_carrier_loads_as_a_plain_tensor():
-    x, lengths = batch(4, fill=0)
-    torch.save(carry(x, lengths), file := io.BytesIO())
+def saved(x):
+    torch.save(x, file := io.BytesIO())
     file.seek(0)
-    loaded = torch.load(file, weights_only=True)
-    assert type(loaded) is torch.Tensor and loaded.equal(x)
+    return torch.load(file, weights_only=True)
+
+
+@pytest.mark.parametrize(
+    "send", [saved, lambda x: pickle.loads(pickle.dumps(x)), copy.copy, torch.Tensor.share_memory_]
+)
+def test_carried_lengths_arrive(send):
+    x, lengths = batch(4)
+    y = send(carry(x, lengths, strict=True).mT.flatten(0, 1)).unflatten(0, (len(x), 4)).mT
+    assert_rows_equal_alone(y - y.mean(1, True), lambda x: x - x.mean(1, True), x)
+    with pytest.raises(robust_sb.InexactError):
+        y.flip(1)
+
+
+def test_lost_lengths_are_still_lost_in_a_pickle():
+    with pytest.raises(ValueError, match=r"were lost at .*test_tensor\.py"):
+        robust_sb.lengths_of(saved(carry(*batch(4)).flip(1)))
+
+
+def test_what_a_recipe_saves_of_a_brains_batch_is_plain():
+    sig = carrying_lengths(PaddedBatch([{"sig": torch.ones(n, 4)} for n in SIZES])).sig.data
+    y = robust_sb.convert(Residual(), length_aware=True)(sig)
+    assert counts_of(y) == list(SIZES) and type(saved(y)) is torch.Tensor
+
+
+def collate(rows):
+    x = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    return {"x": carry(x, num_frames=list(map(len, rows)))}
+
+
+def test_lengths_that_a_collate_fn_carries_leave_its_worker():
+    (loaded,) = DataLoader([torch.ones(n) for n in SIZES], 5, collate_fn=collate, num_workers=1)
+    assert loaded["x"].mean(1).tolist() == [1] * len(SIZES)
+
+
+def test_pinning_keeps_the_lengths():
+    def pin_memory(x):  # torch's own needs an accelerator.
+        return x.clone()
+
+    x = carry(*batch(4))
+    assert counts_of(x.__torch_function__(pin_memory, (), (x,))) == list(SIZES)
+
+
+@pytest.mark.parametrize("form", [list, torch.tensor, np.array, lambda n: torch.tensor(n).int()])
+def test_carry_takes_counts(form):
+    counts = [2**24 + 3, 2**24 + 1, 1, 0]  # float32 cannot tell the first two apart.
+    x = carry(torch.zeros(()).expand(4, 1, counts[0]), num_frames=form(counts), dim=-1)
+    assert x.size(2).counts == counts
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({}, "either lengths"),
+        ({"lengths": [1, 1], "num_frames": [3, 3]}, "not both"),
+        ({"lengths": [3, 2]}, "pass counts as num_frames"),
+        ({"num_frames": [3, 4]}, r"num_frames\[1\] is 4.* 0 to 3.* dim"),
+        ({"num_frames": [1.0, 0.5]}, "whole number"),
+        ({"num_frames": [3, -1]}, "whole number"),
+        ({"num_frames": [3]}, "one value per row"),
+    ],
+)
+def test_carry_refuses_what_cannot_be_lengths(given, message):
+    with pytest.raises(ValueError, match=message):
+        carry(torch.ones(2, 3, 5), **given)
 
 
 @pytest.mark.parametrize("workers", [0, 1])

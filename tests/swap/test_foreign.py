@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 import robust_sb
 from robust_sb.nnet.containers import LengthsCapableSequential
+from robust_sb.swap.conversion import revert
 from tests.swap.support import SIZES, Apply, Residual, assert_rows_equal_alone, batch, counts_of
 from tests.zoo import CASES
 
@@ -187,12 +188,13 @@ def test_a_copy_of_a_converted_foreign_module_is_exact_with_its_own_weights(dupl
     assert_rows_equal_alone(twin(robust_sb.carry(x, lengths)), twin.forward, x)
 
 
-def test_converting_again_without_length_aware_leaves_nothing_on_a_module():
+def test_reverting_leaves_no_interception_on_a_module():
     block = Residual()
     block.__class__ = type("Coder", (Residual,), {"encode": Residual.forward})
     before = set(vars(block))
     assert set(vars(robust_sb.convert(block, length_aware=True))) > before | {"encode"}
-    assert set(vars(robust_sb.convert(block, length_aware=False))) == before
+    revert(block)
+    assert set(vars(block)) == before
 
 
 def test_one_row_needs_no_lengths_even_if_a_layer_gets_its_chunks_as_rows(caplog):

@@ -46,7 +46,8 @@ def _standardised(
     layout: Layout, x: Tensor, dims: Sequence[int], eps: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """``x`` less its mean over ``dims``, the factor for unit variance, and the two sums."""
-    x, count = widened(x), own_count(layout, x, dims, crossed(layout, dims))
+    x = widened(x)
+    count = own_count(layout, x, dims, crossed(layout, dims)).to(x.dtype)
     total = layout.fill(x).sum(list(dims), keepdim=True)
     centred = layout.fill(torch.addcdiv(x, total, count, value=-1))
     squares = centred.square().sum(list(dims), keepdim=True)

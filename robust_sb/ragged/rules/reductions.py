@@ -142,6 +142,9 @@ def _spread(
     divisor = (count - (int(unbiased) if correction is None else correction)).clamp(min=1)
     norm = torch.linalg.vector_norm(layout.fill(x - mean, 0, times), dim=dims, keepdim=True)
     y = norm.square() / divisor if op.name.startswith("var") else norm / divisor.to(norm).sqrt()
+    if any(1 in axis.counts for axis in times):
+        layout.scope.has_one_frame = True
+        y = y.masked_fill(count == 1, 0)  # So is the gradient of a root that is taken next.
     y, mean = (part if keepdim else part.squeeze(dims) for part in (y, mean))
     y = y if input.is_complex() else y.to(input.dtype)
     y = (y, mean.to(input.dtype)) if op.name.endswith("mean") else y

@@ -63,7 +63,7 @@ def _refolded(
                 return Axis(dim, axis.size, stride // strides[dim], axis.frames)
             # Groups of frames have become one frame each, as in `view(batch, -1, 2 * width)`.
             is_whole = axis.frames and not any(n * stride % strides[dim] for n in axis.counts)
-            if is_whole and dim in free:
+            if is_whole and (dim in free or (asked and not free)):  # A cache may give plain sizes.
                 op.note_sensitive()
                 counts = [count * stride // strides[dim] for count in axis.counts]
                 return Axis.ragged(dim, end // strides[dim], counts)
@@ -88,6 +88,11 @@ def _unfolded(axis: Axis, axes: list[Axis]) -> Axis:
     if axis.step == 1 or any(other.dim == axis.dim and other.step < axis.step for other in axes):
         return axis
     return Axis.ragged(axis.dim, axis.size * axis.step, [n * axis.step for n in axis.counts])
+
+
+@rule("as_strided", takes_sizes=True)
+def _by_strides(op: Operation, *_: Any, **__: Any) -> Any:
+    raise LostError("reads by the strides of the padded batch")
 
 
 @rule("view_as_real view_as_complex")

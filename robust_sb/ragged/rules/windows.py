@@ -33,8 +33,7 @@ def _slid(op: Operation, x: Tensor, rank: int, recount: Recount) -> tuple[list[A
     for axis in times:
         op.note_sensitive()
         counts = [recount(count, axis.dim - first) if count else 0 for count in axis.counts]
-        if any(new < 1 and old for new, old in zip(counts, axis.counts, strict=True)):
-            layout.scope.is_short = True
+        layout.note_short(new < 1 <= old for new, old in zip(counts, axis.counts, strict=True))
         counts = [max(new, old > 0) for new, old in zip(counts, axis.counts, strict=True)]
         layout = layout.swapped(axis, axis.recounted(recount(axis.size, axis.dim - first), counts))
     return times, layout
@@ -111,17 +110,53 @@ def _adaptive_pool(
 
 
 @rule("unfold")
-def _unfold(op: Operation, input: Tensor, dimension: int, size: int, step: int) -> Any:
-    require(op.function is Tensor.unfold)
+def _unfold(op: Operation, *args: Any, **kwargs: Any) -> Any:
+    return (_blocks if op.function is F.unfold else _windows)(op, *args, **kwargs)
+
+
+def _blocks(op: Operation, input: Tensor, kernel_size: Any, **how: Any) -> Any:
+    """A row's blocks come first if its ragged axis is the outer one, or the only one with many."""
+
+    def recount(count: int, i: int) -> int:
+        window = _entry(how["dilation"], i) * (_entry(kernel_size, i) - 1) + 1
+        return (count + 2 * _entry(how["padding"], i) - window) // _entry(how["stride"], i) + 1
+
+    (times, layout), last = _slid(op, input, 2, recount), input.dim() - 1
+    require(len(times) < 2 and not layout.on([last - 2]))
+    y = op.run_filled()
+    for axis in layout.on([last - 1, last]):
+        across = y.size(-1) // axis.size
+        require(axis.dim < last or across == 1)
+        after = Axis.ragged(last - 1, y.size(-1), [count * across for count in axis.counts])
+        layout = layout.swapped(axis, after)
+    return op.result(y, layout, is_shared=True)
+
+
+def _windows(op: Operation, input: Tensor, dimension: int, size: int, step: int) -> Any:
     dim, layout = dimension % input.dim(), op.layout
     if not layout.on([dim]):
         return op.result(op.run(), layout)
     axis = only_time(layout, input, dim)
     op.note_sensitive()
-    layout.scope.is_short |= any(0 < count < size for count in axis.counts)
+    layout.note_short(0 < count < size for count in axis.counts)
     counts = [max((count - size) // step + 1, count > 0) for count in axis.counts]
     y = op.run_filled()
     return op.result(y, layout.swapped(axis, axis.recounted(y.size(dim), counts)), is_shared=True)
+
+
+@rule("fold", takes_sizes=True)
+def _fold(op: Operation, input: Tensor, output_size: Any, kernel_size: Any, **how: Any) -> Any:
+    """Overlap-add of ``[batch, values, blocks]``, where the blocks lie along one axis."""
+    layout, last = op.layout_of(input), input.dim() - 1
+    axis, sized = only_time(layout, input, last), [isinstance(n, PaddedSize) for n in output_size]
+    require(sized.count(True) == 1 and not layout.on([last - 1]))
+    along = sized.index(True)
+    across = output_size[1 - along] + 2 * _entry(how["padding"], 1 - along)
+    require(along == 0 or across == _entry(kernel_size, 0))
+    op.note_sensitive()
+    size = output_size[along]
+    after = Axis.ragged(last + along, size.number, op.for_rows(size))
+    return op.result(op.run_filled(), layout.swapped(axis, after), is_shared=True)
 
 
 @rule("interpolate")
@@ -181,7 +216,7 @@ def padded_by_row(
     reach = {"reflect": 1, "circular": 0}.get(mode)
     if reach is not None:
         rows = zip(axis.counts, lefts, rights, strict=True)
-        layout.scope.is_short |= any(0 < n < max(amounts) + reach for n, *amounts in rows)
+        layout.note_short(0 < n < max(amounts) + reach for n, *amounts in rows)
     if mode == "reflect":
         index = last - (last - index.abs()).abs()
     elif mode == "circular":
@@ -203,7 +238,7 @@ def _stft(op: Operation, input: Tensor, n_fft: int, hop_length: Any = None, **ho
     if layout.on([dim]):
         axis = only_time(layout, input, dim)
         spare = n_fft // 2 * 2 * center - n_fft
-        layout.scope.is_short |= any(0 < count < -spare for count in axis.counts)
+        layout.note_short(0 < count < -spare for count in axis.counts)
         counts = [max((count + spare) // hop + 1, 1) * (count > 0) for count in axis.counts]
         layout = layout.swapped(axis, axis.recounted(y.size(dim + 1), counts)._replace(dim=dim + 1))
     return op.result(y, layout, is_shared=True)
