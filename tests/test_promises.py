@@ -136,7 +136,7 @@ def test_a_model_that_gets_lengths_says_nothing_but_its_fallback(name, caplog):
     case = CASES[name]
     case.run(case.pair(length_aware=True)[1], *case.batch())
     others = [line for line in caplog.messages if "SpeechBrain needs" not in line]
-    assert [line for line in others if not line.startswith("SepformerWrapper runs row by")] == []
+    assert [line for line in others if not line.startswith("masknet (Dual_Path_Model) runs")] == []
 
 
 @pytest.mark.parametrize("name", [n for n in INVARIANT if CASES[n].run in TAKE_LENGTHS])

@@ -246,7 +246,7 @@ class _Call:
         split = watch.split or Split()
         try:
             output = rows.run(self.arguments, split.choice, split.batch_dims)
-            if has_nan(plain(output)):
+            if (self.may_extend or self.scope.is_audited) and has_nan(plain(output)):
                 again = ByRow(partial(finite_on_one_frame, self.function))
                 with suppress(InputTooShortError):
                     output, rows = again.run(self.arguments, split.choice, split.batch_dims), again

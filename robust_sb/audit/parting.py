@@ -18,6 +18,12 @@ from robust_sb.ragged.notices import UNOWNED, Doubt, Scope, is_inner, line_of
 from robust_sb.ragged.operation import Operation
 from robust_sb.ragged.tensor import layout_of, plain
 
+Differs = Callable[[Pair], bool]
+
+
+def _differs(pair: Pair) -> bool:
+    return not pair.is_close
+
 
 class Parting(TorchFunctionMode):
     """Finds the innermost module in whose own code a row first differs from itself alone.
@@ -27,9 +33,7 @@ class Parting(TorchFunctionMode):
     the difference has come, if that is known.
     """
 
-    def __init__(
-        self, row: int, rows: int, differs: Callable[[Pair], bool] = lambda pair: not pair.is_close
-    ) -> None:
+    def __init__(self, row: int, rows: int, differs: Differs = _differs) -> None:
         super().__init__()
         self.row, self.rows, self.differs = row, rows, differs
         self.module: Module | None = None
@@ -51,7 +55,7 @@ class Parting(TorchFunctionMode):
             x = next(iter(by_path(values[-1], Tensor).values()), None)
             if layout := layout_of(x):  # A hint holds within one module's own code.
                 layout.scope.last_hint = None
-            if x is not None and self._has_parted((id(module), is_input), x):
+            if x is not None and self._has_parted((id(module), is_input), x, self.differs):
                 outer = running[-2] if len(running) > 1 else None
                 self.module, self.before = (outer, module) if is_input else (module, None)
                 self.end_with(x)
@@ -80,7 +84,7 @@ class Parting(TorchFunctionMode):
         if not isinstance(x, Tensor) or self._is_found:
             return y
         line, layout = line_of(frame), layout_of(x)
-        has_parted = None if is_ours else self._has_parted((line, op.name), x)
+        has_parted = None if is_ours else self._has_parted((line, op.name), x, _differs)
         cause = next(filter(None, map(self._causes.get, op.tensors)), None)
         if not cause and (has_parted or (layout and layout.loss)):
             doubt = hint or (scope.doubts or {}).get(line)
@@ -90,7 +94,7 @@ class Parting(TorchFunctionMode):
         self._causes[x] = cause
         return y
 
-    def _has_parted(self, step: Hashable, x: Tensor) -> bool | None:
+    def _has_parted(self, step: Hashable, x: Tensor, differs: Differs) -> bool | None:
         """Whether the row's part of ``x`` is not what this step gave it alone. None if unknown."""
         self._calls[step] += 1
         key = step, self._calls[step]
@@ -100,4 +104,4 @@ class Parting(TorchFunctionMode):
             self._alone[key] = plain(x).detach().clone()
             return None
         found = pairs(x, self._alone.get(key), self.row, self.rows)
-        return any(map(self.differs, found)) if found else None
+        return any(map(differs, found)) if found else None

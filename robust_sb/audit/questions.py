@@ -60,8 +60,8 @@ class Audit:
         now, steady = self._ragged_now, self.runs.ragged(self.steady)
         if error := now.error or steady.error:
             return self._after(error)
-        if self._crops_its_mask:
-            return Failed("a row's crop depends on the batch")
+        if self._own_crop:
+            return Failed(f"it cuts at a part of the padded size (see {self._own_crop})")
         if self.doubts:
             self.lengths = self.arguments.padded_lengths
         verdict = self._compare_alone(steady.output)
@@ -85,6 +85,8 @@ class Audit:
 
     def explained(self, verdict: Failed) -> Failed:
         """``verdict``, with the line that is at fault if it can be found."""
+        if self._own_crop:
+            return verdict
         row = next(iter(self._alone), None) if verdict.row is None else verdict.row
         cause = None if row is None or self._ragged_now.error else self.parting(row).cause
         if not (cause := cause or next(iter(self.doubts.values()), None)):
@@ -125,8 +127,8 @@ class Audit:
         ):
             if is_so:
                 return Split(obstacle=effect, advice=advice, has_effects=True)
-        if self._crops_its_mask:
-            return Split(obstacle="it crops its own mask at a part of the padded size")
+        if self._own_crop:
+            return Split(obstacle="it crops its own mask there too")
         if now.error:  # If the whole batch is too short, so is each row, which is then extended.
             return Split(self.choice, obstacle=None if is_too_short(now.error) else "it raises")
         longest, rows = self._longest, {self.longest, *self._rows[:1]}
@@ -151,7 +153,7 @@ class Audit:
     def parting(self, row: int) -> Parting:
         """Where ``row`` first differs from itself alone."""
 
-        def differs(pair: Pair) -> bool:
+        def differs(pair: Pair) -> bool:  # A module may also drop the lengths.
             return not (pair if layout_of(pair.batched) else pair.knowing_its_lengths()).is_close
 
         parting = Parting(row, len(self.arguments), differs)
@@ -273,13 +275,13 @@ class Audit:
         return {p.path for _, p in found} - {p.path for _, p in found if not p.is_close}
 
     @cached_property
-    def _crops_its_mask(self) -> bool:
-        """Whether it is given lengths, ignores its padding, and crops by the padded size."""
+    def _own_crop(self) -> str | None:
+        """Where it crops by the padded size, if it is given lengths and ignores its padding."""
         given = (x for x in self.arguments.leaves if isinstance(x, Tensor) and not layout_of(x))
-        if not ((scope := self._ragged_now.scope) and scope.has_crop and list(given)):
-            return False
-        zeros = self.runs.plain(self.current)
-        return not zeros.error and _agree(zeros, zeros.output, self.runs.plain(self.current, True))
+        if not ((scope := self._ragged_now.scope) and scope.crop and list(given)):
+            return None
+        zeros, junk = self.runs.plain(self.current), self.runs.plain(self.current, junk=True)
+        return scope.crop if not zeros.error and _agree(zeros, zeros.output, junk) else None
 
     @cached_property
     def _is_random(self) -> bool:

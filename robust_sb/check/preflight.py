@@ -274,8 +274,8 @@ def _remedy(error: Exception, stage: Stage, has_stock_layers: bool) -> str:
             "Replace `speechbrain` with `robust_sb` in the model's class path (`robust-sb check` "
             "prints the lines), or call robust_sb.convert"
             if has_stock_layers
-            else "We have no class for it. Run length-aware, which extends short rows for it, or "
-            "add silence with `robust-sb run --silence SECONDS`"
+            else "It is in no module that we can extend. Add silence with `robust-sb run --silence "
+            "SECONDS`"
         )
         return remedy + ("." if stage == Stage.TEST else "; or filter with MinLengthSampler.")
     if diagnosis.is_out_of_memory(error):

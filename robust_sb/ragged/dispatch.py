@@ -16,7 +16,7 @@ from robust_sb.ragged import rules
 from robust_sb.ragged.joining import NotByRowError, joined_like
 from robust_sb.ragged.layout import Axis, Layout
 from robust_sb.ragged.means import run_on_means
-from robust_sb.ragged.notices import InexactError
+from robust_sb.ragged.notices import InexactError, line_of, users_frame
 from robust_sb.ragged.operation import TAKE_SIZES, LostError, Operation, UnevenError, rule_for
 from robust_sb.ragged.relative import run_on_lengths
 from robust_sb.ragged.sizes import PaddedSize
@@ -58,9 +58,9 @@ def _run(op: Operation) -> Any:
         if op.name in _ARITHMETIC and op.sizes[0].is_padded:
             op.doubt("takes the padded size for a number", _USE_AN_OPERATOR)
         if op.name in _CUTS and any(_is_a_crop(size, layout) for size in op.sizes):
-            layout.scope.has_crop = True
-            if not layout.scope.is_audited:  # The recipe cuts its mask there too.
-                op.doubt("cuts at a part of the padded size")
+            layout.scope.crop = line_of(users_frame())
+            if not layout.scope.is_audited and any(size.is_padded for size in op.sizes):
+                op.doubt("cuts at a part of the padded size")  # The recipe cuts its mask there too.
                 op = op.changed(lambda value: getattr(value, "number", value))
     if not layout.axes and not (layout.rows and op.name == "pad_packed_sequence"):
         return _as_it_is(op, layout)

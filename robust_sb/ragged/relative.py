@@ -47,12 +47,14 @@ def carry(
     (tensor([5., 2.]), tensor([[10., 10.],
             [ 3.,  3.]]))
     """
-    if (lengths is None) == (num_frames is None):
-        raise ValueError("carry needs either lengths, from 0 to 1, or num_frames, and not both.")
+    if lengths is not None and num_frames is not None:
+        raise ValueError("carry takes either lengths, from 0 to 1, or num_frames, and not both.")
     if num_frames is not None:
         lengths = _as_lengths(on_host(plain(as_tensor(num_frames))), plain(x), dim)
     notices = Notices(strict=True) if strict else UNOWNED
-    return carry_both(x, lengths, notices, dim + x.dim() * (dim < 0))[0]
+    y: Any = carry_both(x, lengths, notices, dim + x.dim() * (dim < 0))[0]
+    y.row_layout.scope.is_asked_for = True
+    return y
 
 
 def _as_lengths(counts: Tensor, x: Tensor, dim: int) -> Tensor:

@@ -53,7 +53,7 @@ class Padded:
     @property
     def is_a_part(self) -> bool:
         """Whether it is a part of each row, as ``size // 2`` is and ``size - 1`` is not."""
-        return self.is_padded and 0.005 < abs(self.far - self.number) / _FAR < 0.995
+        return 0.005 < abs(self.far - self.number) / _FAR < 0.995
 
     def __reduce__(self) -> Any:
         return self.kind, (self.number,)

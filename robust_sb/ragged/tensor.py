@@ -43,7 +43,7 @@ class Ragged(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Lengths that the user has put on are stored too, and so leave a loader's worker."""
         layout, x = layout_of(self), plain(self)
-        if layout is None or layout.scope.is_unasked or not (layout.is_padded or layout.loss):
+        if not (layout and layout.scope.is_asked_for and (layout.is_padded or layout.loss)):
             return x.__reduce_ex__(protocol)
         axes = [(*axis[:3], axis.counts if axis.frames else None) for axis in layout.axes]
         loss, scope = layout.loss and layout.loss[:2], layout.scope

@@ -63,10 +63,8 @@ def carrying_lengths(batch: Any, notices: Notices = UNOWNED) -> Any:
     """``batch``, whose padded sequences of floats now carry their lengths."""
 
     def change(name: str, field: PaddedData) -> PaddedData:
-        if not isinstance(field.data, Ragged):
-            field = PaddedData(*carry_both(field.data, field.lengths, notices))
-            field.data.row_layout.scope.is_unasked = True
-        return field
+        is_ready = isinstance(field.data, Ragged)
+        return field if is_ready else PaddedData(*carry_both(field.data, field.lengths, notices))
 
     return change_fields(batch, change)
 

@@ -88,10 +88,8 @@ def test_the_reported_crash_is_caught_with_ids_module_and_remedy(precision):
 
 def test_a_brain_that_is_converted_already_is_not_told_to_convert():
     brain = make_brain()
-    brain.modules["csgu"] = torch.nn.Sequential(torch.nn.ReflectionPad2d((0, 0, 15, 15)))
-    (failure,) = failures(
-        convert(brain), make_data(LONG), make_data(SHORT), None, PAIRS, PAIRS
-    ).failures
+    convert(brain).modules["csgu"] = torch.nn.Sequential(torch.nn.ReflectionPad2d((0, 0, 15, 15)))
+    (failure,) = failures(brain, make_data(LONG), make_data(SHORT), None, PAIRS, PAIRS).failures
     assert "--silence" in failure.remedy and "convert" not in failure.remedy
 
 

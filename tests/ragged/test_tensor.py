@@ -213,7 +213,6 @@ def test_carry_takes_counts(form):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({}, "either lengths"),
         ({"lengths": [1, 1], "num_frames": [3, 3]}, "not both"),
         ({"lengths": [3, 2]}, "pass counts as num_frames"),
         ({"num_frames": [3, 4]}, r"num_frames\[1\] is 4.* 0 to 3.* dim"),
