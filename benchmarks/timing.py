@@ -35,13 +35,13 @@ def clock(step: Step, device: torch.device) -> float:
 
 
 def race(
-    steps: dict[str, Step], device: torch.device, seconds: float, rounds: int = 7
+    steps: dict[str, Step], device: torch.device, seconds: float, rounds: int = 7, warm_up: int = 2
 ) -> dict[str, Result]:
     """Run the steps in turn for about ``seconds`` and at least ``rounds``. The first is stock.
 
     The order is shuffled each round, because a step inherits its forerunner's cache and heap.
     """
-    for step in [*steps.values()] * 2:
+    for step in [*steps.values()] * warm_up:
         clock(step, device)
     names, order = list(steps), torch.Generator().manual_seed(0)
     times: dict[str, list[float]] = {name: [] for name in names}

@@ -140,9 +140,10 @@ def xvector() -> nn.Module:
 class Wav2Vec2(nn.Module):
     """The size of wav2vec2-base, with random weights."""
 
-    def __init__(self) -> None:
+    def __init__(self, layers: int = 12) -> None:
         super().__init__()
-        self.model = transformers.Wav2Vec2Model(transformers.Wav2Vec2Config())
+        config = transformers.Wav2Vec2Config(num_hidden_layers=layers, layerdrop=0)
+        self.model = transformers.Wav2Vec2Model(config)
 
     def forward(self, wavs: Tensor, lengths: Tensor) -> Tensor:
         counts = (lengths * wavs.size(1)).round().unsqueeze(1)
