@@ -4,7 +4,7 @@ DEVICE ?= cpu
 BIN := .venv/bin
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-all test-oldest bench
+.PHONY: demo test test-all test-oldest bench bench-all
 
 demo: .venv/installed
 	$(BIN)/python recipes/ASR/train.py recipes/ASR/hparams/demo.yaml
@@ -28,8 +28,13 @@ test-oldest: .venv-oldest/installed
 	$(PYTEST) --device $(DEVICE)
 
 bench: .venv/installed
-	$(BIN)/python -m benchmarks.models --device $(DEVICE)
+	$(BIN)/python -m benchmarks.cliffs --device $(DEVICE)
+	$(BIN)/python -m benchmarks.models --device $(DEVICE) --only whole encoders --no-compile
 	$(BIN)/python -m benchmarks.launches
+
+bench-all: bench
+	$(BIN)/python -m benchmarks.cliffs --device $(DEVICE) --shapes 8x100 8x1000 128x100
+	$(BIN)/python -m benchmarks.models --device $(DEVICE) --only encoders skewed
 	$(BIN)/python -m benchmarks.foreign
 	$(BIN)/python -m benchmarks.long_audio
 	$(BIN)/python -m benchmarks.layers --device $(DEVICE)

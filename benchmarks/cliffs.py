@@ -21,7 +21,7 @@ from benchmarks.workloads import Batch, length_aware
 from robust_sb.audit.verdict import Watch
 from robust_sb.core.diagnosis import tensors_in
 from robust_sb.ragged.relative import carry_both
-from robust_sb.ragged.tensor import plain
+from robust_sb.ragged.tensor import layout_of, plain
 
 FAMILIES = HAND_WRITTEN | OF_RECIPES
 SPEECH, FRAMES = 0.85, 300
@@ -30,7 +30,7 @@ SPEECH, FRAMES = 0.85, 300
 def batches(family: Family, rows: int, frames: int, device: torch.device) -> list[Any]:
     """Batches of other shapes each, as a loader gives them."""
     longest = round(frames * family.hop)
-    sizes = [longest + i * max(round(family.hop), 1) for i in range(7)]
+    sizes = [longest + i * max(round(family.hop), 1) for i in range(16)]
     return [Batch.even(rows, size, SPEECH, *family.step).tensors(device) for size in sizes]
 
 
@@ -44,7 +44,11 @@ def step_of(family: Family, model: Any, inputs: list[Any], is_ours: bool, train:
         with torch.set_grad_enabled(train):
             output = family.run(model, *(carry_both(x, lengths) if is_ours else (x, lengths)))
         if train:
-            (y := plain(next(tensors_in(output)))).backward(torch.ones_like(y))
+            y = next(tensors_in(output))
+            layout, gradient = layout_of(y), torch.ones_like(y := plain(y))
+            if layout and layout.is_padded:  # As from a recipe's loss, which masks.
+                gradient.masked_fill_(layout.padding(y), 0)
+            y.backward(gradient)
             model.zero_grad()
 
     return step

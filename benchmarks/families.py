@@ -31,7 +31,7 @@ from benchmarks import workloads
 
 
 class Family(NamedTuple):
-    """``run(model, x, lengths)`` is the recipe's own code. A frame has ``hop`` steps of ``step``."""
+    """``run(model, x, lengths)`` is the recipe's own code. A frame has ``hop`` of its steps."""
 
     build: Callable[[], nn.Module]
     step: tuple[int, ...]
@@ -122,7 +122,9 @@ def diffuse(model: Any, x: Tensor, _: Tensor) -> Tensor:
 
 def crdnn(kind: type) -> nn.Module:
     sizes = {"cnn_channels": [128, 256], "rnn_layers": 1, "rnn_neurons": 1024, "dnn_neurons": 512}
-    return CRDNN.CRDNN(input_size=40, rnn_class=kind, time_pooling=True, time_pooling_size=4, **sizes)
+    return CRDNN.CRDNN(
+        input_size=40, rnn_class=kind, time_pooling=True, time_pooling_size=4, **sizes
+    )
 
 
 def encoder(kind: str) -> Family:
@@ -140,18 +142,30 @@ OF_RECIPES = {
     "CRDNN with LSTM": Family(lambda: crdnn(RNN.LSTM), (40,), rows=4),
     "LiGRU": Family(lambda: RNN.LiGRU(512, (1, 1, 256), bidirectional=True), (256,), hop=1 / 3),
     "AttentionalRNNDecoder": Family(
-        lambda: RNN.AttentionalRNNDecoder("gru", "location", 1024, 1024, 1, 512, 128, channels=10, kernel_size=100),
-        (512,), decode, 1 / 4, 8,
+        lambda: RNN.AttentionalRNNDecoder(
+            "gru", "location", 1024, 1024, 1, 512, 128, channels=10, kernel_size=100
+        ),
+        (512,),
+        decode,
+        1 / 4,
+        8,
     ),
     "Transducer joint": Family(
         lambda: nn.ModuleList([nn.Linear(512, 640), Transducer_joint(), nn.Linear(640, 1000)]),
-        (512,), transduce, 1 / 4, 8,
+        (512,),
+        transduce,
+        1 / 4,
+        8,
     ),
-    "VanillaNN": Family(lambda: VanillaNN.VanillaNN((1, 1, 1024), dnn_neurons=1024), (1024,), rows=8),
+    "VanillaNN": Family(
+        lambda: VanillaNN.VanillaNN((1, 1, 1024), dnn_neurons=1024), (1024,), rows=8
+    ),
     "Transformer": encoder("transformer"),
     "Conformer": encoder("conformer"),
     "Branchformer": encoder("branchformer"),
-    "ContextNet": Family(lambda: ContextNet.ContextNet((1, 200, 80), num_blocks=3), (80,), rows=8),
+    "ContextNet": Family(
+        lambda: ContextNet.ContextNet((1, 200, 80), num_blocks=3, strides=[1, 2, 1]), (80,), rows=8
+    ),
     "wav2vec 2.0": Family(lambda: workloads.Wav2Vec2(1), (), lambda m, *x: m(*x), 160, 2),
     "ECAPA-TDNN": Family(lambda: ECAPA_TDNN.ECAPA_TDNN(80), (80,), with_lengths, rows=4),
     "X-vector": Family(lambda: Xvector.Xvector(in_channels=24), (24,), lambda m, *x: m(*x), rows=8),
@@ -159,22 +173,33 @@ OF_RECIPES = {
     "CNN14": Family(lambda: Cnn14.Cnn14(80, 2048), (80,), hop=1 / 2, rows=4),
     "SepFormer": Family(
         lambda: dual(lambda: dual_path.SBTransformerBlock(1, 256, 8, 1024, norm_before=True)),
-        (), separate, 20, 4,
+        (),
+        separate,
+        20,
+        4,
     ),
     "DPRNN": Family(lambda: dual(lambda: dual_path.SBRNNBlock(256, 128, 1)), (), separate, 20, 4),
     "Conv-TasNet": Family(
         lambda: separator(conv_tasnet.MaskNet(256, 256, 512, 3, 4, 1, 2)), (), separate, 20, 4
     ),
     "MetricGAN+": Family(
-        lambda: nn.ModuleList([STFT(16000, 32, 16, 512), MetricGAN.EnhancementGenerator(), ISTFT(16000, 512, 32, 16)]),
-        (), enhance, 160, 8,
+        lambda: nn.ModuleList(
+            [STFT(16000, 32, 16, 512), MetricGAN.EnhancementGenerator(), ISTFT(16000, 512, 32, 16)]
+        ),
+        (),
+        enhance,
+        160,
+        8,
     ),
     "Enhancement Transformer": Family(
         lambda: CNNTransformerSE(256, 257, num_layers=1, d_ffn=512, nhead=16), (256,), rows=8
     ),
     "HiFi-GAN": Family(
         lambda: HifiGAN.HifiganGenerator(80, 1, "1", [[1, 3, 5]], [7], [16, 16], 512, [8, 8]),
-        (80,), lambda model, x, _: model(x.mT), 1 / 8, 4,
+        (80,),
+        lambda model, x, _: model(x.mT),
+        1 / 8,
+        4,
     ),
     "DiffWave": Family(lambda: DiffWave(80, 4, 64, 4, 50, True), (), diffuse, 40, 4),
-}  # fmt: skip
+}

@@ -11,7 +11,7 @@ import torch
 from benchmarks import workloads
 from benchmarks.options import make_parser, set_up
 from benchmarks.tables import Races, print_races, print_table
-from benchmarks.timing import best_rate, peak_megabytes, race
+from benchmarks.timing import Step, best_rate, peak_megabytes, race
 from benchmarks.workloads import MIXED, NEARLY_FULL, Batch, length_aware, own_products, step
 
 PASSES = {"forward": False, "training": True}
@@ -30,13 +30,17 @@ def print_with_limits(
     print_races(title, races, last=(f"share of the limit, {rate / 5e8:.0f} GFLOP/s", limits))
 
 
+def timed(model: torch.nn.Module, batch: Batch, train: bool, args: argparse.Namespace) -> Step:
+    return step(model, batch, args.device, train, varies=True, bf16=args.bf16)
+
+
 def whole(args: argparse.Namespace) -> None:
     races, products = {}, {}
     for kind, (build, rows, longest) in workloads.WHOLE.items():
         stock, batch = build(), Batch.even(rows, longest, 0.75)
         models, count = {"stock": stock, OURS: length_aware(stock)}, own_products(stock, batch)
         for label, train in PASSES.items():
-            steps = {key: step(model, batch, args.device, train) for key, model in models.items()}
+            steps = {key: timed(model, batch, train, args) for key, model in models.items()}
             name = f"{kind}, {label}"
             races[name], products[name] = race(steps, args.device, args.seconds, args.rounds), count
     print_with_limits("From the waveform, at 75% speech", races, products, args.device)
@@ -54,11 +58,11 @@ def encoders(args: argparse.Namespace) -> None:
             count = own_products(stock, batch)
             for label, train in PASSES.items():
                 steps = {
-                    "stock": step(stock, batch, args.device, train),
-                    OURS: step(ours, batch, args.device, train),
-                    "stock, one at a time": step(stock, batch, args.device, train, alone=True),
+                    "stock": timed(stock, batch, train, args),
+                    OURS: timed(ours, batch, train, args),
                 }
                 if not args.no_compile:
+                    steps["stock, one at a time"] = step(stock, batch, args.device, train, True)
                     steps["stock, compiled"] = step(compiled, batch, args.device, train)
                 name = f"{kind.title()}, {batch.speech:.0%}, {label}"
                 races[name] = race(steps, args.device, args.seconds, args.rounds)
@@ -92,6 +96,7 @@ def main() -> None:
     sections = {section.__name__: section for section in (whole, encoders, skewed)}
     parser = make_parser(__doc__, sections, 3.0)
     parser.add_argument("--rounds", type=int, default=4, help="least rounds for each race")
+    parser.add_argument("--bf16", action="store_true", help="under autocast, as on a GPU")
     args = parser.parse_args()
     set_up(args)
     for name in args.only:

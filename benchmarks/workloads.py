@@ -1,6 +1,7 @@
 """Whole encoders and models in stock SpeechBrain, and the mixed batches that they are timed on."""
 
 import copy
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -39,6 +40,11 @@ class Batch:
     def speech(self) -> float:
         return sum(self.sizes) / (len(self.sizes) * max(self.sizes))
 
+    def others(self, count: int = 16) -> list["Batch"]:
+        """Batches with the same share of speech, each half a percent longer than the last."""
+        factors = (1 + (i - count // 2) / 200 for i in range(count))
+        return [Batch([round(n * factor) for n in self.sizes], self.frame) for factor in factors]
+
     def tensors(self, device: torch.device) -> tuple[Tensor, Tensor]:
         lengths = torch.tensor(self.sizes) / max(self.sizes)
         x = torch.randn(len(self.sizes), max(self.sizes), *self.frame)
@@ -53,17 +59,31 @@ def length_aware(stock: nn.Module) -> nn.Module:
     return robust_sb.convert(copy.deepcopy(stock), length_aware=True)
 
 
-def step(model: Any, batch: Batch, device: torch.device, train: bool, alone: bool = False) -> Step:
-    """A forward pass, with a backward pass if ``train``. With ``alone``, one row at a time."""
-    x, lengths = batch.tensors(device)
-    pieces = [(x, lengths)]
-    if alone:
-        pieces = [(x[i : i + 1, :n], lengths.new_ones(1)) for i, n in enumerate(batch.sizes)]
-    autocast = torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda")
+def step(
+    model: Any,
+    batch: Batch,
+    device: torch.device,
+    train: bool,
+    alone: bool = False,
+    varies: bool = False,
+    bf16: bool = False,
+) -> Step:
+    """A forward pass, with a backward pass if ``train``. With ``alone``, one row at a time.
+
+    If the batch ``varies``, each step has another shape than the last 15.
+    """
+    autocast = torch.autocast(device.type, torch.bfloat16, enabled=bf16 or device.type == "cuda")
+
+    def pieces(batch: Batch) -> list[tuple[Tensor, Tensor]]:
+        x, lengths = batch.tensors(device)
+        rows = [(x[i : i + 1, :n], lengths.new_ones(1)) for i, n in enumerate(batch.sizes)]
+        return rows if alone else [(x, lengths)]
+
+    turns = itertools.cycle([pieces(each) for each in (batch.others() if varies else [batch])])
 
     def run() -> None:
         model.train(train)
-        for piece in pieces:
+        for piece in next(turns):
             with torch.set_grad_enabled(train), autocast:
                 y = model(*piece)
             if train:

@@ -12,6 +12,7 @@ from robust_sb.audit.trial import Mode, UncopyableError, must_pass, trial
 from robust_sb.audit.verdict import record_of
 from robust_sb.core.context import setting
 from robust_sb.core.frames import Frames
+from robust_sb.core.lengths import on_device, on_host, to_lengths
 from robust_sb.ragged.given import Call, Given, given_in
 from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.notices import UNOWNED, Scope, Site, are_lengths_moot
@@ -62,9 +63,9 @@ def _marked(names: Any, call: Call, given: Given, layout: Layout, frames: Frames
     """The arguments with a ragged tensor in them. Relative lengths are marked as its own."""
     x = begin(given.owner, layout)
     lengths = None
-    if given.is_relative and layout.times and given.lengths.max() <= 1 + 1e-6:
-        exact = frames.relative(plain(x)).to(given.lengths.device, given.lengths.dtype)
-        lengths = as_shares(exact, layout)
+    if given.is_relative and layout.times and on_host(plain(given.lengths)).max() <= 1 + 1e-6:
+        exact = to_lengths(frames.counts, plain(x).size(frames.dim))
+        lengths = as_shares(on_device(exact.to(given.lengths.dtype), given.lengths.device), layout)
 
     def new(name: str | None, value: Any) -> Any:
         if name == given.name and lengths is not None and value is given.lengths:

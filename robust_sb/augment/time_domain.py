@@ -8,7 +8,7 @@ from speechbrain.augment import time_domain as stock
 from torch import Tensor
 
 from robust_sb.compat.upstream import check_names
-from robust_sb.core.lengths import Lengths, along, check_share
+from robust_sb.core.lengths import Lengths, along, check_share, upload
 from robust_sb.core.padding import extend
 from robust_sb.ragged.relative import own_frames
 from robust_sb.ragged.tensor import layout_of, mark, plain
@@ -78,7 +78,7 @@ class DropChunk(stock.DropChunk):
             return waveforms
         dry, limits = frames.fill(x), [self._limits(count) for count in frames.tolist()]
         # Stock truncates, so half a sample more gives it the exact counts.
-        relative = ((frames.counts.cpu().double() + 0.5) / x.size(1)).float().to(x.device)
+        relative = upload(((frames.counts.cpu().double() + 0.5) / x.size(1)).float(), x.device)
         if any(limits):
             rows = zip(limits, dry.split(1), relative.split(1), strict=True)
             y = torch.cat([stock.DropChunk.forward(Proxy(self, **own), *row) for own, *row in rows])

@@ -57,6 +57,23 @@ def edits_of(x: torch.Tensor) -> int | None:
     return None if x.is_inference() else x._version
 
 
+def is_a_view(x: torch.Tensor) -> bool:
+    return x._is_view()
+
+
+def viewed_whole(x: torch.Tensor) -> torch.Tensor:
+    """The tensor of which ``x`` is a view with the same entries, else ``x``."""
+    with as_plain_tensors():
+        base = x._base
+        is_whole = base is not None and base.dtype == x.dtype and base.shape == x.shape
+        return base if is_whole and base.stride() == x.stride() else x  # type: ignore[return-value,union-attr]
+
+
+def has_memory(x: torch.Tensor) -> bool:
+    """A gradient that ``is_grads_batched`` has wrapped has none."""
+    return torch._C._has_storage(x)
+
+
 def is_dynamo_at_work() -> bool:
     """Whether the caller is Dynamo itself, which looks at real tensors to make fake ones."""
     return torch._guards.TracingContext.try_get() is not None

@@ -1,5 +1,6 @@
 """The one form that lengths take inside a model."""
 
+import math
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -20,8 +21,10 @@ from robust_sb.core.lengths import (
     on_host,
     to_lengths,
     to_num_frames,
+    upload,
 )
 from robust_sb.core.padding import Geometry
+from robust_sb.core.tails import Tails, repays_slicing
 
 T = TypeVar("T")
 
@@ -122,13 +125,20 @@ class Frames:
         """The counts. Unless ``is_known``, the first call waits for the device."""
         return self.cached("list", self.counts.tolist)
 
+    @property
+    def shortest(self) -> float:
+        """The least count. Operators ask for it several times each."""
+        if "shortest" not in self._cache:
+            self._cache["shortest"] = min(self.tolist(), default=math.inf)
+        return self._cache["shortest"]
+
     def are_all(self, size: int) -> bool:
         """Whether each row is known to have ``size`` frames or more."""
         return self.is_known and min(self.tolist(), default=size) >= size
 
     def on(self, device: torch.device) -> Tensor:
         """The counts as a tensor on ``device``."""
-        return self.cached(device, lambda: self.counts.to(device))
+        return self.cached(device, lambda: upload(self.counts, device))
 
     def relative(self, x: Tensor) -> Tensor:
         """SpeechBrain's relative lengths for ``x``, which round to the counts."""
@@ -137,7 +147,9 @@ class Frames:
     def mask(self, x: Tensor) -> Tensor:
         """``[batch, time]``, True on the own frames of each row of ``x``."""
         size, device = x.size(self.dim), x.device
-        return self.cached(("mask", size, device), lambda: frame_mask(self.counts, size).to(device))
+        return self.cached(
+            ("mask", size, device), lambda: upload(frame_mask(self.counts, size), device)
+        )
 
     def padding_mask(self, x: Tensor) -> Tensor:
         """``[batch, time]``, True on the padding of ``x``."""
@@ -147,7 +159,7 @@ class Frames:
         """Where the rows' own frames lie once ``[batch, size]`` is flattened."""
         return self.cached(
             ("own", size, device),
-            lambda: frame_mask(self.counts, size).flatten().nonzero().squeeze(1).to(device),
+            lambda: upload(frame_mask(self.counts, size).flatten().nonzero().squeeze(1), device),
         )
 
     def spread(self, own: Tensor, size: int) -> Tensor:
@@ -160,20 +172,17 @@ class Frames:
         size = x.size(self.dim)
         if self.are_all(size):
             return x
-        if self.dim == 1 and self.is_known and _is_mere_data(x):
-            y = x.clone()
-            for row, count in zip(y.numpy(), self.tolist(), strict=True):
-                row[count:] = value
-            return y
+        is_sliced = self.is_known and type(x) is Tensor and 0 < self.dim < x.dim()
+        if is_sliced and repays_slicing(x, len(self)):
+            return Tails(0, self.dim, self.tolist()).filled(x, value)
         return self._select(x, self.mask(x), value, ("padding frames", size))
 
     def as_one_row(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """``function`` of the rows joined end to end, as a batch again with 0 for its padding."""
         size, dim = x.size(self.dim), self.dim
         counts = [min(count, size) for count in self.tolist()]
-        own = [row.narrow(dim, 0, n) for row, n in zip(x.split(1), counts, strict=True)]
-        rows = function(torch.cat(own, dim)).split(counts, dim)
-        return torch.cat([padding.extend(row, dim, size) for row in rows])
+        tails = Tails(0, dim, counts)
+        return tails.apart(function(tails.end_to_end(x)), size)
 
     def pad(self, x: Tensor, geometry: Geometry, fallback: str) -> Tensor:
         """``padding.pad``, with each row padded at its own end."""
@@ -186,8 +195,8 @@ class Frames:
             reach = geometry.left + geometry.right
             if self.is_clean and self.is_known and reach + 1 == geometry.window:  # noqa: SIM102
                 if keep[frame_mask(self.counts + reach, keep.size(1))].all():
-                    return index.to(device), None  # No own frame's window has a zero in it.
-            return index.to(device), keep.to(device)
+                    return upload(index, device), None  # No own frame's window has a zero in it.
+            return upload(index, device), upload(keep, device)
 
         key = (size, geometry, fallback, device, self.is_clean)
         index, keep = self.cached(key, sources)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from robust_sb.compat.torch_internals import edits_of, is_transformed
+from robust_sb.compat.torch_internals import edits_of, is_forward_mode, is_transformed, viewed_whole
 
 Lengths = Tensor | np.ndarray | Sequence[float]  # Relative, as users may pass them.
 
@@ -22,6 +22,11 @@ _ON_HOST = WeakIdKeyDictionary()
 def is_capturing() -> bool:
     """Whether the call is being compiled, exported or traced, which would freeze a branch."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def is_eager() -> bool:
+    """Whether no graph is captured and no transform applies, so that ``.data`` may be written."""
+    return not (is_capturing() or is_transformed() or is_forward_mode())
 
 
 def is_plain_cpu(x: Tensor) -> bool:
@@ -36,7 +41,7 @@ def as_tensor(lengths: Any, like: Tensor | None = None) -> Any:
     if not isinstance(lengths, Tensor):
         lengths = torch.as_tensor(lengths, device="cpu")
         lengths = lengths.float() if lengths.is_floating_point() else lengths
-    return lengths if like is None else lengths.to(like.device)
+    return lengths if like is None else upload(lengths, like.device)
 
 
 def on_host(lengths: Any) -> Tensor:
@@ -44,15 +49,23 @@ def on_host(lengths: Any) -> Tensor:
     lengths = as_tensor(lengths)
     if is_capturing() or lengths.is_cpu or lengths.is_meta:
         return lengths
-    edits, twin = _ON_HOST.get(lengths, (None, None))
+    edits, twin = _ON_HOST.get(key := viewed_whole(lengths), (None, None))
     if edits is None or edits != edits_of(lengths):
-        edits, twin = _ON_HOST[lengths] = edits_of(lengths), lengths.cpu()
+        edits, twin = _ON_HOST[key] = edits_of(lengths), lengths.cpu()
     return twin
+
+
+def upload(x: Tensor, device: torch.device) -> Tensor:
+    """``x.to(device)``. A plain copy from the host would wait for all that CUDA has queued.
+
+    CUDA takes its own copy of the host's memory before it returns, and MPS does not.
+    """
+    return x.to(device, non_blocking=x.is_cpu and device.type != "mps")
 
 
 def on_device(lengths: Tensor, device: torch.device) -> Tensor:
     """A copy on ``device``, for which ``on_host`` need not wait."""
-    moved = lengths.to(device)
+    moved = upload(lengths, device)
     if not is_capturing() and lengths.is_cpu and not moved.is_cpu:
         _ON_HOST[moved] = edits_of(moved), lengths
     return moved

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from robust_sb.core.frames import Frames
+from robust_sb.core.lengths import upload
 
 SKEWED = 1 / 3  # A batch is skewed if one split drops more than this share of it.
 
@@ -72,7 +73,7 @@ class Packing:
         if self.is_tight:
             own, kept, spread = np.unique(indices[0], return_index=True, return_inverse=True)
             indices = [own, spread[indices[1]], spread, kept]
-        together = torch.from_numpy(np.concatenate(indices)).to(device)  # In one copy.
+        together = upload(torch.from_numpy(np.concatenate(indices)), device)  # In one copy.
         self.sources, self._places, *self._to_and_from_groups = together.split(
             [len(index) for index in indices]
         )

@@ -66,7 +66,31 @@ def convolve_windows(x: Tensor, conv: Any, frames: Frames, g: Geometry, fallback
         return [index[own].flatten(), keep[own].flatten().logical_not().nonzero().squeeze(1)]
 
     sources, zeros = frames.cached(("windows", size, g, step, fallback), plan)
-    windows = x.flatten(0, 1).index_select(0, sources)
-    windows = windows.index_fill_(0, zeros, 0) if len(zeros) else windows
-    y = linear(windows.view(len(own), weight.size(1)), weight, conv.bias)
+    y = _OnWindows.apply(x.flatten(0, 1), weight, conv.bias, sources, zeros)
     return (y if is_whole else frames.spread(y, size)).view(rows, size, -1)
+
+
+def _windows(x: Tensor, weight: Tensor, sources: Tensor, zeros: Tensor) -> Tensor:
+    return x.index_select(0, sources).index_fill_(0, zeros, 0).view(-1, weight.size(1))
+
+
+class _OnWindows(torch.autograd.Function):
+    """Gathers the windows again in the backward pass, since they are several times their input."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *plan: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight, *plan)
+        return linear(_windows(x, weight, *plan), weight, bias).detach()  # Not a view.
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        x, weight, sources, zeros = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias, *_ = ctx.needs_input_grad
+        grad_x = grad_weight = None
+        with torch.autocast("cpu", enabled=False):  # As in the forward pass.
+            if needs_weight:
+                grad_weight = linear(grad.mT, _windows(x, weight, sources, zeros).mT)
+            if needs_x:
+                parts = linear(grad, weight.mT).reshape(-1, x.size(1)).index_fill_(0, zeros, 0)
+                grad_x = parts.new_zeros(x.shape).index_add_(0, sources, parts)
+        return grad_x, grad_weight, grad.sum(0) if needs_bias else None, None, None

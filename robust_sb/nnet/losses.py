@@ -20,10 +20,12 @@ from robust_sb.core.ctc import frames_needed_by_row
 from robust_sb.core.lengths import (
     as_tensor,
     check_lengths,
+    check_rows,
     frame_mask,
     is_capturing,
     on_host,
     to_num_frames,
+    upload,
 )
 from robust_sb.ragged.relative import taken_off, with_frames
 from robust_sb.ragged.tensor import layout_of, plain
@@ -118,18 +120,24 @@ def ctc_loss(
     """
     log_probs, input_lens = taken_off(log_probs, input_lens)
     targets, input_lens = plain(targets), on_host(input_lens)
-    target_lens = on_host(plain(target_lens))
-    batch_size, time, _ = log_probs.shape
+    target_lens, (batch_size, time, _) = as_tensor(plain(target_lens)), log_probs.shape
+    check_rows("lengths", target_lens, batch_size)
     num_frames = to_num_frames(input_lens, time, batch_size)
-    num_tokens = to_num_frames(target_lens, targets.size(1), batch_size)
     nan = log_probs.detach().sum(-1).isnan()
-    valid = frame_mask(num_frames.to(nan.device), time)
+    valid = frame_mask(upload(num_frames, nan.device), time)
     if not is_capturing():
-        needed = frames_needed_by_row(targets, num_tokens.to(targets.device)).to(nan.device)
-        needed, stray = torch.stack([needed, (nan & ~valid).any(1).long()]).cpu()  # One wait.
+        shares = upload(target_lens, targets.device)
+        needed = frames_needed_by_row(targets, (shares.float() * targets.size(1)).round())
+        read = [
+            upload(each, nan.device).float() for each in (needed, (nan & ~valid).any(1), shares)
+        ]
+        needed, stray, shares = torch.stack(read).cpu()  # One wait.
+        needed, target_lens = needed.long(), target_lens if target_lens.is_cpu else shares
+    num_tokens = to_num_frames(target_lens, targets.size(1), batch_size)
+    if not is_capturing():
         _count_infeasible(num_frames, needed)
         _count_empty("ctc_loss", num_tokens == 0)
-        _count_nan_in_padding("ctc_loss", stray)
+        _count_nan_in_padding("ctc_loss", stray.long())
 
     # torch refuses a tensor with no elements, so it gets one step of padding.
     if time == 0:
@@ -142,7 +150,7 @@ def ctc_loss(
         log_probs, targets, input_lens, target_lens, blank_index, "none" if by_row else reduction
     )
     if reduction == "batch":
-        loss = loss / num_tokens.clamp(min=1).to(loss.device)
+        loss = loss / upload(num_tokens.clamp(min=1), loss.device)
     # Zeroing the loss of an infeasible row can erase a NaN with it.
     broken = (nan & valid).any(1)
     return loss + torch.where(broken if by_row else broken.any(), torch.nan, 0.0).to(loss.dtype)
@@ -172,7 +180,7 @@ def nll_loss(
         log_probabilities, targets = stock.truncate(log_probabilities, targets, allowed_len_diff)
     if length is not None:
         check_lengths(length, len(targets))
-        length = length.to(targets.device)
+        length = upload(length, targets.device)
 
     if targets.dim() > 1 and targets.size(1) == 0:
         _count_empty("nll_loss", torch.ones(len(targets)))
@@ -224,7 +232,7 @@ def kldiv_loss(
     check_lengths(length, len(targets))
     empty = (length == 0) | (targets.numel() == 0)
     _count_empty("kldiv_loss", empty)
-    length, empty = length.to(targets.device), empty.to(targets.device)
+    length, empty = upload(length, targets.device), upload(empty, targets.device)
     nan = log_probabilities.detach().sum(-1).isnan().reshape(targets.shape)
     _count_nan_in_padding("kldiv_loss", nan & (targets == pad_idx))
     given = log_probabilities.contiguous(), targets.contiguous(), torch.where(empty, 1.0, length)

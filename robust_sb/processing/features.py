@@ -9,7 +9,7 @@ from torch import Tensor
 
 from robust_sb.compat.torch_internals import KnowsItsOriginal
 from robust_sb.core.frames import Counts, Frames
-from robust_sb.core.lengths import along, as_tensor, is_capturing
+from robust_sb.core.lengths import along, as_tensor, is_capturing, upload
 from robust_sb.core.padding import Geometry, frames_after, frames_for_stock
 from robust_sb.nnet.pooling import safe_sqrt
 from robust_sb.swap.layer import Layer
@@ -100,7 +100,7 @@ class InputNormalization(KnowsItsOriginal, Layer, stock.InputNormalization):
                 self._site.say_shared_statistics(self)
         lengths = torch.ones(x.size(0), device=x.device) if lengths is None else as_tensor(lengths)
         # Statistics of no frames at all would be NaN, and would stay in the running ones.
-        lengths = torch.where((lengths == 0).all(), 0.75 / x.size(1), lengths).to(x.device)
+        lengths = upload(torch.where((lengths == 0).all(), 0.75 / x.size(1), lengths), x.device)
         if self.norm_type == "global" and not is_capturing():
             y = self._normalise_globally(x, lengths, args, kwargs)
         else:

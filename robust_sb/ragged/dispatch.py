@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -17,7 +18,17 @@ from robust_sb.ragged.joining import NotByRowError, joined_like
 from robust_sb.ragged.layout import Axis, Layout
 from robust_sb.ragged.means import run_on_means
 from robust_sb.ragged.notices import InexactError, line_of, users_frame
-from robust_sb.ragged.operation import TAKE_SIZES, LostError, Operation, UnevenError, rule_for
+from robust_sb.ragged.operation import (
+    RULES,
+    TAKE_SIZES,
+    LostError,
+    Operation,
+    UnevenError,
+    finite_in_padding,
+    name_of,
+    rule_for,
+    with_scratch,
+)
 from robust_sb.ragged.relative import run_on_lengths
 from robust_sb.ragged.sizes import PaddedSize
 from robust_sb.ragged.tensor import Ragged, adopt, layout_of, mark, plain
@@ -31,12 +42,17 @@ _BLIND = frozenset(
     new new_tensor""".split()  # noqa: SIM905
 )
 _ARITHMETIC = frozenset("add radd sub rsub mul rmul div truediv rdiv rtruediv pow".split())  # noqa: SIM905
+_SHARING = frozenset(["add", "sub", "mul"])  # With a weight, these take the quick way too.
 _CUTS = frozenset(["getitem", "setitem", "narrow", "select"])
 _USE_AN_OPERATOR = "An operator such as x.mean(1) knows each row's own count."
 
 
 def run_operator(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """What ``Ragged.__torch_function__`` does."""
+    if (name := _pointwise_name(function)) and (
+        y := _quickly(name, function, args, kwargs)
+    ) is not None:
+        return y
     if function in _BACKWARD:
         return _differentiate(function, args, kwargs)
     if isinstance(out := kwargs.get("out"), Tensor):
@@ -50,6 +66,45 @@ def run_operator(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         if not op.ragged:
             return run_on_lengths(op)
         return run_on_means(op, _run) if any(x.own_mean for x in op.ragged) else _run(op)
+
+
+@lru_cache(4096)
+def _pointwise_name(function: Any) -> str | None:
+    name, is_in_place = name_of(function)
+    return name if not is_in_place and name != "where" and rule_for(name) is RULES["add"] else None
+
+
+def _quickly(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The pointwise rule, for most calls: where the result has the first argument's layout."""
+    x = args[0] if args else None
+    if not isinstance(x, Ragged) or x.shares is not None or x.own_mean or kwargs.get("inplace"):
+        return None
+    layout, inputs, is_shared = x.row_layout, [x], False
+    with as_plain_tensors():
+        for other in (*args[1:], *kwargs.values()):
+            if isinstance(other, Ragged):
+                own = layout_of(other)
+                is_alike = own is layout or (own == layout and other.shape == x.shape)
+                if not is_alike or other.own_mean or other.dim() != x.dim():
+                    return None
+                inputs.append(other)
+            elif isinstance(other, Tensor):
+                is_shared |= other.requires_grad and torch.is_grad_enabled()
+                sizes = zip(other.shape[::-1], x.shape[::-1], strict=False)
+                if other.dim() > x.dim() or any(a not in (1, b) for a, b in sizes):
+                    return None
+            elif isinstance(other, PaddedSize):
+                return None
+        if (is_shared and name not in _SHARING) or "out" in kwargs or not layout.times:
+            return None
+        y = function(
+            finite_in_padding(x) if is_shared and name == "mul" else x, *args[1:], **kwargs
+        )
+        if not isinstance(y, Tensor) or y is x:
+            return None
+        if is_shared:
+            layout.drop_gradient(y)
+        return with_scratch(adopt(y, layout), name, inputs)
 
 
 def _run(op: Operation) -> Any:

@@ -4,14 +4,19 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import compress
-from operator import or_
+from operator import attrgetter, or_
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from robust_sb.compat.torch_internals import as_plain_tensors
 from robust_sb.core.frames import Frames
+from robust_sb.core.lengths import is_eager, upload
+from robust_sb.core.tails import Tails, repays_slicing, without_padding
 from robust_sb.ragged.notices import Loss, Scope
+
+_IS_PADDED = attrgetter("is_padded")
 
 
 class Axis(NamedTuple):
@@ -38,7 +43,7 @@ class Axis(NamedTuple):
 
     @property
     def is_padded(self) -> bool:
-        return min(self.counts, default=self.size) < self.size
+        return self.frames.shortest < self.size  # type: ignore[union-attr]
 
     def recounted(self, size: int, counts: Iterable[int]) -> "Axis":
         """This axis after an operator. Equal counts keep their ``Frames``, and so their masks."""
@@ -82,7 +87,7 @@ class Layout:
 
     @property
     def is_padded(self) -> bool:
-        return any(axis.is_padded for axis in self.times)
+        return any(map(_IS_PADDED, self.times))
 
     def frames(self, x: Tensor) -> Frames | None:
         """The reverse of ``of``. None unless there is one ragged axis, and nothing is folded."""
@@ -143,8 +148,7 @@ class Layout:
 
         A row counts as having at ``least`` this many entries.
         """
-        masks = [self._padding(x, axis, least, x.device) for axis in times or self.times]
-        return reduce(or_, masks)
+        return reduce(or_, [self._padding(x, t, least, x.device) for t in times or self.times])
 
     def host_padding(self, x: Tensor) -> Tensor:
         """``padding`` in main memory, where reading it waits for no device."""
@@ -155,9 +159,32 @@ class Layout:
     ) -> Tensor:
         """``x`` with ``value`` in its padding. It selects, so NaN there cannot spread."""
         padded = [axis for axis in (self.times if times is None else times) if axis.is_padded]
+        if not padded:
+            return x
+        is_all = not least and len(padded) == sum(axis.is_padded for axis in self.times)
+        if is_all and isinstance(value, int | float):
+            if value == 0 and getattr(x, "row_layout", None) is self and x.zero_padding():  # type: ignore[attr-defined]
+                return x
+            if tails := self.tails(x):
+                return tails.filled(x, value)
+            if x.requires_grad and is_eager():
+                # A checkpoint may be recomputed in another of these ways, so none saves a tensor.
+                (y := x.clone()).data.masked_fill_(self.padding(y), value)
+                self.drop_gradient(y)
+                return y
         # A clone keeps the order in memory, and with it the dropout mask that a seed gives next.
-        fill = x.clone().masked_fill_ if padded and not x.is_contiguous() else x.masked_fill
-        return fill(self.padding(x, padded, least), value) if padded else x
+        fill = x.masked_fill if x.is_contiguous() else x.clone().masked_fill_
+        return fill(self.padding(x, padded, least), value)
+
+    def tails(self, x: Tensor) -> Tails | None:
+        """The padding of ``x`` as slices, if it has that form and they are faster than a mask."""
+        if not (self.batch and repays_slicing(x, self.batch.size)):
+            return None
+        padded = [axis for axis in self.times if axis.is_padded]
+        if len(padded) == 1 and all(axis.fills_its_dim(x) for axis in self.axes):
+            tails = Tails(self.batch.dim, padded[0].dim, padded[0].counts)
+            return tails if max(tails.counts) <= padded[0].size else None
+        return None
 
     def spoil(self, x: Tensor) -> Tensor:
         """``x`` with a value in its padding that no result should equal by chance."""
@@ -167,11 +194,17 @@ class Layout:
         """Have the backward pass put zeros in the padding of the gradient of ``y``."""
         if y.grad_fn is None or not self.is_padded:
             return
-        padding, place = self.padding(y), y.output_nr
+        place = y.output_nr
+
+        def masked(gradient: Tensor) -> Tensor:
+            with as_plain_tensors():
+                if tails := self.tails(gradient):
+                    return without_padding(gradient, tails)
+                return gradient.masked_fill(self.padding(gradient), 0)
 
         def drop(gradients: Sequence[Any]) -> tuple[Any, ...]:
             return tuple(
-                part.masked_fill(padding, 0) if i == place and part is not None else part
+                masked(part) if i == place and part is not None else part
                 for i, part in enumerate(gradients)
             )
 
@@ -196,7 +229,7 @@ class Layout:
         entries = torch.arange(index.size(1), device="cpu")
         entries = entries.view(-1, *[1] * (x.dim() - axis.dim - 1))
         index = index[self.batch.places(x) if self.batch else 0, entries]
-        return x.gather(axis.dim, index.to(x.device).expand(shape))
+        return x.gather(axis.dim, upload(index, x.device).expand(shape))
 
     def _own_part(self, x: Tensor, dim: int, row: int) -> Tensor:
         first, *others = self.on([dim])
@@ -206,7 +239,7 @@ class Layout:
         for axis in (first, *others):
             places = axis.places(x).flatten()
             keep &= places < axis.counts[row] if axis.frames else places == row
-        return x.index_select(dim, keep.nonzero().squeeze(1).to(x.device))
+        return x.index_select(dim, upload(keep.nonzero().squeeze(1), x.device))
 
     def _padding(self, x: Tensor, axis: Axis, least: int, device: torch.device) -> Tensor:
         assert axis.frames is not None
@@ -214,8 +247,16 @@ class Layout:
         def make() -> Tensor:
             counts = torch.tensor(axis.counts, device="cpu").clamp(min=least)
             mask = axis.places(x) >= self.by_row(counts, x)
-            return mask.view(*[1] * (x.dim() - mask.dim()), *mask.shape).to(device)
+            return upload(mask.view(*[1] * (x.dim() - mask.dim()), *mask.shape), device)
 
-        batch = self.batch and (self.batch, x.size(self.batch.dim))
-        key = "ragged", axis[:3], x.size(axis.dim), batch, x.dim(), least, device
+        shape, batch = x.shape, self.batch
+        key = (
+            axis[:3],
+            shape[axis.dim],
+            batch,
+            batch and shape[batch.dim],
+            len(shape),
+            least,
+            device,
+        )
         return axis.frames.cached(key, make)

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from robust_sb.compat.torch_internals import is_a_view
+from robust_sb.core.lengths import is_eager
 from robust_sb.ragged.layout import Axis, Layout
 from robust_sb.ragged.sizes import PaddedSize, for_rows
-from robust_sb.ragged.tensor import Ragged, adopt, layout_of, mark
+from robust_sb.ragged.tensor import Ragged, Scratch, adopt, layout_of, mark
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -24,6 +26,15 @@ _AUGMENTED = {
     f"__i{name}__": name
     for name in "add sub mul truediv div floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
 }
+
+# These make a new tensor, and their gradients stay finite if it or their input is set to 0.
+_FINITE_AT_ZERO = frozenset(
+    """add radd sub rsub mul rmul neg square cat stack clone relu relu6 leaky_relu prelu elu gelu
+    silu sigmoid tanh hardtanh glu softmax masked_fill where dropout linear matmul bmm einsum conv1d
+    conv2d conv_transpose1d conv_transpose2d batch_norm layer_norm group_norm""".split()  # noqa: SIM905
+)
+_VIEWS = frozenset("transpose permute movedim mT view reshape flatten squeeze unsqueeze".split())  # noqa: SIM905
+_KEEP_NOTHING = frozenset("getitem narrow chunk split mean sum pad contiguous to".split())  # noqa: SIM905
 
 
 class NoRuleError(NotImplementedError):
@@ -80,7 +91,7 @@ class Operation:
 
     def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs
-        self.name, is_in_place = _name_of(function)
+        self.name, is_in_place = name_of(function)
         self.is_in_place = is_in_place or bool(kwargs.get("inplace"))
         self.tensors: list[Tensor] = []
         self.sizes: list[PaddedSize] = []
@@ -148,9 +159,10 @@ class Operation:
 
         Zero times NaN is NaN, so the padding needs both finite values and no gradient.
         """
-        if must_fill or (torch.is_grad_enabled() and any(x.requires_grad for x in self.tensors)):
-            return self.result(self.run_filled(value), layout, is_shared=True)
-        return self.result(self.run(), layout)
+        if not (torch.is_grad_enabled() and any(x.requires_grad for x in self.tensors)):
+            return self.result(self.run_filled(value) if must_fill else self.run(), layout)
+        y = self.run_filled(value) if must_fill or value else self.run(finite_in_padding)
+        return self.result(y, layout, is_shared=True)
 
     def result(self, y: Any, layout: Layout, is_shared: bool = False) -> Any:
         """Give ``layout`` to each tensor in ``y``. With ``is_shared``, see ``run_sharing``."""
@@ -168,7 +180,7 @@ class Operation:
         for x in self.tensors:
             if y is x:
                 return y if layout_of(y) is layout else mark(y, layout)
-        return adopt(y, layout)
+        return with_scratch(adopt(y, layout), self.name, self.ragged)
 
     def merged(self, layouts: Iterable[Layout]) -> Layout:
         """The layout of what is made of tensors with these, whose dimensions are aligned."""
@@ -224,6 +236,29 @@ class Operation:
                 self._collect((value.start, value.stop, value.step))
 
 
+def finite_in_padding(x: Any) -> Any:
+    """``x`` itself if a CPU finds it so, since a filled copy is kept for the backward pass."""
+    if (layout := layout_of(x)) is None:
+        return x
+    tails = layout.tails(x)
+    return x if tails and tails.are_moderate(x) else layout.fill(x)
+
+
+def with_scratch(y: Any, name: str, inputs: Sequence[Any]) -> Tensor:
+    """Note whether the padding of ``y``, which operator ``name`` has made, may be written."""
+    if name in _VIEWS:
+        ours, theirs = ([id(t.frames) for t in x.row_layout.times] for x in (y, inputs[0]))
+        y.scratch = inputs[0].scratch if ours == theirs and is_a_view(y) else None
+    elif name in _FINITE_AT_ZERO:
+        if y.row_layout.scope.is_audited and y.is_floating_point() and is_eager():
+            y.scratch = Scratch(y)
+    elif name not in _KEEP_NOTHING:
+        for x in inputs:
+            if x.scratch:
+                x.scratch.is_writable = False
+    return y
+
+
 def broadcast_shape(tensors: Iterable[Tensor]) -> list[int]:
     """The broadcast shape, unchecked. torch's own function is slower than most operators."""
     sizes = zip_longest(*(reversed(x.shape) for x in tensors), fillvalue=1)
@@ -253,7 +288,8 @@ def _rank(layout: Layout) -> tuple[bool, ...]:
     return tuple(map(not_, has))
 
 
-def _name_of(function: Any) -> tuple[str, bool]:
+def name_of(function: Any) -> tuple[str, bool]:
+    """The name under which an operator's rule is entered, and whether it works in place."""
     name = getattr(function, "__name__", "")
     if name == "__get__":  # An attribute, written in C or as a property.
         owner = function.__self__

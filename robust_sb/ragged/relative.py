@@ -11,7 +11,7 @@ from torch import Tensor
 
 from robust_sb.compat.torch_internals import tree_leaves, tree_map, wrap_checkpointed_functions
 from robust_sb.core.frames import Frames
-from robust_sb.core.lengths import Lengths, as_tensor, check_rows, on_host
+from robust_sb.core.lengths import Lengths, as_tensor, check_rows, on_host, upload
 from robust_sb.ragged.constants import CONSTANTS
 from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.notices import UNOWNED, Notices, Scope, are_lengths_moot
@@ -168,7 +168,7 @@ def run_on_lengths(op: Operation) -> Any:
         rows = tuple(layout.rows[place] for place in lengths.shares.flatten().tolist())
         if set(rows) <= set(op.sizes[0].rows):
             counts = torch.tensor(for_rows(op.sizes[0], rows), device="cpu")
-            return counts.view(y.shape).to(y)
+            return upload(counts.view(y.shape).to(y.dtype), y.device)
     elif op.name in COPIES.split() and op.args[0] is lengths and isinstance(y, Tensor):
         return mark(y, layout, lengths.shares) if y.is_floating_point() else y
     elif op.name in _MOVES and all(x.row_layout.rows == layout.rows for x in given):

@@ -4,6 +4,7 @@ It is an ordinary tensor with another class and a ``Layout``, so autograd, in-pl
 threads need nothing of us. ``dispatch`` runs each operator on it. Our own layers take it off.
 """
 
+import weakref
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, ClassVar, NamedTuple
@@ -11,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from robust_sb.compat.torch_internals import as_plain_tensors, tree_leaves, tree_map
+from robust_sb.compat.torch_internals import as_plain_tensors, edits_of, tree_leaves, tree_map
 from robust_sb.ragged.layout import Axis, Layout
 from robust_sb.ragged.notices import UNOWNED, Loss, Notices, Scope
 
@@ -24,6 +25,16 @@ class OwnMean(NamedTuple):
     size: int
 
 
+class Scratch:
+    """What the views of one operator's result share. See ``Ragged.zero_padding``."""
+
+    is_writable = True  # Until an operator keeps it whose gradient is not finite at 0.
+    state: tuple[int | None, bool] | None = None  # Its edits and grad mode when it was last zeroed.
+
+    def __init__(self, root: Tensor) -> None:
+        self.root: Callable[[], Any] = weakref.ref(root)
+
+
 class Ragged(Tensor):
     """A padded batch that knows its lengths. ``mark`` makes one, and ``plain`` takes the mark off.
 
@@ -34,11 +45,32 @@ class Ragged(Tensor):
     row_layout: Layout
     shares: Tensor | None = None
     own_mean: OwnMean | None = None
+    # Inside an audited call: the result that this is or views whole, if its padding may be written.
+    scratch: "Scratch | None" = None
     run_operator: ClassVar[Callable[..., Any]]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return Ragged.run_operator(func, args, kwargs or {})
+
+    def zero_padding(self) -> bool:
+        """Set the padding to 0 in place, and that of the gradient too. Returns whether it could.
+
+        A copy would be kept for the backward pass, beside the original that stock keeps.
+        """
+        scratch, layout = self.scratch, self.row_layout
+        if not (scratch and scratch.is_writable and layout.scope.is_audited):
+            return False
+        root = scratch.root()
+        root = self if root is None else root
+        if scratch.state != (edits_of(root), torch.is_grad_enabled()):
+            own = root.row_layout
+            tails = own.tails(root)
+            tails.set_to(root, 0) if tails else root.data.masked_fill_(own.padding(root), 0)
+            own.drop_gradient(root)
+            is_known = not root.is_inference() and root is scratch.root()
+            scratch.state = (edits_of(root), torch.is_grad_enabled()) if is_known else None
+        return True
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Lengths that the user has put on are stored too, and so leave a loader's worker."""
@@ -75,6 +107,8 @@ def adopt(x: Any, layout: Layout, shares: Tensor | None = None) -> Tensor:
     """Make ``x`` itself ragged. It must be a new tensor, or one that is being changed in place."""
     if not isinstance(x, Ragged):
         x.__class__ = _ragged_class(x.__class__)
+    elif x.scratch and x.row_layout is not layout:  # Its views have the padding that it had.
+        x.scratch.is_writable = False
     x.row_layout, x.shares = layout, shares
     return x
 

@@ -18,7 +18,7 @@ from robust_sb.compat.torch_internals import (
     tree_unflatten,
 )
 from robust_sb.core.frames import Frames
-from robust_sb.core.lengths import is_plain_cpu
+from robust_sb.core.lengths import is_plain_cpu, upload
 from robust_sb.core.packing import Packing, group_rows
 from robust_sb.kernels.dropout import quick
 from robust_sb.kernels.products import linear
@@ -151,7 +151,7 @@ def on_groups(run: Run, x: Tensor, frames: Frames, groups: Groups) -> list[Any]:
     for rows in groups:
         size = max(counts[rows[0]], 1) if results else x.size(frames.dim)
         index = torch.tensor(rows, device="cpu")
-        part = x.narrow(frames.dim, 0, size).index_select(0, index.to(x.device))
+        part = x.narrow(frames.dim, 0, size).index_select(0, upload(index, x.device))
         results.append(run(part, Frames(frames.counts[index], frames.dim)))
     return results
 

@@ -283,3 +283,17 @@ def test_an_edit_in_place_is_counted_except_in_inference_mode():
     assert internals.edits_of(x) > before
     with torch.inference_mode():
         assert internals.edits_of(torch.ones(2)) is None
+
+
+def test_views_are_told_from_their_base():
+    x = torch.ones(3, 3)
+    assert internals.is_a_view(x.T) and not internals.is_a_view(x + 1)
+    assert internals.viewed_whole(x.view_as(x)) is x
+    assert all(internals.viewed_whole(part) is part for part in (x, x.T, x[1:]))
+
+
+def test_a_batched_gradient_has_no_memory():
+    x, seen = torch.ones(2, requires_grad=True), []
+    (y := 2 * x).register_hook(lambda gradient: seen.append(internals.has_memory(gradient)))
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
+    assert internals.has_memory(x) and seen == [False]

@@ -85,6 +85,13 @@ def states(x, w):
     return y + torch.cat([h[-1], c[0] + c[-1]], 1).unsqueeze(1)
 
 
+def resynthesis(x, w):
+    how = {"n_fft": 4, "hop_length": 2, "window": torch.hamming_window(3).to(x), "win_length": 3}
+    frames = torch.complex(x[..., :1], x[..., 1:2]).mT * torch.arange(1, 4).to(x)[:, None]
+    wide = torch.istft(frames, length=2 * x.size(1) - 1, **how)
+    return wide[:, ::2, None] * x + torch.istft(frames, 4, 2, center=False).sum(1)[:, None, None]
+
+
 def spectrum(x, w):
     window = torch.hann_window(4, dtype=x.dtype, device=x.device)
     y = torch.stft(x[..., 0], 4, 2, window=window, pad_mode="replicate", return_complex=True)
@@ -189,6 +196,16 @@ BY_RULE = {
         lambda x, w: F.fold(x.repeat(1, 3, 1), (2 * x.size(2) + 1, 1), (3, 1), stride=2)[..., 0]
     ),
     "whole hops": last(lambda x, w: F.pad(x, (0, math.ceil(x.size(2) / 3) * 3 - x.size(2)))),
+    "sorted": lambda x, w: x.sort(1).values,
+    "difference": lambda x, w: x.diff(dim=1),
+    "linear interpolation": last(lambda x, w: F.interpolate(x, scale_factor=1.5, mode="linear")),
+    "normalised": lambda x, w: F.normalize(x, dim=1, eps=0.1),
+    "to a size": last(lambda x, w: x + F.interpolate(x[..., ::2], x.size(2), mode="linear")),
+    "corners": last(lambda x, w: F.interpolate(x, 5, mode="linear", align_corners=True)),
+    "top": lambda x, w: x.topk(2, 1).values + x.topk(1, 1, largest=False).indices,
+    "scatter": lambda x, w: x.scatter(2, x.argmax(2, True), x.amin(2, True)),
+    "sized fourier": lambda x, w: torch.fft.rfft(x, 8, 1).real / 3,
+    "resynthesis": resynthesis,
     "spectrum": spectrum,
     "attention": lambda x, w: (x @ x.transpose(1, 2)).softmax(-1) @ x,
     "heads": heads,
@@ -210,14 +227,10 @@ BY_RULE = {
 # These have no rule, so that one operator runs row by row.
 BY_ROW = {
     "median": lambda x, w: x - x.median(1, True).values,
-    "sorted": lambda x, w: x.sort(1).values,
-    "difference": lambda x, w: x.diff(dim=1),
-    "linear interpolation": last(lambda x, w: F.interpolate(x, scale_factor=1.5, mode="linear")),
     "resized": last(lambda x, w: x + F.interpolate(x[..., ::2], x.size(2))),
     "three bins": last(lambda x, w: F.adaptive_avg_pool1d(x, 3)),
     "pool of all": last(lambda x, w: x + F.avg_pool1d(x, x.size(2))),
     "fourier": lambda x, w: torch.fft.rfft(x, dim=1).real / 3,
-    "normalised": lambda x, w: F.normalize(x, dim=1, eps=0.1),
     "last frame set": lambda x, w: (y := x.clone(), y.__setitem__((slice(None), -1), 0))[0],
 }
 # These move frames, which only an audited call may. As a recipe's own code they warn.

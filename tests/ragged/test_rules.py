@@ -75,4 +75,10 @@ def test_an_instance_norms_running_statistics_are_the_mean_of_the_rows_own():
 
 
 def test_a_leak_that_a_saturated_output_hides_from_junk_is_found_in_the_real_padding():
-    assert verdict(4748)[0] == "exact"
+    names, counts = ["fifth frame", "transformer", "last three"], [1, 5, 5, 4]
+    for seed in range(3):
+        torch.manual_seed(seed)
+        weights = Weights(2).double()
+        run = robust_sb.convert(Program(names, weights), length_aware=True)
+        x = padded(counts, 2, fill=7)
+        assert differences(run, Program(names, weights), x, counts, weights) == []

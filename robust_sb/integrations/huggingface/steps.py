@@ -8,14 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from robust_sb.audit.arguments import Arguments
 from robust_sb.audit.rows import ByRow
 from robust_sb.compat.torch_internals import children, is_watched, parts_of
 from robust_sb.core import padding
 from robust_sb.core.frames import Frames
-from robust_sb.core.lengths import is_capturing, is_plain_cpu
+from robust_sb.core.lengths import is_capturing, is_plain_cpu, upload
 from robust_sb.core.packing import Packing
 from robust_sb.core.padding import Geometry
 from robust_sb.integrations.huggingface import internals
+from robust_sb.ragged.relative import with_frames
+from robust_sb.ragged.tensor import plain
 from robust_sb.swap.batch_norm import on_own_frames
 from robust_sb.swap.packed import repays_packing, tuned
 from robust_sb.swap.proxy import Proxy
@@ -84,6 +87,12 @@ def mask_spans(
     config = model.config
     if mask_time_indices is not None or not (config.apply_spec_augment and config.mask_time_prob):
         return stock(x, mask_time_indices, **kwargs)
+    if frames is not None and not (is_capturing() or config.mask_feature_prob):
+        # Drawn on the host, where ones stand in for the embedding, since each row would wait twice.
+        marker = _with(model, masked_spec_embed=torch.ones(1, device="cpu"))
+        blank = with_frames(torch.zeros(*x.shape[:2], 1, device="cpu"), frames)
+        spans = plain(ByRow(partial(mask_spans, marker, None)).run(Arguments((blank,), {})))
+        return stock(x, upload(padding.extend(spans[..., 0] > 0, 1, x.size(1)), x.device))
     if frames is not None and not is_capturing():
         y = ByRow(partial(mask_spans, model, None)).on_frames(x, frames)
         return padding.extend(y, 1, x.size(1))

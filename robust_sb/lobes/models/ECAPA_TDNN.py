@@ -9,7 +9,7 @@ from torch import Tensor
 
 from robust_sb.compat.torch_internals import is_watched, parts_of
 from robust_sb.core.frames import Counts, Frames
-from robust_sb.core.lengths import as_tensor, frame_mask, full_frames, is_capturing
+from robust_sb.core.lengths import as_tensor, frame_mask, full_frames, is_capturing, upload
 from robust_sb.nnet import CNN, normalization
 from robust_sb.swap import routes
 from robust_sb.swap.following import answer
@@ -95,7 +95,7 @@ class _Masking(_ChannelsFirst):
         def weights() -> tuple[Tensor, Tensor]:
             own = frame_mask(frames.counts.clamp(min=1), x.size(2)).unsqueeze(1)
             even = own.float() / own.sum(2, keepdim=True)  # Else torch 2.6 exports it as integers.
-            return own.to(x.device), even.to(x.device)
+            return upload(own, x.device), upload(even, x.device)
 
         own, even = frames.cached(("even", x.size(2), x.device), weights)
         return self._average(x, frames if is_aware else None, own, even)

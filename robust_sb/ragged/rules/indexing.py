@@ -216,6 +216,17 @@ def _gather(op: Operation, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     return op.result(y, after, is_shared=True)
 
 
+@rule("scatter scatter_add")
+def _scatter(op: Operation, input: Tensor, dim: int, index: Tensor, *_: Any, **__: Any) -> Any:
+    """Along an axis that is neither the batch nor time, as when labels are made one-hot."""
+    dim %= input.dim()
+    sizes = {(*x.shape[:dim], *x.shape[dim + 1 :]) for x in op.tensors}
+    layout = op.merged(map(op.layout_of, op.tensors))
+    require(len(sizes) == 1 and not layout.on([dim]))
+    picked = op.layout_of(index).fill(index)
+    return op.result(op.run(lambda x: picked if x is index else x), layout, is_shared=True)
+
+
 @rule("index_add")
 def _add_at(op: Operation, input: Tensor, dim: int, index: Tensor, source: Tensor, **_: Any) -> Any:
     layout, added, dim = op.layout_of(input), op.layout_of(source), dim % input.dim()

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from robust_sb.core.lengths import upload
 from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.operation import Operation, require, rule
 from robust_sb.ragged.rules.reductions import crossed, own_count, widened
@@ -21,11 +22,13 @@ def on_own_entries(function: Callable[[Tensor], Tensor], x: Tensor, layout: Layo
     """
     dims = sorted({0, *(axis.dim for axis in layout.axes)})
     require(1 not in dims)
+    if (tails := layout.tails(x)) and not tails.batch_dim:
+        return tails.apart(function(tails.end_to_end(x)), x.size(tails.dim))
     front = list(range(len(dims)))
     own = ~layout.host_padding(x).movedim(dims, front)
     x = x.movedim(dims, front)
     own = own.reshape(own.shape[: len(dims)]).expand(x.shape[: len(dims)])
-    places = tuple(index.to(x.device) for index in own.nonzero(as_tuple=True))
+    places = tuple(upload(index, x.device) for index in own.nonzero(as_tuple=True))
     y = function(x[places])
     return y.new_zeros(x.shape).index_put_(places, y).movedim(front, dims)
 

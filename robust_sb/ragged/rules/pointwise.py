@@ -58,7 +58,7 @@ def pointwise(op: Operation, *_: Any, **__: Any) -> Any:
     if not is_shared or op.name in _SUMS:
         return op.result(op.run(), layout, is_shared)
     if not op.is_in_place:
-        return op.run_sharing(layout, value=1)  # 1 is safe to divide by.
+        return op.run_sharing(layout, value=int("mul" not in op.name))  # 1 is safe to divide by.
     target, own = op.args[0], op.layout_of(op.args[0])
     if own.is_padded:
         target.masked_fill_(own.padding(target), 1)

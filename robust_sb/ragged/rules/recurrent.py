@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+from robust_sb.core.lengths import upload
 from robust_sb.ragged.layout import Axis, Layout
 from robust_sb.ragged.operation import Operation, only_time, require, rule
 
@@ -27,8 +28,7 @@ def _recur(op: Operation, input: Tensor, hx: Any, weights: Sequence[Tensor], *ho
     x = layout.fill(input).transpose(0, 1) if batch_first else layout.fill(input)
     counts = torch.tensor(axis.counts, device="cpu").clamp(min=1)
     counts = layout.by_row(counts, input).flatten().expand(x.size(1))
-    is_fused = op.name == "lstm" and x.is_cpu and hx[0].shape == hx[1].shape
-    run = _lstm_on_padded_rows if is_fused else _on_packed_rows
+    run = _on_padded_rows if x.is_cpu else _on_packed_rows
     y, *last = run(op.function, x, counts, hx, weights, settings)
     y = y.transpose(0, 1) if batch_first else y
     return op.result(y, layout, True), *op.result(last, states, True)
@@ -37,45 +37,52 @@ def _recur(op: Operation, input: Tensor, hx: Any, weights: Sequence[Tensor], *ho
 def _on_packed_rows(
     function: Any, x: Tensor, counts: Tensor, hx: Any, weights: Any, settings: Any
 ) -> list[Tensor]:
-    packed = pack_padded_sequence(x, counts, enforce_sorted=False)
-    order, back = packed.sorted_indices, packed.unsorted_indices
+    """cuDNN's fused kernel takes packed rows."""
+    counts, order = counts.sort(descending=True)
+    order, back = upload(torch.stack([order, order.argsort()]), x.device)
+    packed = pack_padded_sequence(x.index_select(1, order), counts)
     hx = hx[:, order] if isinstance(hx, Tensor) else [state[:, order] for state in hx]
     data, *last = function(packed.data, packed.batch_sizes, hx, weights, *settings)
     y = pad_packed_sequence(packed._replace(data=data), total_length=len(x))[0]
-    return [y, *(state[:, back] for state in last)]
+    return [each.index_select(1, back) for each in (y, *last)]
 
 
-def _lstm_on_padded_rows(
+def _on_padded_rows(
     function: Any, x: Tensor, counts: Tensor, hx: Any, weights: Any, settings: Any
 ) -> list[Tensor]:
-    """A CPU has a fused LSTM for padded input only, which is several times faster than the other.
+    """A CPU fuses an LSTM for padded input only, and a packed backward pass is quadratic there.
 
-    One more input feature marks the padding, where it shuts the input gate and opens the forget
-    gate. The cell state therefore stays as the row left it.
+    Each layer and direction runs by itself, and the backward one on rows that were turned round.
+    An LSTM gets one more input feature, which marks the padding. There it shuts the input gate and
+    opens the forget gate, so the cell state stays as the row left it.
     """
     has_biases, layers, dropout, training, is_bidirectional = settings
     steps, rows = torch.arange(len(x)).unsqueeze(1), torch.arange(x.size(1))
-    is_padding = steps >= counts
-    backwards = torch.where(is_padding, steps, counts - 1 - steps)
-    gates = x.new_tensor([-_SHUT, _SHUT, 0, 0]).repeat_interleave(hx[1].size(2)).unsqueeze(1)
-    flag, directions = is_padding.unsqueeze(2).to(x.dtype), 1 + is_bidirectional
-    each = len(weights) // (layers * directions)
-    last_h, last_c = [], []
+    is_padding, directions = steps >= counts, 1 + is_bidirectional
+    backwards = (torch.where(is_padding, steps, counts - 1 - steps) * len(rows) + rows).flatten()
+    is_lstm, each = not isinstance(hx, Tensor), len(weights) // (layers * directions)
+
+    def turned(x: Tensor) -> Tensor:
+        return x.flatten(0, 1).index_select(0, backwards).view(x.shape)
+
+    def run(x: Tensor, number: int) -> list[Tensor]:
+        first, *rest = weights[number * each : (number + 1) * each]
+        start = [state[number : number + 1] for state in hx] if is_lstm else hx[number : number + 1]
+        if is_lstm:
+            gates = first.new_tensor([-_SHUT, _SHUT, 0, 0]).repeat_interleave(len(first) // 4)
+            first = torch.cat([first, gates.unsqueeze(1)], 1)
+        x = turned(x) if number % directions else x
+        y, _, *cell = function(x, start, [first, *rest], has_biases, 1, 0.0, training, False, False)
+        return [turned(y) if number % directions else y, y[counts - 1, rows].unsqueeze(0), *cell]
+
+    last = []
     for layer in range(layers):
-        x = torch.cat([F.dropout(x, dropout, training and layer > 0), flag], 2)
-        outputs = []
-        for number in range(layer * directions, (layer + 1) * directions):
-            first, *rest = weights[number * each : (number + 1) * each]
-            own = [torch.cat([first, gates.to(first)], 1), *rest]
-            start = [state[number : number + 1] for state in hx]
-            is_backward = number % directions == 1
-            steps_in = x[backwards, rows] if is_backward else x
-            y, _, c = function(steps_in, start, own, has_biases, 1, 0.0, training, False, False)
-            last_h.append(y[counts - 1, rows])
-            last_c.append(c[0])
-            outputs.append(y[backwards, rows] if is_backward else y)
-        x = torch.cat(outputs, 2)
-    return [x, torch.stack(last_h), torch.stack(last_c)]
+        x = F.dropout(x, dropout, training and layer > 0)
+        x = torch.cat([x, is_padding.unsqueeze(2).to(x.dtype)], 2) if is_lstm else x
+        results = [run(x, layer * directions + way) for way in range(directions)]
+        x = torch.cat([y for y, *_ in results], 2) if is_bidirectional else results[0][0]
+        last += [states for _, *states in results]
+    return [x, *map(torch.cat, zip(*last, strict=True))]
 
 
 @rule("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")

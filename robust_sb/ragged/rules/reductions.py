@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from robust_sb.core.lengths import upload
 from robust_sb.ragged import means
 from robust_sb.ragged.layout import Axis, Layout
 from robust_sb.ragged.means import is_a_loss
@@ -62,7 +63,7 @@ def own_count(layout: Layout, x: Tensor, dims: Sequence[int], times: Sequence[Ax
     def count() -> Tensor:
         own = ~layout.with_times(times).host_padding(x)
         others = math.prod(x.size(dim) // own.size(dim) for dim in dims)
-        return (own.sum(list(dims), keepdim=True) * others).clamp(min=1).float().to(x.device)
+        return upload((own.sum(list(dims), keepdim=True) * others).clamp(min=1).float(), x.device)
 
     key = "count", layout.batch, *((t[:3], *t.counts) for t in times), x.shape, *dims, x.device
     return times[0].frames.cached(key, count)  # type: ignore[union-attr]
@@ -193,12 +194,57 @@ def _along(op: Operation, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     dims = dims_of(dim, input.expand(shape))
     if dim is None and layout.is_padded and not kwargs.get("keepdim"):
         return op.run(lambda x: x[~layout.padding(x).expand(shape)])
+    if op.name in _OVER_TIME and len(dims) == 1 and layout.on(dims):
+        return _OVER_TIME[op.name](op, only_time(layout, input, dims[0]))
     require(not layout.on(dims))
     if len(op.tensors) > 1:
         return op.run_sharing(without(layout, dims), value=1)
     y = op.run()
     is_kept = (y if isinstance(y, Tensor) else y[0]).dim() == input.dim()
     return op.result(y, layout if is_kept else without(layout, dims))
+
+
+def _ranked(op: Operation, axis: Axis) -> Any:
+    """The padding is made to come last. NaN would come after it, and only a CPU can look."""
+    x, layout = op.ragged[0], op.layout
+    if op.name == "topk":
+        given = op.named("input k dim largest", largest=True)
+        require(given.k <= min(axis.counts))
+        is_descending, after = given.largest, layout.swapped(axis, None)
+    else:
+        is_descending, after = op.named("input dim descending", descending=False).descending, layout
+    require(x.is_floating_point() and (not x.is_cpu or layout.fill(x).isfinite().all()))
+    op.note_sensitive()
+    filled = layout.fill(x, -math.inf if is_descending else math.inf, [axis])
+    if op.name == "topk" and x.is_cpu:  # Which of two equals it takes depends on the size.
+        best = filled.topk(min(given.k + 1, axis.size), axis.dim, is_descending).values
+        require(best.diff(dim=axis.dim).all())
+    y = op.run(lambda _: filled)
+    y = after.fill(y) if isinstance(y, Tensor) else type(y)([after.fill(part) for part in y])
+    return op.result(y, after)
+
+
+def _differences(op: Operation, axis: Axis) -> Any:
+    op.note_sensitive()
+    y, fewer = op.run(), op.named("input n", n=1).n
+    after = axis.recounted(y.size(axis.dim), [max(count - fewer, 0) for count in axis.counts])
+    return op.result(y, op.layout.swapped(axis, after), is_shared=True)
+
+
+def _normalised(op: Operation, axis: Axis) -> Any:
+    require(op.named("input p", p=2).p > 0)
+    return op.run_sharing(op.layout, must_fill=True)
+
+
+def _transformed(op: Operation, axis: Axis) -> Any:
+    """With a given size. Without one, each row has a transform of its own size."""
+    require(op.named("input n", n=None).n is not None)
+    return op.run_sharing(op.layout.swapped(axis, None), must_fill=True)
+
+
+_OVER_TIME = dict.fromkeys(["sort", "argsort", "topk"], _ranked)
+_OVER_TIME |= dict.fromkeys(["fft_fft", "fft_rfft"], _transformed)
+_OVER_TIME |= {"diff": _differences, "normalize": _normalised}
 
 
 @rule("tril triu")

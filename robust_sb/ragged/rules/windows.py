@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from robust_sb.core.lengths import upload
+from robust_sb.core.padding import extend
 from robust_sb.ragged.layout import Axis, Layout
 from robust_sb.ragged.operation import Operation, only_time, require, rule
 from robust_sb.ragged.sizes import PaddedSize
@@ -159,16 +161,43 @@ def _fold(op: Operation, input: Tensor, output_size: Any, kernel_size: Any, **ho
     return op.result(op.run_filled(), layout.swapped(axis, after), is_shared=True)
 
 
-@rule("interpolate")
+@rule("interpolate", takes_sizes=True)
 def _interpolate(
     op: Operation, input: Tensor, size: Any = None, scale_factor: Any = None, **how: Any
 ) -> Any:
+    if how["mode"] == "linear" and op.layout_of(input).on([2]):
+        return _linearly(op, input, size, scale_factor, how)
+    require(not any(each.is_padded for each in op.sizes))
+
     def recount(count: int, i: int) -> int:
         scale = scale_factor if isinstance(scale_factor, int | float) else scale_factor[i]
         require(scale == 1 or (how["mode"] == "nearest" and scale % 1 == 0))
         return count * int(scale)
 
     return op.result(op.run(), _slid(op, input, input.dim() - 2, recount)[1], is_shared=True)
+
+
+def _linearly(op: Operation, x: Tensor, size: Any, scale: Any, how: Any) -> Tensor:
+    """Each new frame lies between two of its own row's."""
+    layout, axis = op.layout, only_time(op.layout, x, 2)
+    require(x.dim() == 3 and not how["recompute_scale_factor"] and min(axis.counts) > 0)
+    op.note_sensitive()
+    if size is None:
+        scale = scale if isinstance(scale, int | float) else scale[0]
+        size, counts = int(axis.size * scale), [int(count * scale) for count in axis.counts]
+    else:
+        size, counts = int(_entry(size, 0)), list(op.for_rows(_entry(size, 0)))
+    require(0 < min(counts) <= max(counts) <= size)
+    old, new = (torch.tensor(n, device="cpu").double()[:, None] for n in (axis.counts, counts))
+    places = torch.arange(size, device="cpu").double().expand(len(old), -1)
+    if how["align_corners"]:
+        places = places * (old - 1) / (new - 1).clamp(min=1)
+    else:
+        places = ((places + 0.5) * (1 / scale if scale else old / new) - 0.5).clamp(min=0)
+    start, end = (layout.take(x, axis, (places + i).minimum(old - 1).long()) for i in (0, 1))
+    weights = upload(layout.by_row(places.frac().to(x.dtype), x[..., 0]), x.device)
+    after = Axis.ragged(2, size, counts) if min(counts) < size else None
+    return op.result(torch.lerp(start, end, weights), layout.swapped(axis, after), is_shared=True)
 
 
 @rule("pad", takes_sizes=True)
@@ -242,3 +271,28 @@ def _stft(op: Operation, input: Tensor, n_fft: int, hop_length: Any = None, **ho
         counts = [max((count + spare) // hop + 1, 1) * (count > 0) for count in axis.counts]
         layout = layout.swapped(axis, axis.recounted(y.size(dim + 1), counts)._replace(dim=dim + 1))
     return op.result(y, layout, is_shared=True)
+
+
+@rule("istft", takes_sizes=True)
+def _istft(op: Operation, input: Tensor, *_: Any, **__: Any) -> Any:
+    """The batch's is divided by the overlap of all windows. Each row's own takes its place."""
+    names = "input n_fft hop_length win_length window center normalized onesided length"
+    given = op.named(names, hop_length=None, win_length=None, window=None, center=True, length=None)
+    require(_is_only_ragged(op, input) and input.dim() == 3 and not op.layout.on([1]))
+    layout, n_fft, hop = op.layout, given.n_fft, given.hop_length or given.n_fft // 4
+    axis, y = only_time(layout, input, 2), op.run_filled()
+    op.note_sensitive()
+    window = y.real.new_ones(given.win_length or n_fft) if given.window is None else given.window
+    margin, start = n_fft - len(window), n_fft // 2 * given.center
+    squares = F.pad(window.square(), (margin // 2, margin - margin // 2)).view(1, -1, 1)
+
+    def overlap(frames: Tensor) -> Tensor:
+        sums = F.fold(squares * frames, (1, n_fft + hop * (axis.size - 1)), (1, n_fft), 1, 0, hop)
+        return extend(sums[:, 0, 0, start : start + y.size(1)], 1, y.size(1))
+
+    is_own = ~layout.padding(input)
+    own, whole = overlap(is_own), overlap(torch.ones_like(is_own[:1]))
+    y = y * (whole / own.where(own > 0, 1)).to(y.dtype)
+    natural = [max(n_fft + hop * (count - 1) - 2 * start, 0) for count in axis.counts]
+    counts = natural if given.length is None else op.for_rows(given.length)
+    return op.result(y, layout.swapped(axis, Axis.ragged(1, y.size(1), counts)), is_shared=True)
