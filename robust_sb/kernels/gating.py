@@ -1,6 +1,7 @@
 """The gating unit's norm, padding, convolution and product, a cache-sized block at a time.
 
-Only the result is allocated at full size, and padding frames are skipped.
+Only the result is allocated at full size, and padding frames are skipped. The GELU before the unit
+and the dropout after it can run in the same blocks.
 """
 
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from torch import Tensor
 from robust_sb.core.lengths import fill_padding
 from robust_sb.core.padding import Geometry, pad, source_frames
 from robust_sb.kernels.channels_last import correlate, depthwise, weight_gradients
+from robust_sb.kernels.dropout import factors
 
 # Of padded input. Smaller blocks spend their time preparing the kernel, and larger ones leave the
 # cache. Training keeps every block anyway, and makes three times the calls.
@@ -48,6 +50,25 @@ class Job(NamedTuple):
     block_elements: int
 
 
+class Fused(NamedTuple):
+    """A GELU's ``approximate`` if one comes first, and the share that is dropped at the end."""
+
+    gelu: str | None = None
+    dropout: float = 0.0
+    seed: int = 0
+
+    def activated(self, x: Tensor) -> Tensor:
+        return x if self.gelu is None else F.gelu(x, approximate=self.gelu)
+
+    def before_activation(self, grad: Tensor, x: Tensor) -> Tensor:
+        backward = torch.ops.aten.gelu_backward.default
+        return grad if self.gelu is None else backward(grad, x, approximate=self.gelu)
+
+    def kept(self, number: int, x: Tensor) -> Tensor:
+        """Dropout's factors for the block with this ``number``. They are the same each time."""
+        return factors(x, self.dropout, torch.Generator().manual_seed(self.seed + number))
+
+
 def gate(
     x: Tensor,
     weights: tuple[Tensor, ...],
@@ -55,6 +76,8 @@ def gate(
     geometry: Geometry,
     fallback: str,
     groups: Sequence[tuple[int, Sequence[int]]],
+    gelu: str | None = None,
+    dropout: float = 0.0,
 ) -> Tensor:
     """Multiply the first half of the channels by the normalised and convolved second half.
 
@@ -64,9 +87,12 @@ def gate(
     """
     own = tuple((size, tuple(min(n, size) for n in counts)) for size, counts in groups)
     job = partial(Job, own, geometry, fallback, eps)
+    fused = Fused(gelu, dropout, int(torch.randint(1 << 31, ())) if dropout else 0)
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *weights)):
-        return _Gate.apply(job(TRAINING_BLOCK_ELEMENTS), x.contiguous(), *weights)
-    return _forward(job(BLOCK_ELEMENTS), (x.contiguous(), *weights))
+        return _Gate.apply(job(TRAINING_BLOCK_ELEMENTS), fused, x.contiguous(), *weights)
+    # A reentrant checkpoint runs with no gradient first, and must drop the same values then.
+    elements = TRAINING_BLOCK_ELEMENTS if dropout else BLOCK_ELEMENTS
+    return _forward(job(elements), fused, (x.contiguous(), *weights))
 
 
 @lru_cache(maxsize=8)  # Every layer of an encoder asks for the same plan.
@@ -122,38 +148,43 @@ def _gates(x: Tensor, block: Block) -> Tensor:
     return x.view(-1, x.size(2) // 2).index_select(0, block.sources)
 
 
-def _forward(job: Job, inputs: tuple[Tensor, ...], saved: list[Tensor] | None = None) -> Tensor:
+def _forward(
+    job: Job, fused: Fused, inputs: tuple[Tensor, ...], saved: list[Tensor] | None = None
+) -> Tensor:
     x, scale, shift, weight, bias = inputs
     channels = x.size(2) // 2
     blocks, past_end = _plan(job, channels)
     y = x.new_empty(*x.shape[:2], channels)
 
-    def run(block: Block) -> None:  # A function, so that each block frees its memory for the next.
-        content = block.of(x)[..., :channels]
-        padded, mean, rstd = torch.native_layer_norm(
-            _gates(x, block), (channels,), scale, shift, job.eps
-        )
+    def run(number: int, block: Block) -> None:  # So that each block frees its memory for the next.
+        content = fused.activated(block.of(x)[..., :channels])
+        gates = fused.activated(_gates(x, block))
+        padded, mean, rstd = torch.native_layer_norm(gates, (channels,), scale, shift, job.eps)
         if block.spread is not None:
             padded = padded.index_select(0, block.spread)
         padded = _zero(padded, block.zeros).view(content.size(0), -1, channels)
         convolved = correlate(padded, weight, bias, 0)
+        if fused.dropout:
+            convolved *= (kept := fused.kept(number, convolved))
         torch.mul(convolved, content, out=block.of(y))
         if saved is not None:
-            saved.extend((mean, rstd, padded, convolved))
+            content = kept.mul_(content) if fused.dropout else content
+            saved.extend((content, gates if fused.gelu else None, mean, rstd, padded, convolved))  # type: ignore[arg-type]
 
-    for block in blocks:
-        run(block)
+    for number, block in enumerate(blocks):
+        run(number, block)
     return _zero(y, past_end)
 
 
-def _backward(job: Job, grad: Tensor, tensors: tuple[Tensor, ...]) -> list[Tensor | None]:
+def _backward(
+    job: Job, fused: Fused, grad: Tensor, tensors: tuple[Tensor, ...]
+) -> list[Tensor | None]:
     x, scale, shift, weight, bias, *saved = tensors
     grad, channels = grad.contiguous(), grad.size(2)
     blocks, past_end = _plan(job, channels)
     flipped, wanted = weight.flip(2), (True, scale is not None, shift is not None)
 
-    def through_convolution(block: Block, grad: Tensor, padded: Tensor) -> tuple[Tensor, ...]:
-        own = block.of(x)[..., :channels] * grad
+    def through_convolution(block: Block, own: Tensor, padded: Tensor) -> tuple[Tensor, ...]:
         own = _zero(own.contiguous(), block.unused)
         grad_weights = weight_gradients(padded, own, weight, 0)
         own = correlate(own, flipped, None, weight.size(2) - 1).reshape(-1, channels)
@@ -163,22 +194,28 @@ def _backward(job: Job, grad: Tensor, tensors: tuple[Tensor, ...]) -> list[Tenso
         return own, *grad_weights
 
     def through_norm(
-        block: Block, grad: Tensor, mean: Tensor, rstd: Tensor, padded: Tensor
+        block: Block, grad: Tensor, gates: Tensor | None, mean: Tensor, rstd: Tensor, padded: Tensor
     ) -> tuple[Tensor, ...]:
-        grad_normed, *grad_weights = through_convolution(block, grad, padded)
-        return *torch.ops.aten.native_layer_norm_backward.default(
-            grad_normed, _gates(x, block), (channels,), mean, rstd, scale, shift, wanted
-        ), *grad_weights
+        grad, *grad_weights = through_convolution(block, grad, padded)
+        raw = _gates(x, block)
+        grad, *grad_norm = torch.ops.aten.native_layer_norm_backward.default(
+            grad, raw if gates is None else gates, (channels,), mean, rstd, scale, shift, wanted
+        )
+        return fused.before_activation(grad, raw), *grad_norm, *grad_weights
 
     grad_x = None
     totals: list[Any] = [None] * 4
     for i, block in enumerate(blocks):
-        *norm, convolved = saved[4 * i : 4 * i + 4]
+        content, *norm, convolved = saved[6 * i : 6 * i + 6]
         own_grad = block.of(grad)
-        grad_gates, *parts = through_norm(block, own_grad, *norm)
+        grad_gates, *parts = through_norm(block, content * own_grad, *norm)
         if grad_x is None:  # Only now, so that it can take the memory that this block has freed.
             grad_x = torch.empty_like(x)
-        torch.mul(convolved, own_grad, out=block.of(grad_x)[..., :channels])
+        raw, grad_content = (block.of(each)[..., :channels] for each in (x, grad_x))
+        torch.mul(convolved, own_grad, out=grad_content)
+        if fused.gelu:
+            backward = torch.ops.aten.gelu_backward.grad_input
+            backward(grad_content, raw, approximate=fused.gelu, grad_input=grad_content)
         if block.frames.start == 0:
             grad_x.flatten(0, 1)[block.rows, channels:].zero_()
         grad_x.view(-1, channels).index_add_(0, block.sources, grad_gates)
@@ -190,36 +227,41 @@ def _backward(job: Job, grad: Tensor, tensors: tuple[Tensor, ...]) -> list[Tenso
 
 
 def _unblocked(
-    job: Job, x: Tensor, scale: Tensor, shift: Tensor, weight: Tensor, bias: Tensor
+    job: Job, fused: Fused, x: Tensor, scale: Tensor, shift: Tensor, weight: Tensor, bias: Tensor
 ) -> Tensor:
     """The same function in operators that autograd can follow, for higher derivatives."""
     parts, outputs = x.flatten(0, 1).split([size * len(counts) for size, counts in job.groups]), []
     for part, (size, counts) in zip(parts, job.groups, strict=True):
         num_frames = torch.tensor(counts, device=x.device)
-        content, gates = fill_padding(part.unflatten(0, (-1, size)), num_frames).chunk(2, dim=-1)
+        part = fill_padding(part.unflatten(0, (-1, size)), num_frames)
+        content, gates = fused.activated(part).chunk(2, dim=-1)
         normed = F.layer_norm(gates, gates.shape[-1:], scale, shift, job.eps)
         padded = pad(normed, 1, job.geometry, job.fallback, num_frames)
         outputs.append((depthwise(padded, weight, bias) * content).flatten(0, 1))
-    return torch.cat(outputs).unflatten(0, x.shape[:2])
+    y = torch.cat(outputs).unflatten(0, x.shape[:2])
+    kept = torch.ones_like(y)
+    for number, block in enumerate(_plan(job, y.size(2))[0] if fused.dropout else ()):
+        block.of(kept).copy_(fused.kept(number, block.of(kept)))
+    return y * kept
 
 
 class _Gate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, job: Job, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, job: Job, fused: Fused, *inputs: Tensor) -> Tensor:
         saved: list[Tensor] = []
-        y = _forward(job, inputs, saved)
-        ctx.job = job
+        y = _forward(job, fused, inputs, saved)
+        ctx.job, ctx.fused = job, fused
         ctx.save_for_backward(*inputs, *saved)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        tensors, needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        tensors, needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
         with torch.autocast("cpu", enabled=False):  # As in the forward pass.
             if not torch.is_grad_enabled():
-                return None, *_backward(ctx.job, grad, tensors)
+                return None, None, *_backward(ctx.job, ctx.fused, grad, tensors)
             inputs = tensors[: len(needs)]
             wanted = [tensor for tensor, needed in zip(inputs, needs, strict=True) if needed]
-            y = _unblocked(ctx.job, *inputs)
+            y = _unblocked(ctx.job, ctx.fused, *inputs)
             grads = iter(torch.autograd.grad(y, wanted, grad, create_graph=True))
-        return None, *(next(grads) if needed else None for needed in needs)
+        return None, None, *(next(grads) if needed else None for needed in needs)

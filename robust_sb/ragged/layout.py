@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import compress
 from operator import attrgetter, or_
 from typing import Any, NamedTuple
@@ -192,23 +192,17 @@ class Layout:
 
     def drop_gradient(self, y: Any) -> None:
         """Have the backward pass put zeros in the padding of the gradient of ``y``."""
-        if y.grad_fn is None or not self.is_padded:
-            return
-        place = y.output_nr
+        if (node := y.grad_fn) is not None and self.is_padded:
+            node.register_prehook(partial(self._without_padding, y.output_nr))
 
-        def masked(gradient: Tensor) -> Tensor:
-            with as_plain_tensors():
-                if tails := self.tails(gradient):
-                    return without_padding(gradient, tails)
-                return gradient.masked_fill(self.padding(gradient), 0)
-
-        def drop(gradients: Sequence[Any]) -> tuple[Any, ...]:
-            return tuple(
-                masked(part) if i == place and part is not None else part
-                for i, part in enumerate(gradients)
-            )
-
-        y.grad_fn.register_prehook(drop)
+    def _without_padding(self, place: int, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+        with as_plain_tensors():
+            if (own := gradients[place]) is not None:
+                tails = self.tails(own)
+                own = (
+                    without_padding(own, tails) if tails else own.masked_fill(self.padding(own), 0)
+                )
+        return *gradients[:place], own, *gradients[place + 1 :]
 
     def split(self, x: Tensor) -> list[Tensor]:
         """Each row as it would be alone: with a batch axis of size 1, and no padding."""

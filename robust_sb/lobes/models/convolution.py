@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from speechbrain.lobes.models import convolution as stock
 from speechbrain.nnet.normalization import LayerNorm
 from torch import Tensor
@@ -11,7 +12,6 @@ from robust_sb.compat.torch_internals import children, is_watched
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import is_capturing
 from robust_sb.core.packing import Packing
-from robust_sb.kernels.dropout import quick
 from robust_sb.kernels.gating import gate
 from robust_sb.kernels.selector import can_replace, is_depthwise
 from robust_sb.nnet.CNN import Conv1d
@@ -59,22 +59,26 @@ class ConvolutionalSpatialGatingUnit(Composite, stock.ConvolutionalSpatialGating
             and not is_watched(norm, *parts.values())
         )
 
-    def _packed(self, packing: Packing) -> Any:
+    def _packed(self, packing: Packing, gelu: str | None = None) -> Any:
+        """With a ``gelu``'s ``approximate``, that activation comes first."""
+
         def run(x: Tensor) -> Tensor:
-            if self._is_tuned_for(x):
+            share = self.dropout.p * self.dropout.training
+            if self._is_tuned_for(x) and share < 0.99:
                 groups = [(group.size, group.frames.tolist()) for group in packing.groups]
-                return quick(self.dropout)(self._gate_tuned(x, packing.groups[-1].frames, groups))
+                return self._gate_tuned(x, packing.groups[-1].frames, groups, gelu, share)
+            x = x if gelu is None else F.gelu(x, approximate=gelu)
             return self._stock.forward(self._with_packing(packing), x)
 
         return run
 
-    def _gate_tuned(self, x: Tensor, frames: Frames | None, groups: list[Any]) -> Tensor:
+    def _gate_tuned(self, x: Tensor, frames: Frames | None, groups: Any, *fused: Any) -> Tensor:
         """Run the tuned kernel. ``frames`` must hold the shortest row, for the warning about it."""
         conv, norm = self.conv, self.norm.norm
         geometry, inner = conv._geometry(), conv.conv
         conv._check(x, frames, geometry)
         weights = norm.weight, norm.bias, inner.weight, inner.bias
-        return gate(x, weights, norm.eps, geometry, conv.fallback, groups)
+        return gate(x, weights, norm.eps, geometry, conv.fallback, groups, *fused)
 
     def _dropped(self, y: Tensor) -> Tensor:
         dropout = self.dropout

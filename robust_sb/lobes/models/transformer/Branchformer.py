@@ -10,6 +10,7 @@ from torch import Tensor
 from robust_sb.core.frames import Frames
 from robust_sb.core.packing import Packing
 from robust_sb.kernels.products import linear
+from robust_sb.lobes.models.convolution import ConvolutionalSpatialGatingUnit
 from robust_sb.nnet.attention import RelPosMHAXL
 from robust_sb.swap.encoder import Encoder, EncoderLayer, packed_attention
 from robust_sb.swap.layer import Composite
@@ -27,10 +28,13 @@ class ConvolutionBranch(Composite, stock.ConvolutionBranch):
         return super()._run(*frames.clean(x))
 
     def _packed(self, packing: Packing) -> Any:
-        steps, activation = {}, self.activation
-        if type(activation) is torch.nn.GELU and not torch.is_grad_enabled():
-            # In place: its input is the largest tensor of the layer, and new pages are slow.
-            steps["activation"] = partial(torch.ops.aten.gelu_, approximate=activation.approximate)
+        steps, activation, unit = {}, self.activation, self.csgu
+        is_ours = type(unit) is ConvolutionalSpatialGatingUnit and unit._takes_frames()
+        if is_ours and type(activation) is torch.nn.GELU:  # Its input is the layer's largest.
+            steps = {
+                "activation": lambda x: x,
+                "csgu": unit._packed(packing, activation.approximate),
+            }
         return partial(self._stock.forward, self._with_packing(packing, **steps))
 
 
