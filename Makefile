@@ -29,7 +29,7 @@ test-oldest: .venv-oldest/installed
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.cliffs --device $(DEVICE)
-	$(BIN)/python -m benchmarks.models --device $(DEVICE) --only whole encoders --no-compile
+	$(BIN)/python -m benchmarks.models --device $(DEVICE) --only whole encoders --brief
 	$(BIN)/python -m benchmarks.launches
 
 bench-all: bench

@@ -36,14 +36,16 @@ def timed(model: torch.nn.Module, batch: Batch, train: bool, args: argparse.Name
 
 def whole(args: argparse.Namespace) -> None:
     races, products = {}, {}
-    for kind, (build, rows, longest) in workloads.WHOLE.items():
-        stock, batch = build(), Batch.even(rows, longest, 0.75)
+    cases = [(kind, 0.75) for kind in workloads.WHOLE] + [("Small recogniser", 0.6)]
+    for kind, speech in cases:
+        build, rows, longest = workloads.WHOLE[kind]
+        stock, batch = build(), Batch.even(rows, longest, speech)
         models, count = {"stock": stock, OURS: length_aware(stock)}, own_products(stock, batch)
         for label, train in PASSES.items():
             steps = {key: timed(model, batch, train, args) for key, model in models.items()}
-            name = f"{kind}, {label}"
+            name = f"{kind}, {speech:.0%}, {label}"
             races[name], products[name] = race(steps, args.device, args.seconds, args.rounds), count
-    print_with_limits("From the waveform, at 75% speech", races, products, args.device)
+    print_with_limits("From the waveform, by share of speech", races, products, args.device)
 
 
 def encoders(args: argparse.Namespace) -> None:
@@ -54,15 +56,16 @@ def encoders(args: argparse.Namespace) -> None:
         torch.compiler.reset()
         for layer in compiled.transformer.encoder.layers:  # type: ignore[union-attr]
             layer.compile(dynamic=False)  # The layers share one graph, which is sooner made.
-        for batch in (MIXED, NEARLY_FULL):
+        for batch in (MIXED,) if args.brief else (MIXED, NEARLY_FULL):
             count = own_products(stock, batch)
             for label, train in PASSES.items():
                 steps = {
                     "stock": timed(stock, batch, train, args),
                     OURS: timed(ours, batch, train, args),
                 }
-                if not args.no_compile:
+                if not args.brief:
                     steps["stock, one at a time"] = step(stock, batch, args.device, train, True)
+                if not (args.brief or args.no_compile):
                     steps["stock, compiled"] = step(compiled, batch, args.device, train)
                 name = f"{kind.title()}, {batch.speech:.0%}, {label}"
                 races[name] = race(steps, args.device, args.seconds, args.rounds)
@@ -97,6 +100,9 @@ def main() -> None:
     parser = make_parser(__doc__, sections, 3.0)
     parser.add_argument("--rounds", type=int, default=4, help="least rounds for each race")
     parser.add_argument("--bf16", action="store_true", help="under autocast, as on a GPU")
+    parser.add_argument(
+        "--brief", action="store_true", help="encoders at 60%%, against stock alone"
+    )
     args = parser.parse_args()
     set_up(args)
     for name in args.only:
