@@ -76,7 +76,7 @@ def measure(name: str, rows: int, frames: int, args: argparse.Namespace) -> list
 
 def main() -> None:
     parser = make_parser(__doc__, FAMILIES, 1.0)
-    parser.add_argument("--rounds", type=int, default=3, help="least rounds for each race")
+    parser.add_argument("--rounds", type=int, default=5, help="least rounds for each race")
     parser.add_argument("--shapes", nargs="+", default=[f"0x{FRAMES}"], help="ROWSxFRAMES")
     args = parser.parse_args()
     set_up(args)

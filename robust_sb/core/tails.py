@@ -42,14 +42,15 @@ class Tails(NamedTuple):
 
     def set_to(self, x: Tensor, value: float) -> Tensor:
         """Write ``value`` into the padding of ``x``, unseen by autograd."""
-        bits = x.new_tensor(value).view(_AS_INTEGERS[x.element_size()]).item()
+        bits = x.new_tensor(value).view(_AS_INTEGERS[x.element_size()]).item() if value else 0
         for tail in self._of(x, False):
             tail[...] = bits
         return x
 
     def filled(self, x: Tensor, value: float) -> Tensor:
         """As ``masked_fill`` of the padding. The result keeps the order in memory."""
-        return _Fill.apply(x, self, value)
+        is_followed = x.requires_grad and torch.is_grad_enabled()
+        return _Fill.apply(x, self, value) if is_followed else self.set_to(x.clone(), value)
 
     def end_to_end(self, x: Tensor) -> Tensor:
         """The rows' own frames as one row."""
@@ -64,8 +65,8 @@ class Tails(NamedTuple):
         x = x.detach().resolve_neg()
         if not as_floats or x.dtype == torch.bfloat16:
             x = x.view(_AS_INTEGERS[x.element_size()])
-        rows = np.moveaxis(x.numpy(), (self.batch_dim, self.dim), (0, 1))
-        return (row[count:] for row, count in zip(rows, self.counts, strict=True))
+        rows = x.movedim((self.batch_dim, self.dim), (0, 1)).numpy()
+        return (rows[row, count:] for row, count in enumerate(self.counts))
 
 
 class _Fill(torch.autograd.Function):
