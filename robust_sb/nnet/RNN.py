@@ -39,7 +39,8 @@ class _Packed(_Recurrent):
         """As stock, but an empty row runs one step, and ``length_aware`` rounds the lengths."""
         self._require_frames(x)
         frames = self._frames(x, lengths, num_frames)
-        if frames is not None and lengths is not None and torch.is_autocast_enabled("cpu"):
+        is_narrowed = isinstance(self.rnn, torch.nn.LSTM) and torch.is_autocast_enabled("cpu")
+        if frames is not None and lengths is not None and is_narrowed:
             with torch.autocast("cpu", enabled=False):  # Stock packs these rows, and gives fp32.
                 return self.forward(x.to(self.rnn.weight_ih_l0.dtype), hx, None, frames)
         if frames is not None and not frames.are_all(x.size(1)):
