@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import robust_sb
+from robust_sb.audit.verdict import Rung, record_of
 from robust_sb.ragged import dispatch
 from tests.ragged.operators import BY_ROW, BY_RULE, DOUBTFUL, MOVING, STEPS, UNSEEN, Weights
 from tests.ragged.programs import Program, differences, padded, verdict
@@ -82,3 +83,11 @@ def test_a_leak_that_a_saturated_output_hides_from_junk_is_found_in_the_real_pad
         run = robust_sb.convert(Program(names, weights), length_aware=True)
         x = padded(counts, 2, fill=7)
         assert differences(run, Program(names, weights), x, counts, weights) == []
+
+
+def test_attention_with_no_mask_keeps_the_ragged_tensor_even_if_no_output_shows_the_padding():
+    block = torch.nn.TransformerEncoderLayer(2, 1, 4, 0.0, batch_first=True)
+    torch.nn.init.zeros_(block.norm2.weight)  # As if it were saturated.
+    x = robust_sb.carry(padded([6, 3], 2, fill=0, dtype=torch.float32), [1, 0.5])
+    robust_sb.convert(block, length_aware=True)(x)
+    assert [watch.rung for watch in record_of(block).watches.values()] == [Rung.RAGGED]

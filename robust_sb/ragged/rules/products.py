@@ -98,6 +98,8 @@ def _attend(op: Operation, query: Tensor, key: Tensor, value: Tensor, *_: Any, *
         if how.pop("is_causal", False):
             shape = query.size(steps), key.size(steps)
             attn_mask = query.new_ones(shape, dtype=torch.bool).tril()
+        if attn_mask is None:  # It reads the padding, even if a saturated output hides that.
+            op.note_sensitive()
         padding = keys.padding(key, keys.on([steps]), least=1).mT
         attn_mask = _hiding(attn_mask, padding, true_hides=False)
     filled = queries.fill(query), keys.fill(key), keys.fill(value)
@@ -119,6 +121,8 @@ def _attend_with_heads(
     if any(axis.is_padded for axis in keys.on([0])):
         padding = keys.padding(key, keys.on([0]), least=1)[..., 0].T.expand(key.size(1), -1)
         given = kwargs.get("key_padding_mask")
+        if given is None and kwargs.get("attn_mask") is None:
+            op.note_sensitive()
         if given is None and kwargs.get("attn_mask") is not None:  # torch wants them of one type.
             given = kwargs["attn_mask"].new_zeros(())
         kwargs["key_padding_mask"] = _hiding(given, padding, true_hides=True)
