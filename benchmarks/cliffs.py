@@ -16,7 +16,7 @@ from torch import Tensor
 from benchmarks.families import HAND_WRITTEN, OF_RECIPES, Family
 from benchmarks.options import make_parser, set_up
 from benchmarks.tables import print_table
-from benchmarks.timing import Step, peak_megabytes, race
+from benchmarks.timing import SHAPES, Step, peak_megabytes, race
 from benchmarks.workloads import Batch, length_aware
 from robust_sb.audit.verdict import Watch
 from robust_sb.core.diagnosis import tensors_in
@@ -30,7 +30,7 @@ SPEECH, FRAMES = 0.85, 300
 def batches(family: Family, rows: int, frames: int, device: torch.device) -> list[Any]:
     """Batches of other shapes each, as a loader gives them."""
     longest = round(frames * family.hop)
-    sizes = [longest + i * max(round(family.hop), 1) for i in range(16)]
+    sizes = [longest + i * max(round(family.hop), 1) for i in range(SHAPES)]
     return [Batch.even(rows, size, SPEECH, *family.step).tensors(device) for size in sizes]
 
 
@@ -63,7 +63,7 @@ def measure(name: str, rows: int, frames: int, args: argparse.Namespace) -> list
     family = FAMILIES[name]
     stock = family.build().to(args.device)
     models = {"stock": stock, "ours": length_aware(stock)}
-    inputs, cells = batches(family, rows or family.rows, frames, args.device), []
+    inputs, cells = batches(family, (rows or family.rows) * args.scale, frames, args.device), []
     for train in True, False:
         steps = {k: step_of(family, m, inputs, k == "ours", train) for k, m in models.items()}
         theirs, ours = race(steps, args.device, args.seconds, args.rounds, warm_up=1).values()

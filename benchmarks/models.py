@@ -31,7 +31,7 @@ def print_with_limits(
 
 
 def timed(model: torch.nn.Module, batch: Batch, train: bool, args: argparse.Namespace) -> Step:
-    return step(model, batch, args.device, train, varies=True, bf16=args.bf16)
+    return step(model, batch.scaled(args.scale), args.device, train, varies=True, bf16=args.bf16)
 
 
 def whole(args: argparse.Namespace) -> None:
@@ -40,7 +40,8 @@ def whole(args: argparse.Namespace) -> None:
     for kind, speech in cases:
         build, rows, longest = workloads.WHOLE[kind]
         stock, batch = build(), Batch.even(rows, longest, speech)
-        models, count = {"stock": stock, OURS: length_aware(stock)}, own_products(stock, batch)
+        models = {"stock": stock, OURS: length_aware(stock)}
+        count = args.scale * own_products(stock, batch)
         for label, train in PASSES.items():
             steps = {key: timed(model, batch, train, args) for key, model in models.items()}
             name = f"{kind}, {speech:.0%}, {label}"
@@ -57,16 +58,17 @@ def encoders(args: argparse.Namespace) -> None:
         for layer in compiled.transformer.encoder.layers:  # type: ignore[union-attr]
             layer.compile(dynamic=False)  # The layers share one graph, which is sooner made.
         for batch in (MIXED,) if args.brief else (MIXED, NEARLY_FULL):
-            count = own_products(stock, batch)
+            count = args.scale * own_products(stock, batch)
             for label, train in PASSES.items():
                 steps = {
                     "stock": timed(stock, batch, train, args),
                     OURS: timed(ours, batch, train, args),
                 }
+                rows = batch.scaled(args.scale)
                 if not args.brief:
-                    steps["stock, one at a time"] = step(stock, batch, args.device, train, True)
+                    steps["stock, one at a time"] = step(stock, rows, args.device, train, True)
                 if not (args.brief or args.no_compile):
-                    steps["stock, compiled"] = step(compiled, batch, args.device, train)
+                    steps["stock, compiled"] = step(compiled, rows, args.device, train)
                 name = f"{kind.title()}, {batch.speech:.0%}, {label}"
                 races[name] = race(steps, args.device, args.seconds, args.rounds)
                 products[name] = count

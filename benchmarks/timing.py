@@ -10,6 +10,7 @@ import torch
 from robust_sb.compat.torch_internals import onednn_linear
 
 Step = Callable[[], object]
+SHAPES = 16  # A step whose batch varies goes round this many shapes.
 
 
 @dataclass
@@ -40,8 +41,9 @@ def race(
     """Run the steps in turn for about ``seconds`` and at least ``rounds``. The first is stock.
 
     The order is shuffled each round, because a step inherits its forerunner's cache and heap.
+    On a GPU each shape is run once before, since the first to meet it waits for cuDNN's plan.
     """
-    for step in [*steps.values()] * warm_up:
+    for step in [*steps.values()] * (SHAPES if device.type == "cuda" else warm_up):
         clock(step, device)
     names, order = list(steps), torch.Generator().manual_seed(0)
     times: dict[str, list[float]] = {name: [] for name in names}

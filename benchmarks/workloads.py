@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import robust_sb
-from benchmarks.timing import Step
+from benchmarks.timing import SHAPES, Step
 
 
 @dataclass
@@ -40,9 +40,12 @@ class Batch:
     def speech(self) -> float:
         return sum(self.sizes) / (len(self.sizes) * max(self.sizes))
 
-    def others(self, count: int = 16) -> list["Batch"]:
+    def scaled(self, times: int) -> "Batch":
+        return Batch([size for size in self.sizes for _ in range(times)], self.frame)
+
+    def others(self) -> list["Batch"]:
         """Batches with the same share of speech, each half a percent longer than the last."""
-        factors = (1 + (i - count // 2) / 200 for i in range(count))
+        factors = (1 + (i - SHAPES // 2) / 200 for i in range(SHAPES))
         return [Batch([round(n * factor) for n in self.sizes], self.frame) for factor in factors]
 
     def tensors(self, device: torch.device) -> tuple[Tensor, Tensor]:
