@@ -23,8 +23,8 @@ from speechbrain.utils.edit_distance import op_table
 import robust_sb
 from benchmarks.tables import print_table
 from robust_sb.corpus.audio import load_audio
-from robust_sb.transcribing.inputs import whole
-from robust_sb.transcribing.recognisers import load_recogniser
+from robust_sb.shipping.inputs import whole
+from robust_sb.shipping.recognisers import load_recogniser
 
 WAV2VEC2, RATE = "facebook/wav2vec2-base-960h", 16000
 ENCODERS = [

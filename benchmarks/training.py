@@ -22,7 +22,7 @@ import numpy as np
 from benchmarks.tables import print_table
 from robust_sb.running.compare.metrics import Comparison
 from robust_sb.running.compare.trials import Utterances, run_trials
-from robust_sb.running.compare.workspace import with_trained_brain
+from robust_sb.running.trained import Trained, with_trained_brain
 
 SCRIPT = Path(__file__).parents[1] / "recipes" / "ASR" / "train.py"
 # Each way to train, and compare's policy for it. `zeros` is stock wherever stock runs.
@@ -55,9 +55,9 @@ def train_and_score(folder: Path, way: str, seed: int, arguments: list[str]) -> 
     return json.loads(record.read_bytes())
 
 
-def _on_the_test_split(policy: str, brain: Any, _: Any, keys: dict[str, str]) -> Comparison:
-    utterances = Utterances(brain.hparams.test_loader, None, None)
-    return run_trials(brain, utterances, keys, None, only=policy)
+def _on_the_test_split(policy: str, run: Trained) -> Comparison:
+    utterances = Utterances(run.brain.hparams.test_loader, None, None)
+    return run_trials(run.brain, utterances, run.keys, None, only=policy)
 
 
 def resampled(errors: np.ndarray, salt: int) -> np.ndarray:

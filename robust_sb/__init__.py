@@ -13,12 +13,13 @@ with upstream.explaining_imports():
     from robust_sb.nnet.CNN import Conv1d, Conv2d
     from robust_sb.ragged.notices import InexactError
     from robust_sb.ragged.relative import carry, lengths_of
+    from robust_sb.shipping.parts import Call, Labels, beside
+    from robust_sb.shipping.transcribe import transcribe
     from robust_sb.swap import registry
     from robust_sb.swap.conversion import convert, plan_conversion
     from robust_sb.swap.entry import forward_with_lengths
     from robust_sb.swap.policy import convert_as_trained
     from robust_sb.swap.silence import PadWithSilence
-    from robust_sb.transcribing.batching import transcribe
 
     registry.load()
     stored.install_pickled_modules()

@@ -11,7 +11,7 @@ gc.set_threshold(50_000)  # torch holds so many objects that frequent collection
 
 # The stand-in for a GPU changes torch for the whole process, so only `--device gpu` imports it.
 STAND_IN = "gpu"
-collect_ignore = ["second_device.py", "cli/recipe", "running/scripts"]  # Two hold scripts.
+collect_ignore = ["second_device.py", "cli/recipe", "running/scripts", "shipping/recipe"]
 
 
 def pytest_addoption(parser):

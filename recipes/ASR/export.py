@@ -1,38 +1,19 @@
-"""Writes a trained model to a folder that SpeechBrain's ``from_hparams`` loads."""
+"""Exports the tested model, and never over the only copy of a better one or of another run's."""
 
 import filecmp
-import io
 import json
 import logging
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hyperpyyaml import resolve_references
-from ruamel.yaml import YAML
-from speechbrain.utils.checkpoints import DEFAULT_SAVE_HOOKS, get_default_hook
-
+from robust_sb.shipping.export import export_brain
 from robust_sb.swap.policy import Policy
 from robust_sb.utils.checkpoints import RUN
 
 logger = logging.getLogger(__name__)
 
 ORIGIN = "origin.json"
-TEMPLATES = Path(__file__).parent / "inference"
-STOCK_CONTAINER = "encoder: !new:speechbrain.nnet.containers.LengthsCapableSequential\n"
-KEPT = (
-    "sample_rate",
-    "blank_index",
-    "compute_features",
-    "normalize",
-    "CNN",
-    "Transformer",
-    "ctc_lin",
-    "seq_lin",
-    "model",
-    "test_search",
-)
 
 
 def claim_destination(hparams: Mapping[str, Any]) -> None:
@@ -53,8 +34,9 @@ def claim_destination(hparams: Mapping[str, Any]) -> None:
                 _set_origin(folder, checkpoint.meta)
 
 
-def export(hparams: Mapping[str, Any], hparams_file: str, overrides: str, policy: Policy) -> None:
-    """Save the weights, the tokenizer, the YAML's layers and the policy of the test."""
+def export(brain: Any, hparams_file: str, overrides: str, policy: Policy) -> None:
+    """Write the folder that ``robust-sb export`` would, from the Brain that has just been tested."""
+    hparams = vars(brain.hparams)
     folder = Path(hparams["pretrained_folder"])
     best, origin = hparams["checkpointer"].find_checkpoint(min_key="WER").meta, _origin(folder)
     is_outdone = origin and origin[RUN] == best.get(RUN) and origin["WER"] >= best["WER"]
@@ -65,42 +47,8 @@ def export(hparams: Mapping[str, Any], hparams_file: str, overrides: str, policy
             folder,
         )
         return
-    folder.mkdir(parents=True, exist_ok=True)
+    export_brain(brain, hparams["valid_loader"], hparams_file, overrides, policy, folder)
     _set_origin(folder, best)
-    policy.record(folder)
-    shutil.copyfile(hparams["tokenizer_file"], folder / "tokenizer.ckpt")
-    for name in ("model", "normalize"):
-        get_default_hook(hparams[name], DEFAULT_SAVE_HOOKS)(hparams[name], folder / f"{name}.ckpt")
-
-    yaml, layers = YAML(), io.StringIO()
-    with open(hparams_file, encoding="utf-8") as file:
-        resolved = yaml.load(resolve_references(file, overrides))
-    yaml.dump({key: _uncommented(resolved[key]) for key in KEPT if key in resolved}, layers)
-    template = TEMPLATES / ("joint.yaml" if "seq_lin" in hparams else "ctc.yaml")
-    text = f"{layers.getvalue()}\n{template.read_text(encoding='utf-8')}"
-    text = _with_policy(text, policy, hparams)
-    (folder / "hyperparams.yaml").write_text(text, encoding="utf-8")
-
-
-def _with_policy(text: str, policy: Policy, hparams: Mapping[str, Any]) -> str:
-    """Have SpeechBrain's own interfaces treat a batch as the test stage did."""
-    has_ours = "!new:robust_sb." in text
-    container = "encoder: !new:robust_sb.nnet.containers.LengthsCapableSequential\n"
-    if policy.length_aware:
-        container += "    length_aware: carry\n"
-        text = text.replace("!name:speechbrain.decoders.ctc_", "!name:robust_sb.decoders.ctc_")
-    if policy.silence:
-        samples = round(policy.silence * hparams["sample_rate"])
-        container += f"    silence: !new:robust_sb.PadWithSilence [{samples}]\n"
-    if policy.length_aware or policy.silence:
-        text = text.replace(STOCK_CONTAINER, container)
-    # Flags or the checkpoints may have set other values than the layers have in the YAML.
-    written = hparams if has_ours else {"length_aware": False, "fallback": "zeros"}
-    settings = {"length_aware": policy.length_aware, "fallback": policy.fallback}
-    lines = [f"    {k}: {v}\n" for k, v in settings.items() if v not in (None, written.get(k))]
-    if lines:
-        text += "\npolicy: !apply:robust_sb.convert\n    model: !ref <modules>\n" + "".join(lines)
-    return text
 
 
 def _origin(folder: Path) -> dict[str, Any]:
@@ -114,13 +62,3 @@ def _origin(folder: Path) -> dict[str, Any]:
 def _set_origin(folder: Path, meta: Mapping[str, Any]) -> None:
     origin = json.dumps({RUN: meta.get(RUN), "WER": meta["WER"]})
     (folder / ORIGIN).write_text(origin, encoding="utf-8")
-
-
-def _uncommented(node: Any) -> Any:
-    """Drop a node's comments, which the parser attaches to the entry before them."""
-    if isinstance(node, dict | list):
-        for child in node.values() if isinstance(node, dict) else node:
-            _uncommented(child)
-        if hasattr(node, "ca"):
-            node.ca.items.clear()
-    return node

@@ -143,7 +143,7 @@ def main(argv: list[str]) -> ASR:
         )
     brain.evaluate(test, min_key="WER")
     if not brain.debug:  # Such a model would replace a real one, or stand in its way.
-        run_on_main(export, args=[hparams, hparams_file, overrides, policy])
+        run_on_main(export, args=[brain, hparams_file, overrides, policy])
     if if_main_process():
         show_results(brain)
     prepare_to_exit()

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 from speechbrain.dataio.batch import PaddedBatch, PaddedData
 from speechbrain.dataio.dataloader import LoopedLoader
 from torch.utils.data import DataLoader, IterableDataset
 
+from robust_sb.core.context import patched
 from robust_sb.core.diagnosis import tensors_in
 from robust_sb.core.ranks import world_size
 from robust_sb.core.snapshot import reachable
@@ -131,13 +132,14 @@ def _index_batches(loader: Any) -> Iterator[list[int]]:
 def _load(loader: Any, indices: list[int]) -> Any:
     inner = innermost(loader)
     settings = {"num_workers": min(inner.num_workers, 1), "persistent_workers": False}
-    with patch.dict(vars(inner), batch_sampler=[indices], **settings):
+    with patched(inner, batch_sampler=[indices], **settings):
         return next(iter(loader))
 
 
 def _from_loading(loader: Any) -> Iterator[_Candidate]:
     try:
-        with patch.dict(getattr(innermost(loader), "__dict__", {}), persistent_workers=False):
+        is_torchs = isinstance(inner := innermost(loader), DataLoader)
+        with patched(inner, persistent_workers=False) if is_torchs else nullcontext():
             batches = iter(loader)
         for batch in batches:
             ids = batch.get("id", ()) if isinstance(batch, dict) else getattr(batch, "id", ())

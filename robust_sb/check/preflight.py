@@ -11,7 +11,6 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeAlias
-from unittest.mock import patch
 
 import torch
 from speechbrain import Brain, Stage
@@ -24,6 +23,7 @@ from torch.utils.data import DataLoader, Dataset
 from robust_sb.check.extremes import Extreme, extreme_batches
 from robust_sb.compat.torch_internals import children
 from robust_sb.core import diagnosis
+from robust_sb.core.context import patched
 from robust_sb.core.diagnosis import InputTooShortError
 from robust_sb.core.ranks import alone, gather
 from robust_sb.core.snapshot import preserved
@@ -319,7 +319,7 @@ def _brief_searches(root: torch.nn.Module) -> Iterator[None]:
     with ExitStack() as patches:
         for searcher in (m for m in root.modules() if isinstance(m, S2SBaseSearcher)):
             brief = partial(limit, searcher.change_max_decoding_length)
-            patches.enter_context(patch.object(searcher, "change_max_decoding_length", brief))
+            patches.enter_context(patched(searcher, change_max_decoding_length=brief))
         yield
 
 
@@ -347,8 +347,8 @@ def without_checkpoints(brain: Any) -> Iterator[None]:
     held = [brain.checkpointer, *hparams_of(brain).values()]
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as patches:
         for name in _WRAPPING:
-            patches.enter_context(patch.object(brain, name, False, create=True))
+            patches.enter_context(patched(brain, **{name: False}))
         for checkpointer in (part for part in held if isinstance(part, Checkpointer)):
             folder = Path(tempfile.mkdtemp(dir=scratch))
-            patches.enter_context(patch.object(checkpointer, "checkpoints_dir", folder))
+            patches.enter_context(patched(checkpointer, checkpoints_dir=folder))
         yield

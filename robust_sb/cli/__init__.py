@@ -9,7 +9,7 @@ import argparse
 from collections.abc import Sequence
 
 from robust_sb import __version__
-from robust_sb.cli import check, compare, run, transcribe
+from robust_sb.cli import check, compare, export, run, transcribe
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,6 +22,6 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="robust-sb", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"robust-sb {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
-    for command in (run, transcribe, compare, check):
+    for command in (run, export, transcribe, compare, check):
         command.add_parser(subparsers)
     return parser

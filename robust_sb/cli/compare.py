@@ -2,17 +2,15 @@
 
 import argparse
 import contextlib
-import os
 import sys
 from pathlib import Path
-from typing import Any
 
 from robust_sb.cli import options
 from robust_sb.running.compare import table
 from robust_sb.running.compare.metrics import Comparison
 from robust_sb.running.compare.trials import BATCH_SIZE, Utterances, run_trials
-from robust_sb.running.compare.workspace import with_trained_brain
 from robust_sb.running.script import RecipeError
+from robust_sb.running.trained import Trained, with_trained_brain
 from robust_sb.swap.policy import PolicyError
 from robust_sb.utils.checkpoints import CheckpointError
 
@@ -52,9 +50,9 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 def handle(args: argparse.Namespace, unclaimed: list[str]) -> int:
     """Returns 0 with a result, and 2 when it could not compare."""
 
-    def work(brain: Any, loader: Any, keys: dict[str, str]) -> Comparison:
-        utterances = Utterances(loader, args.sample, args.batch_size)
-        return run_trials(brain, utterances, keys, args.silence)
+    def work(run: Trained) -> Comparison:
+        utterances = Utterances(run.loader, args.sample, args.batch_size)
+        return run_trials(run.brain, utterances, run.keys, args.silence)
 
     try:
         for word in *unclaimed, *args.arguments:
@@ -65,8 +63,6 @@ def handle(args: argparse.Namespace, unclaimed: list[str]) -> int:
             ):
                 raise RecipeError(f"compare tries every policy, so leave out {flag}.")
         options.check_recipe(args, unclaimed, OURS)
-        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            raise RecipeError("compare runs in one process. Start it without torchrun.")
         if args.plot:
             options.plot_file(args.plot, RecipeError)
             args.plot = args.plot.absolute()

@@ -14,8 +14,8 @@ from tqdm import tqdm
 from robust_sb.cli import options
 from robust_sb.core.diagnosis import printable
 from robust_sb.corpus.errors import ManifestError
-from robust_sb.transcribing.batching import BATCH_SECONDS, Transcript, transcribe
-from robust_sb.transcribing.inputs import TranscribeError
+from robust_sb.shipping.inputs import TranscribeError
+from robust_sb.shipping.transcribe import BATCH_SECONDS, Transcript, transcribe
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -22,6 +23,24 @@ def setting(variable: ContextVar[T], value: T) -> Iterator[T]:
         yield value
     finally:
         variable.reset(token)
+
+
+@contextmanager
+def patched(owner: Any, **values: Any) -> Iterator[None]:
+    """Within this, a class, module or object has these attributes. No ``__setattr__`` is asked."""
+    state, is_class = vars(owner), isinstance(owner, type)
+    before = {name: state[name] for name in values if name in state}
+    put = partial(setattr, owner) if is_class else state.__setitem__
+    for name, value in values.items():
+        put(name, value)
+    try:
+        yield
+    finally:
+        for name in values:
+            if name in before:
+                put(name, before[name])
+            elif name in state:
+                delattr(owner, name) if is_class else state.pop(name)
 
 
 def extending() -> AbstractContextManager[bool]:

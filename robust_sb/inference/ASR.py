@@ -4,7 +4,6 @@ import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from speechbrain.inference import ASR as stock
@@ -65,10 +64,10 @@ class WhisperASR(_Transcriber, stock.WhisperASR):
         return False  # Each row fills the window, whatever its length.
 
     def _transcribe_long(self, wav: Tensor) -> tuple[Any, list[int]]:
-        # Stock leaves this clip's language and prompt on the searcher.
-        with patch.dict(vars(self.mods.decoder)):
-            reader = Proxy(self, load_audio=lambda _: wav.float())
-            segments = list(self._stock.transcribe_file_streaming(reader, "", verbose=True))
+        # Stock leaves this clip's language and prompt on the searcher, so it gets a copy.
+        mods = Proxy(self.mods, decoder=copy.copy(self.mods.decoder))
+        reader = Proxy(self, load_audio=lambda _: wav.float(), mods=mods)
+        segments = list(self._stock.transcribe_file_streaming(reader, "", verbose=True))
         text = " ".join(segment.words for segment in segments if segment.words)
         if self.hparams.normalized_transcripts:
             text = self.tokenizer.normalize(text).split(" ")

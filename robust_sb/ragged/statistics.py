@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
@@ -13,6 +12,7 @@ from speechbrain.nnet.quaternion_networks.q_normalization import QBatchNorm
 from speechbrain.processing.features import GlobalNorm, InputNormalization
 
 from robust_sb.compat.torch_internals import BatchNorm, parts_of
+from robust_sb.core.context import patched
 
 _STATISTICAL = (BatchNorm, CBatchNorm, QBatchNorm, InputNormalization, GlobalNorm)
 
@@ -44,9 +44,9 @@ def statistics_frozen(roots: Iterable[torch.nn.Module]) -> Iterator[None]:
     with ExitStack() as patches:
         for part in parts.values():
             if isinstance(part, GlobalNorm) and _takes_statistics(part) and part.weight > 0:
-                patches.enter_context(patch.object(part, "frozen", True))
+                patches.enter_context(patched(part, frozen=True))
             elif isinstance(part, _STATISTICAL) and part.training and getattr(part, "count", 1):
-                patches.enter_context(patch.object(part, "training", False))
+                patches.enter_context(patched(part, training=False))
         yield
 
 

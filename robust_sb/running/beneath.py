@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from typing import Any
-from unittest.mock import patch
 
 from speechbrain import Brain, Stage
 from torch.utils.weak import WeakIdKeyDictionary
 
 from robust_sb.check.preflight import Split
 from robust_sb.compat.upstream import check_names
+from robust_sb.core.context import patched
 
 Hook = Callable[..., Any]
 
@@ -42,7 +42,7 @@ class Layer:
         check_names(Brain)
         with ExitStack() as patches:
             for name in self.hooks:
-                patches.enter_context(patch.object(Brain, name, self._patched(name)))
+                patches.enter_context(patched(Brain, **{name: self._patched(name)}))
             yield
 
     def _method(self, name: str) -> Callable[..., Any]:

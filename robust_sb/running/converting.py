@@ -7,13 +7,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial, wraps
 from typing import Any
-from unittest.mock import patch
 
 from speechbrain import Brain
 from speechbrain.decoders.seq2seq import S2SBaseSearcher
 from speechbrain.inference.interfaces import Pretrained
 from torch.nn import Module
 
+from robust_sb.core.context import patched
 from robust_sb.corpus.loaders import Relay
 from robust_sb.running import remembering, resuming
 from robust_sb.running.beneath import Layer, notes_on
@@ -175,7 +175,7 @@ def seeing_interfaces(on_built: Callable[[Any], None]) -> Iterator[None]:
                 building.remove(id(interface))
             return on_built(interface)
 
-        patches.enter_context(patch.object(kind, "__init__", build_and_tell))
+        patches.enter_context(patched(kind, __init__=build_and_tell))
 
     def watch_a_new_class(kind: type, **kwargs: Any) -> None:
         super(Pretrained, kind).__init_subclass__(**kwargs)  # type: ignore[misc]
@@ -185,7 +185,7 @@ def seeing_interfaces(on_built: Callable[[Any], None]) -> Iterator[None]:
         for kind in set(_lineage(Pretrained)):
             watch(kind)
         hook: Any = classmethod(watch_a_new_class)
-        patches.enter_context(patch.object(Pretrained, "__init_subclass__", hook))
+        patches.enter_context(patched(Pretrained, __init_subclass__=hook))
         yield
 
 

@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from speechbrain import Brain, Stage
@@ -21,7 +20,7 @@ from robust_sb.audit.parting import Parting
 from robust_sb.audit.trial import without_rounding
 from robust_sb.check import preflight
 from robust_sb.check.extremes import three_utterances
-from robust_sb.core.context import muted
+from robust_sb.core.context import muted, patched
 from robust_sb.core.diagnosis import brief, describe
 from robust_sb.core.ranks import alone
 from robust_sb.corpus.loaders import innermost
@@ -44,9 +43,10 @@ def dry_run(script: Path, arguments: Sequence[str], flags: Policy) -> None:
     """
     if int(os.environ.get("RANK", "0")):  # The copy is the first process's, which runs alone.
         return
-    with patch.dict(os.environ), sandbox(arguments) as box:
-        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
-            os.environ.pop(name, None)
+    with ExitStack() as stack:
+        for name in {"RANK", "LOCAL_RANK", "WORLD_SIZE"} & os.environ.keys():
+            stack.callback(os.environ.__setitem__, name, os.environ.pop(name))
+        box = stack.enter_context(sandbox(arguments))
         run, converter = _DryRun(box), Converter(flags, arguments)
         with (
             resuming.suspended(),
@@ -96,7 +96,7 @@ class _DryRun:
     ) -> Any:
         """The hook for ``fit`` and ``evaluate``."""
         if self.is_rehearsing:  # Some GAN recipes call them from within an epoch.
-            with patch.object(brain, "debug", True):  # Stock then stops after a few batches.
+            with patched(brain, debug=True):  # Stock then stops after a few batches.
                 return stock(*args, **kwargs)
         if method == "evaluate" or not brain.test_only:
             self._rehearse(brain, splits_of(method, args, kwargs))
@@ -168,7 +168,7 @@ def _gap(brain: Any, stage: Stage, collate: Any, examples: list[Any]) -> str:
 
     def run(rows: list[Any]) -> Any:
         try:
-            with patch.dict(vars(brain), compute_forward=forward):
+            with patched(brain, compute_forward=forward):
                 brain.evaluate_batch(collate(copy.deepcopy(rows)), stage=stage)
         except _Forwarded as stop:
             return stop.args[0]

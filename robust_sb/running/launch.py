@@ -1,6 +1,7 @@
 """``robust-sb run``: a recipe's script, with our layers beneath each Brain that it builds."""
 
 import logging
+import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,9 @@ def launch(
                 _clean_up(folders)
             raise
         _clean_up(folders)
+    if folders and "--debug" not in arguments:
+        command = shlex.join(["robust-sb", "export", "--to", "pretrained", str(script), *arguments])
+        say(f"To make a recogniser or a classifier into a model that you can ship: {command}")
 
 
 def _clean_up(folders: Any) -> None:

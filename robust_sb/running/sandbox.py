@@ -1,6 +1,7 @@
 """Where ``--dry-run`` and ``compare`` run a script: on a copy of its output folder."""
 
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -11,7 +12,6 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import soundfile
 import speechbrain as sb
@@ -21,6 +21,7 @@ from speechbrain.utils.checkpoints import CKPT_PREFIX
 
 from robust_sb.check.hparams import Hparams
 from robust_sb.check.report import CheckError
+from robust_sb.core.context import patched
 from robust_sb.running.script import RecipeError, Stop
 from robust_sb.utils.private import PRIVATE
 
@@ -54,7 +55,7 @@ class Sandbox:
             writers = (torch, "save", 1), (soundfile, "write", 0), (torchaudio, "save", 0)
             for owner, name, at in writers:
                 guarded = partial(_announcing, getattr(owner, name), at)
-                stack.enter_context(patch.object(owner, name, guarded))
+                stack.enter_context(patched(owner, **{name: guarded}))
             _SEALED.append(self)
             stack.callback(_SEALED.remove, self)
             yield
@@ -73,19 +74,28 @@ def sandbox(arguments: Sequence[str]) -> Iterator[Sandbox]:
     original, data = _folders(arguments)
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as patches:
         for module in (sb, sb.core):  # With no copy, it would overwrite the log of a real run.
-            patches.enter_context(patch.object(module, "create_experiment_directory", _make_folder))
+            patches.enter_context(patched(module, create_experiment_directory=_make_folder))
         if original is None:
             yield Sandbox(list(arguments))
             return
         copy = Path(scratch).resolve() / "output"
         if original.is_dir():
             _copy(original.resolve(), copy, {data and data.resolve(), copy.parent})
+            _repoint(copy / "hyperparams.yaml", original, copy)
         flag, words = f"--{FOLDER}", ["", *arguments]
         kept = [
             b for a, b in zip(words, arguments, strict=False) if flag not in (a, b.split("=")[0])
         ]
         kept = [_moved(word, original, copy) for word in kept]
         yield Sandbox([*kept, f"{flag}={copy}"], original, copy)
+
+
+def _repoint(file: Path, original: Path, copy: Path) -> None:
+    """SpeechBrain's copy of a run's YAML has the output folder written out in every path."""
+    if file.is_file() and not file.is_symlink():
+        pattern = rf"(?<=\s)(\./)?{re.escape(str(original))}(?=/|\s*$)"
+        text = file.read_text(encoding="utf-8")
+        file.write_text(re.sub(pattern, lambda _: str(copy), text, flags=re.M), encoding="utf-8")
 
 
 def _make_folder(experiment_directory: Any, *_: Any, **__: Any) -> None:

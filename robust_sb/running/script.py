@@ -8,11 +8,11 @@ from functools import wraps
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
-from unittest.mock import patch
 
 from speechbrain import Brain
 from speechbrain.utils.distributed import if_main_process
 
+from robust_sb.core.context import patched
 from robust_sb.core.ranks import prepare_to_exit
 
 logger = logging.getLogger(__name__)
@@ -55,9 +55,9 @@ def run_script(script: Path, arguments: Sequence[str], on_built: Callable[[Brain
     caller, sys.modules["__main__"] = sys.modules["__main__"], main
     try:
         with (
-            patch.object(Brain, "__init__", build_and_tell),
-            patch.object(sys, "argv", [str(script), *arguments]),
-            patch.object(sys, "path", [str(script.resolve().parent), *sys.path]),
+            patched(Brain, __init__=build_and_tell),
+            patched(sys, argv=[str(script), *arguments]),
+            patched(sys, path=[str(script.resolve().parent), *sys.path]),
         ):
             exec(code, vars(main))
         prepare_to_exit()

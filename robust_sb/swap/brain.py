@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
-from unittest.mock import patch
 
 from speechbrain import Brain
 from speechbrain.dataio.batch import PaddedBatch, PaddedData
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from robust_sb.compat import stored
-from robust_sb.core.context import setting, working_on
+from robust_sb.core.context import patched, setting, working_on
 from robust_sb.core.frames import Frames
 from robust_sb.core.padding import extend
 from robust_sb.ragged.means import PHASE, Phase
@@ -153,9 +152,7 @@ class PreparesBatches(Brain):
         before, is_scripted = list(self.modules.values()), getattr(self, "jit", False)
         if is_scripted:
             self._robust_sb_notices.say("jit", "TorchScript takes no lengths, so --jit is ignored.")
-        with (
-            patch.multiple(self, jit=False, jit_module_keys=None) if is_scripted else nullcontext()
-        ):
+        with patched(self, jit=False, jit_module_keys=None) if is_scripted else nullcontext():
             result = super().on_fit_start(*args, **kwargs)
         if before != list(self.modules.values()):
             self._robust_sb_convert_again()

@@ -29,10 +29,12 @@ from robust_sb.swap.brain import is_waveform, waveform_names
 from robust_sb.swap.conversion import revert
 from robust_sb.swap.plan import hparams_of
 from robust_sb.swap.policy import Policy, sample_rate
+from robust_sb.swap.proxy import Proxy
 
 logger = logging.getLogger(__name__)
 
 BATCH_SIZE = 16
+SAMPLE = 500  # Utterances, where nobody asked for a comparison.
 LONGEST_SILENCE = 10  # Seconds.
 
 POLICIES = {
@@ -60,11 +62,9 @@ class Utterances:
         indices = sorted({int(index) for batch in loader.batch_sampler for index in batch})
         if sample is not None and sample < len(indices):
             indices = sorted(random.Random(0).sample(indices, sample))
-        loaded = (
-            loader.dataset[i]
-            for i in tqdm(indices, "Loading", leave=False, unit="utt", disable=None)
-        )
-        self.examples = list(filter(self._is_sound, loaded))
+        progress = tqdm(indices, "Loading", leave=False, unit="utt", disable=None)
+        sound = {i: example for i in progress if self._is_sound(example := loader.dataset[i])}
+        self.indices, self.examples = list(sound), list(sound.values())
         if not self.examples:
             raise RecipeError("The validation set has no utterance that can be decoded.")
         self.sizes = [max(map(torch.numel, tensors_in(e)), default=0) for e in self.examples]
@@ -143,6 +143,26 @@ def run_trials(
     count, size = len(utterances.examples), utterances.batch_size
     scored = brain.loaded_checkpoint
     return Comparison(decoder.metric, trials, policies, count, size, scored, recorded)
+
+
+def alone_and_in_own_batches(brain: Any, loader: Any, keys: dict[str, str]) -> str | None:
+    """Say so if a sample of the validation batches scores worse when each utterance is alone."""
+    batches = list(loader.batch_sampler)
+    batches = batches[:: sum(map(len, batches)) // SAMPLE + 1]
+    utterances = Utterances(Proxy(loader, batch_sampler=batches), None, None)
+    places = {index: place for place, index in enumerate(utterances.indices)}
+    own = [kept for batch in batches if (kept := [places[i] for i in batch if i in places])]
+    decoder = Decoder(brain, utterances)
+    decoder.find_metric(keys)
+    metric, singles = decoder.metric, utterances.batchings()["alone"]
+    trials = (decoder.decode(Trial("", ""), each, tqdm(disable=True)) for each in (singles, own))
+    alone, batched = (metric.total(list(trial.scores.values())) or 0 for trial in trials)
+    if not metric.is_percent or alone <= batched:
+        return None
+    return (
+        f"On {len(places)} validation utterances, its {metric.name} is {alone:.1f}% on single "
+        f"files and {batched:.1f}% in the recipe's batches."
+    )
 
 
 class Decoder:

@@ -10,8 +10,8 @@ from speechbrain.inference.ASR import EncoderASR, EncoderDecoderASR
 
 import robust_sb
 from robust_sb.cli import main
-from robust_sb.transcribing import batching, recognisers
-from robust_sb.transcribing.inputs import windows
+from robust_sb.shipping import batching, recognisers
+from robust_sb.shipping.inputs import windows
 from tests.recipes import support
 from tests.recipes.conftest import containing
 from tests.recipes.support import RATE, noise

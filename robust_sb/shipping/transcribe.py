@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from robust_sb.core.diagnosis import describe
 from robust_sb.corpus.audio import AudioError, audio_info
-from robust_sb.transcribing.inputs import (
+from robust_sb.shipping.inputs import (
     LONGEST_PASS,
     Clip,
     Recording,
@@ -20,7 +20,7 @@ from robust_sb.transcribing.inputs import (
     whole,
     windows,
 )
-from robust_sb.transcribing.recognisers import Recogniser, load_recogniser
+from robust_sb.shipping.recognisers import Recogniser, load_recogniser
 
 logger = logging.getLogger(__name__)
 

@@ -1,17 +1,21 @@
-"""Run a recipe up to its ``fit`` on a copy of its output folder, and load its checkpoint."""
+"""Run a recipe on a copy of its output folder, and load its checkpoint in place of training."""
 
 import ast
+import builtins
+import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
-from unittest.mock import patch
+from typing import Any, NamedTuple, TypeVar
 
 import speechbrain as sb
 from speechbrain.utils.checkpoints import PARAMFILE_EXT
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from robust_sb.check.preflight import loader_for, search_in_every_epoch, without_checkpoints
+from robust_sb.core.context import patched
 from robust_sb.corpus.loaders import innermost
 from robust_sb.running.beneath import splits_of
 from robust_sb.running.remembering import recorded_for
@@ -20,32 +24,71 @@ from robust_sb.running.script import RecipeError, Stop, run_script, stop
 from robust_sb.swap.policy import Policy, settled_by
 
 T = TypeVar("T")
+_KEYS = ("min_key", "max_key")
+
+
+class Trained(NamedTuple):
+    """A Brain with the weights of its test, its validation loader and the script's arguments.
+
+    ``keys`` are the ``min_key`` or ``max_key`` by which the recipe picks a checkpoint for its test.
+    """
+
+    brain: Any
+    loader: Any
+    keys: dict[str, str]
+    arguments: list[str]
 
 
 def with_trained_brain(
-    script: Path, arguments: Sequence[str], work: Callable[[Any, Any, dict[str, str]], T]
+    script: Path, arguments: Sequence[str], work: Callable[[Trained], T], as_tested: bool = False
 ) -> T:
-    """Return ``work(brain, validation loader, keys)``, for the Brain that the script would fit.
+    """Return ``work`` of the Brain that the script would fit. Nothing is trained.
 
-    ``keys`` are the ``min_key`` or ``max_key`` by which the recipe picks a checkpoint for its test.
-    The script never gets past ``fit``, as what follows would write results.
+    The script is stopped at ``fit``. With ``as_tested`` it goes on to ``evaluate``, since it may
+    build its searcher in between, unless it first runs its model or acts outside the sandbox.
     """
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise RecipeError("This command runs in one process. Start it without torchrun.")
+    keys, guards = _test_keys(script), ExitStack()
+    fitted: list[tuple[Any, Any]] = []
     results: list[T] = []
-    keys = _test_keys(script)
+
+    def finish(brain: Any, loader: Any) -> None:
+        guards.close()
+        fitted.clear()
+        with _loaded(brain, keys, box.shown):
+            results.append(work(Trained(brain, loader, keys, box.arguments)))
 
     def fit(brain: Any, *args: Any, **kwargs: Any) -> None:
         if (split := splits_of("fit", args, kwargs)[-1])[0] != sb.Stage.VALID:
             raise RecipeError(f"{script} gives fit no validation set, so none can be decoded.")
-        loader = innermost(loader_for(brain, *split))
-        with _loaded(brain, keys, box.shown):
-            results.append(work(brain, loader, keys))
+        fitted.append((brain, innermost(loader_for(brain, *split))))
+        if not as_tested:
+            evaluate(brain)
+        guards.enter_context(box.sealed())
+        guards.enter_context(register_module_forward_pre_hook(stop))
+
+    def evaluate(brain: Any, *_: Any, **kwargs: Any) -> None:
+        if given := {key: kwargs[key] for key in _KEYS if kwargs.get(key)}:
+            keys.clear()
+            keys.update(given)
+        if fitted:
+            finish(brain, fitted[-1][1])
         raise Stop
 
     def on_built(brain: Any) -> None:
-        brain.fit, brain.evaluate = partial(fit, brain), stop
+        brain.fit, brain.evaluate = partial(fit, brain), partial(evaluate, brain)
 
-    with sandbox(arguments) as box, settled_by(lambda _: Policy()):  # Each trial has its own.
-        run_script(script, box.arguments, on_built)
+    # The caller gives the Brain a policy.
+    with sandbox(arguments) as box, settled_by(lambda _: Policy()), guards:
+        try:
+            run_script(script, box.arguments, on_built)
+        except Exception:
+            if not fitted:  # Else the script has missed what its training would have left.
+                raise
+        if fitted:
+            with patched(sys, path=[str(script.resolve().parent), *sys.path]):
+                finish(*fitted[-1])
     if not results:
         raise RecipeError(f"{script} never calls fit, which is what names the validation set.")
     return results[0]
@@ -66,7 +109,7 @@ def _loaded(brain: Any, keys: dict[str, str], shown: Callable[[Any], str]) -> It
     folder, brain.recorded_policy = checkpointer.checkpoints_dir, recorded_for(checkpointer)
     with without_checkpoints(brain):
         brain.on_fit_start()
-        with patch.object(checkpointer, "checkpoints_dir", folder):
+        with patched(checkpointer, checkpoints_dir=folder):
             brain.loaded_checkpoint = shown(_start_evaluating(brain, keys))
         search_in_every_epoch(brain)
         yield
@@ -90,8 +133,8 @@ def _start_evaluating(brain: Any, keys: dict[str, str]) -> str:
         read.clear()
 
     with (
-        patch("builtins.open", open_and_note),
-        patch.object(checkpointer, "load_checkpoint", load_whole),
+        patched(builtins, open=open_and_note),
+        patched(checkpointer, load_checkpoint=load_whole),
     ):
         brain.on_evaluate_start(**keys)
     if len(read) < 2:
@@ -105,6 +148,6 @@ def _test_keys(script: Path) -> dict[str, str]:
         if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "evaluate":
             for keyword in node.keywords:
                 value = getattr(keyword.value, "value", None)
-                if keyword.arg in ("min_key", "max_key") and isinstance(value, str):
+                if keyword.arg in _KEYS and isinstance(value, str):
                     return {keyword.arg: value}
     return {}

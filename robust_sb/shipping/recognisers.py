@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import shlex
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -20,10 +21,11 @@ from robust_sb.core.padding import extend
 from robust_sb.inference import ASR
 from robust_sb.ragged.relative import carry, carry_both, own_frames
 from robust_sb.ragged.tensor import plain
+from robust_sb.shipping.export import run_folder_of
+from robust_sb.shipping.inputs import LONGEST_PASS, Clip, TranscribeError
 from robust_sb.swap.conversion import convert
 from robust_sb.swap.policy import Policy, recorded_with_weights
 from robust_sb.swap.proxy import Proxy
-from robust_sb.transcribing.inputs import LONGEST_PASS, Clip, TranscribeError
 
 HYPERPARAMS, CONFIG = "hyperparams.yaml", "config.json"
 
@@ -133,6 +135,8 @@ def load_recogniser(model: Any, device: str | None) -> Recogniser:
             "EncoderDecoderASR or WhisperASR."
         )
     name, device = os.fspath(model), device or ("cuda:0" if torch.cuda.is_available() else "cpu")
+    if run := run_folder_of(Path(name)):
+        raise TranscribeError(f"{name} is a training run, not a model. {_way_to_a_model(run)}")
     try:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError) as error:
@@ -148,8 +152,16 @@ def load_recogniser(model: Any, device: str | None) -> Recogniser:
         raise TranscribeError(f"Cannot load {name}. {describe(error)}") from error
     raise TranscribeError(
         f"{name} is neither a folder nor a reachable model on the hub with a {HYPERPARAMS} or a "
-        f"{CONFIG}. For a model of our recipe, give its pretrained/ folder."
+        f"{CONFIG}."
     )
+
+
+def _way_to_a_model(run: Path) -> str:
+    if (run / "pretrained" / HYPERPARAMS).is_file():
+        return f"Give {run / 'pretrained'}."
+    script = next((file.name for file in run.glob("*.py")), "train.py")  # SpeechBrain copies it.
+    command = ["robust-sb", "export", "--to", run / "pretrained", script, run / HYPERPARAMS]
+    return f"Where you trained it, run: {shlex.join(map(str, command))}"
 
 
 def _file_of(model: str, name: str) -> str | None:
@@ -167,8 +179,8 @@ def _interface(source: str, hparams: Hparams, device: str) -> Any:
     needed = {"pretrainer", "modules", *kind.HPARAMS_NEEDED}
     if "fea_streaming_extractor" in hparams or not all(key in hparams for key in needed):
         raise TranscribeError(
-            f"{hparams.path} is not written for EncoderASR, EncoderDecoderASR or WhisperASR. To "
-            "make a training run into such a folder, see docs/inference.md."
+            f"{hparams.path} is not written for EncoderASR, EncoderDecoderASR or WhisperASR. "
+            "robust-sb export makes a training run into such a folder."
         )
     with tempfile.TemporaryDirectory() as links:
         return kind.from_hparams(source, savedir=links, run_opts={"device": device})

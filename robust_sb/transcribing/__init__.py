@@ -1,1 +1,0 @@
-"""``robust-sb transcribe``: a recogniser, files of any length, and batches that fit."""
