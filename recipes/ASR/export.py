@@ -35,7 +35,7 @@ def claim_destination(hparams: Mapping[str, Any]) -> None:
 
 
 def export(brain: Any, hparams_file: str, overrides: str, policy: Policy) -> None:
-    """Write the folder that ``robust-sb export`` would, from the Brain that has just been tested."""
+    """Write the folder that ``robust-sb export`` would, from the Brain that was just tested."""
     hparams = vars(brain.hparams)
     folder = Path(hparams["pretrained_folder"])
     best, origin = hparams["checkpointer"].find_checkpoint(min_key="WER").meta, _origin(folder)

@@ -171,6 +171,8 @@ def read_nemo(path: str, text: str) -> Manifest:
             raise ManifestError(f"{path}, line {line}: {error}") from None
         fields.setdefault("wav", fields["audio_filepath"])
         fields["start"] = fields.get("offset")
+        if fields.get("duration", 0) is None:
+            del fields["duration"]
         name = fields.pop("id", f"{PurePosixPath(fields['audio_filepath']).stem}-{line}")
         entries.append(Entry(str(name), fields, line))
     return Manifest(path, "nemo", entries)

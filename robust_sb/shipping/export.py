@@ -1,4 +1,4 @@
-"""Make a trained Brain into a folder that ``from_hparams`` loads, and prove it before it is kept."""
+"""Make a trained Brain into a folder for ``from_hparams``, and prove it before it is kept."""
 
 import copy
 import os
@@ -54,9 +54,9 @@ def export(script: Path, arguments: Sequence[str], folder: Path, overwrite: bool
         (recorded or Policy()).apply(run.brain)
         interface = export_brain(run.brain, run.loader, path, overrides, recorded, folder)
         say(f"The weights are from {run.brain.loaded_checkpoint}.")
-        if not (recorded and recorded.length_aware):
-            if loss := alone_and_in_own_batches(run.brain, run.loader, run.keys):
-                say(f"{loss} It has learnt from its padding. Train it under robust-sb run.")
+        is_aware = recorded and recorded.length_aware
+        if not is_aware and (loss := alone_and_in_own_batches(run.brain, run.loader, run.keys)):
+            say(f"{loss} It has learnt from its padding. Train it under robust-sb run.")
         return interface
 
     return with_trained_brain(script, arguments, work, as_tested=True)
@@ -141,7 +141,7 @@ def _require_saved_weights(brain: Any, chain: Chain) -> None:
 
 
 def _prove(model: Any, chains: list[Chain]) -> None:
-    """Each utterance gets the recipe's result, alone, and in a batch if the model is length-aware."""
+    """Each utterance gets the recipe's result alone, and in a batch if it is length-aware."""
     batches = [[chain] for chain in chains]
     batches += [chains[i::3] for i in range(3) if model.length_aware and len(chains[i::3]) > 1]
     batches += [chains] if model.length_aware and 1 < len(chains) < 4 else []

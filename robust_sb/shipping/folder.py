@@ -173,7 +173,7 @@ class Writer:
         )
 
     def _tokenizer(self, chains: list[Chain], vocabulary: list[str] | None = None) -> None:
-        """``vocabulary`` is that of a CTC searcher, which the interface takes from the tokenizer."""
+        """``vocabulary`` is a CTC searcher's, which the interface takes from the tokenizer."""
         found = chains[0].vocabularies
         for pieces in (each for each in found if isinstance(each, SentencePieceProcessor)):
             if vocabulary in (None, pieces.id_to_piece(list(range(pieces.vocab_size())))):

@@ -1,24 +1,22 @@
-"""The recordings that files, folders and manifests name, read whole or in overlapping windows."""
+"""The recordings that files, folders and manifests name."""
 
+import logging
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
-from robust_sb.corpus.audio import AudioError, bad_samples, load_audio
-from robust_sb.corpus.decoding import open_audio
-from robust_sb.corpus.entries import AUDIO_COLUMNS
+from robust_sb.corpus.entries import AUDIO_COLUMNS, TEXT_COLUMNS
 from robust_sb.corpus.manifest import read_manifest
-from robust_sb.corpus.sources import Segment, Source, audio_source
+from robust_sb.corpus.sources import Source, audio_source
+from robust_sb.shipping.reading import has_audio
+
+logger = logging.getLogger(__name__)
 
 MANIFESTS = (".csv", ".tsv", ".json", ".jsonl")
-# libsndfile cannot read the last few. They are listed so that they get an error, not silence.
-AUDIO = ".wav .flac .mp3 .ogg .oga .opus .sph .aif .aiff .au .caf .w64 .m4a .aac .wma .webm .amr"
-LONGEST_PASS = 30  # Seconds. This is Whisper's window, and more than most models are trained on.
-_PAUSE = 0.2  # Seconds over which the loudness is taken.
+# A damaged file with such a name gets an error. Any other is taken if it holds audio.
+AUDIO = ".wav .flac .mp3 .ogg .opus .sph .aif .aiff .m4a .aac .wma .amr .webm .mp4 .mkv .mov .avi"
 
 
 class TranscribeError(ValueError):
@@ -31,33 +29,45 @@ class Recording(NamedTuple):
     path: str
     source: Source
     id: str | None = None
+    reference: str | None = None
+    channel: int | None = None
 
 
 def recordings_in(
     audio: Iterable[str | os.PathLike[str]], replacements: Mapping[str, Any]
 ) -> list[Recording]:
     """Each file once, and each entry of each manifest."""
-    found: list[Recording] = []
-    seen: set[str] = set()
+    found: dict[object, Recording] = {}
     for name in (os.fspath(each) for each in audio):
         if name.lower().endswith(MANIFESTS) and not os.path.isdir(name):
-            found += _entries(name, replacements)
+            found |= dict(enumerate(_entries(name, replacements), len(found)))
             continue
         for path in _files_under(name) if os.path.isdir(name) else [name]:
-            if os.path.abspath(path) not in seen:
-                seen.add(os.path.abspath(path))
-                found.append(Recording(path, path))
-    return found
+            found.setdefault(os.path.abspath(path), Recording(path, path))
+    return list(found.values())
 
 
 def _files_under(folder: str) -> list[str]:
-    paths = []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if name[0] != "."]
-        names = [n for n in names if n[0] != "." and Path(n).suffix.lower() in AUDIO.split()]
-        paths += [os.path.join(parent, name) for name in names]
+    paths: list[str] = []
+    others: Counter[str] = Counter()
+    seen = set()
+    for parent, folders, names in os.walk(folder, True, lambda e: paths.append(e.filename), True):
+        if os.path.realpath(parent) in seen:  # A link has led back.
+            folders.clear()
+            continue
+        seen.add(os.path.realpath(parent))
+        others.update("hidden" for name in folders + names if name[0] == ".")
+        folders[:] = sorted(name for name in folders if name[0] != ".")
+        for path in (os.path.join(parent, name) for name in names if name[0] != "."):
+            if (suffix := Path(path).suffix.lower()) in AUDIO.split() or has_audio(path):
+                paths.append(path)
+            else:
+                others[suffix or "with no suffix"] += 1
     if not paths:
         raise TranscribeError(f"{folder} holds no audio file, such as .wav, .flac or .mp3.")
+    if others:
+        counts = ", ".join(f"{count} {kind}" for kind, count in others.most_common())
+        logger.warning("Left out of %s, as hidden or as no audio: %s.", ascii(folder), counts)
     return sorted(paths)
 
 
@@ -65,57 +75,16 @@ def _entries(path: str, replacements: Mapping[str, Any]) -> Iterator[Recording]:
     folder = os.path.dirname(path) or "."
     manifest = read_manifest(path, {"data_root": folder, "data_folder": folder, **replacements})
     for entry in manifest.entries:
-        key = next((name for name in AUDIO_COLUMNS if name in entry.fields), None)
-        if key is None:
+        fields = entry.fields
+        if (key := next((name for name in AUDIO_COLUMNS if name in fields), None)) is None:
             raise TranscribeError(
                 f"{manifest.where(entry)} has no field {' or '.join(AUDIO_COLUMNS)}. Give the "
                 "audio's column one of these names."
             )
-        source = audio_source(entry.fields, key)
+        if isinstance(name := fields[key], str) and not os.path.exists(name):
+            fields[key] = own if os.path.exists(own := os.path.join(folder, name)) else name
+        source = audio_source(fields, key)
         file = source.get("file", source.get("files")) if isinstance(source, Mapping) else source
-        yield Recording(str(file[0] if isinstance(file, list) and file else file), source, entry.id)
-
-
-class Clip(NamedTuple):
-    """Samples, of which those from ``start`` to ``stop`` are its own. The rest is context."""
-
-    samples: Tensor
-    start: int
-    stop: int
-
-
-def whole(source: Source, rate: int) -> Clip:
-    """A recording that is short enough for one pass."""
-    samples = load_audio(source, rate)
-    if fault := bad_samples(samples):
-        raise AudioError(f"In its audio, {fault}. Repair the file.")
-    return Clip(samples, 0, len(samples))
-
-
-def windows(source: Source, rate: int, longest: float, context: float) -> Iterator[Clip]:
-    """Clips of up to ``longest`` seconds, with up to ``context`` seconds on each side."""
-    segment = Segment.of(source)
-    with open_audio(segment.files[0]) as file:
-        first, last = segment.span(file)
-        own_rate, end = file.sample_rate, first + file.promised(first, last)
-    seam, margin = first, round(context * own_rate)
-    while seam < end:
-        start = max(first, seam - margin)
-        stop = min(end, start + int(longest * own_rate))
-        part = {"files": segment.files, "start": start, "stop": stop, "channel": segment.channel}
-        samples, scale = whole(part, rate).samples, rate / own_rate
-        begin = round((seam - start) * scale)
-        if stop == end or len(samples) < (stop - start) * scale - 1:  # A header may promise more.
-            yield Clip(samples, begin, len(samples))
-            return
-        after = round(context * rate)
-        cut = _quietest(samples, rate, len(samples) // 2, len(samples) - after)
-        yield Clip(samples[: cut + after], begin, cut)
-        seam = start + round(cut / scale)
-
-
-def _quietest(samples: Tensor, rate: int, low: int, high: int) -> int:
-    """The middle of the quietest stretch from ``low`` to ``high``. Of equal ones, the last."""
-    size, step = round(_PAUSE * rate), max(rate // 100, 1)
-    loudness = samples[low:high].unfold(0, size, step).var(1)
-    return low + (len(loudness) - 1 - int(torch.argmin(loudness.flip(0)))) * step + size // 2
+        text = next((str(fields[n]) for n in TEXT_COLUMNS if fields.get(n) is not None), None)
+        file = file[0] if isinstance(file, list) and file else file
+        yield Recording(str(file), source, entry.id, text)

@@ -1,4 +1,4 @@
-"""Write a chain's links as layers of a container, each in the plainest form that gives its output."""
+"""Write a chain's links as layers, each in the plainest form that gives its output."""
 
 import json
 from collections.abc import Iterator, Mapping

@@ -1,33 +1,25 @@
 """SpeechBrain's and transformers' recognisers behind one method, from clips to texts."""
 
-import importlib.util
-import os
-import shlex
-import sys
-import tempfile
-from collections.abc import Sequence
-from pathlib import Path
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
-import huggingface_hub
 import torch
 from speechbrain.inference import ASR as stock
 from speechbrain.utils.data_utils import batch_pad_right
 from torch import Tensor
 
-from robust_sb.check.hparams import Hparams
-from robust_sb.core.diagnosis import describe
 from robust_sb.core.padding import extend
-from robust_sb.inference import ASR
+from robust_sb.corpus.errors import AudioError
 from robust_sb.ragged.relative import carry, carry_both, own_frames
 from robust_sb.ragged.tensor import plain
-from robust_sb.shipping.export import run_folder_of
-from robust_sb.shipping.inputs import LONGEST_PASS, Clip, TranscribeError
-from robust_sb.swap.conversion import convert
-from robust_sb.swap.policy import Policy, recorded_with_weights
+from robust_sb.shipping.reading import LONGEST_PASS, Clip
+from robust_sb.swap.policy import sample_rate
 from robust_sb.swap.proxy import Proxy
 
-HYPERPARAMS, CONFIG = "hyperparams.yaml", "config.json"
+# At its defaults, silero-vad finds no speech in 38 of FSDD's 300 test clips.
+_DETECTOR = {"threshold": 0.3, "min_speech_duration_ms": 0, "speech_pad_ms": 500}
 
 
 class Recogniser:
@@ -37,40 +29,69 @@ class Recogniser:
     """
 
     sample_rate: int
+    autocast: torch.autocast
     window: float = 15
     context: float = 0.05
+    joiner = " "  # Between the texts of two windows.
+    fills_window = False
 
     def __call__(self, clips: Sequence[Clip]) -> list[str]:
         """The text of each clip's own part. No clip is empty."""
         raise NotImplementedError
 
-    def padded_size(self, samples: int) -> int:
-        """The samples that a clip of this length takes up in a batch."""
-        return samples
+    def speech_in(self, clips: Iterator[Clip]) -> Iterator[Clip]:
+        """What the model should hear of a recording: one clip or more."""
+        return clips
+
+    def for_recording(self, first: Clip) -> "Recogniser":
+        """The recogniser for all the windows of the recording that starts with this one."""
+        return self
 
 
-class _SpeechBrain(Recogniser):
+class _HearsSpeechOnly(Recogniser):
+    """Whisper writes words for silence, and costs the same for any clip up to its window."""
+
+    window, context, fills_window = LONGEST_PASS, 0, True
+
+    def speech_in(self, clips: Iterator[Clip]) -> Iterator[Clip]:
+        held = torch.zeros(0)
+        for samples, _, _ in clips:
+            if len(samples) and (peak := float(samples.abs().max())) > 16:
+                raise AudioError(f"Its samples reach {peak:.0f}. Scale them to lie within 1 of 0.")
+            for part in (samples[s["start"] : s["end"]] for s in _detector()(samples)):
+                if len(held) + len(part) > LONGEST_PASS * self.sample_rate and len(held):
+                    yield Clip(held, 0, len(held))
+                    held = held[:0]
+                held = torch.cat([held, part])
+        yield Clip(held, 0, len(held))
+
+
+class SpeechBrain(Recogniser):
     def __init__(self, interface: Any) -> None:
-        self.interface, self.sample_rate = interface, interface.audio_normalizer.sample_rate
-        self.is_whisper = isinstance(interface, stock.WhisperASR)
+        self.interface, tokenizer = interface, interface.tokenizer
+        normalizer = getattr(interface.hparams, "audio_normalizer", None)
+        self.sample_rate = normalizer.sample_rate if normalizer else round(sample_rate(interface))
         if isinstance(interface, stock.EncoderASR):
             self.context = 1
-        if self.is_whisper:
-            self.window = LONGEST_PASS
+        if labels := getattr(tokenizer, "lab2ind", None) or getattr(tokenizer, "labels", None):
+            self.joiner = getattr(tokenizer, "separator", "") or _joiner(labels)
 
     def __call__(self, clips: Sequence[Clip]) -> list[str]:
         asr = self.interface
         wavs, lengths = batch_pad_right([clip.samples for clip in clips])
-        if isinstance(asr, stock.EncoderASR) and not all(map(_is_whole, clips)):
-            scores = asr.encode_batch(*carry_both(wavs, lengths))
-            scores, lengths = batch_pad_right(_own_frames(scores, clips))
-            decoder = Proxy(asr, encode_batch=lambda *_: scores)
-            return stock.EncoderASR.transcribe_batch(decoder, wavs, lengths)[0]
-        texts = asr.transcribe_batch(wavs, lengths)[0]
-        return [" ".join(text) if isinstance(text, list) else text for text in texts]
+        with self.autocast:
+            if isinstance(asr, stock.EncoderASR) and not all(map(_is_whole, clips)):
+                scores = asr.encode_batch(*carry_both(wavs, lengths))
+                scores, lengths = batch_pad_right(_own_frames(scores, clips))
+                decoder = Proxy(asr, encode_batch=lambda *_: scores)
+                texts = stock.EncoderASR.transcribe_batch(decoder, wavs, lengths)[0]
+            else:
+                texts = asr.transcribe_batch(wavs, lengths)[0]
+        return [(" ".join(text) if isinstance(text, list) else text).strip() for text in texts]
 
-    def padded_size(self, samples: int) -> int:
-        return LONGEST_PASS * self.sample_rate if self.is_whisper else samples
+
+class SpeechBrainsWhisper(_HearsSpeechOnly, SpeechBrain):
+    """Its language is the YAML's."""
 
 
 class _Transformers(Recogniser):
@@ -85,8 +106,12 @@ class _Transformers(Recogniser):
         return inputs.to(self.model.device).to(self.model.dtype)
 
 
-class _CTC(_Transformers):
+class CTC(_Transformers):
     context = 1
+
+    def __init__(self, model: Any, extractor: Any, tokenizer: Any) -> None:
+        super().__init__(model, extractor, tokenizer)
+        self.joiner = _joiner(tokenizer.convert_ids_to_tokens(range(model.config.vocab_size)))
 
     def __call__(self, clips: Sequence[Clip]) -> list[str]:
         name = self.model.main_input_name
@@ -95,20 +120,48 @@ class _CTC(_Transformers):
         inputs = self._inputs(clips, least, padding=True)
         mask = next(value for key, value in inputs.items() if key.endswith("mask"))
         inputs[name] = carry(inputs[name], mask.sum(1) / mask.size(1))
-        logits = self.model(**inputs).logits
-        rows = _own_frames(logits, clips)
+        with self.autocast:
+            rows = _own_frames(self.model(**inputs).logits, clips)
         return [self.tokenizer.decode(row.argmax(-1).tolist()) for row in rows]
 
 
-class _Whisper(_Transformers):
-    window = LONGEST_PASS
+class Whisper(_HearsSpeechOnly, _Transformers):
+    joiner = ""  # Its text starts with a space in the languages that have them.
+    language: str | None = None
 
     def __call__(self, clips: Sequence[Clip]) -> list[str]:
-        tokens = self.model.generate(**self._inputs(clips))
+        options = {"language": self.language} if self.language else {}
+        features = self._inputs(clips).input_features
+        with self.autocast:  # Given the features, it would encode them again for the language.
+            tokens = self.model.generate(
+                encoder_outputs=self.model.get_encoder()(features), **options
+            )
         return self.tokenizer.batch_decode(tokens, skip_special_tokens=True)
 
-    def padded_size(self, samples: int) -> int:
-        return LONGEST_PASS * self.sample_rate
+    def for_recording(self, first: Clip) -> Recogniser:
+        config, settled = self.model.generation_config, copy.copy(self)
+        forced = dict(getattr(config, "forced_decoder_ids", None) or ()).get(1)
+        is_set = self.language or forced or getattr(config, "language", None)
+        if not is_set and getattr(config, "lang_to_id", None):
+            token = self.model.detect_language(self._inputs([first]).input_features)
+            settled.language = self.tokenizer.decode(token)
+        return settled
+
+
+@cache
+def _detector() -> Callable[[Tensor], list[dict[str, int]]]:
+    threads = torch.get_num_threads()
+    from silero_vad import get_speech_timestamps_sequence, load_silero_vad
+
+    torch.set_num_threads(threads)  # That import sets them to 1.
+    return partial(
+        get_speech_timestamps_sequence, model=load_silero_vad(sequence=True), **_DETECTOR
+    )
+
+
+def _joiner(vocabulary: Iterable[Any]) -> str:
+    """A space, if the vocabulary has a way to write one."""
+    return " " * any(str(token)[:1] in (" ", "|", "▁", "Ġ") for token in vocabulary)
 
 
 def _is_whole(clip: Clip) -> bool:
@@ -122,85 +175,3 @@ def _own_frames(scores: Tensor, clips: Sequence[Clip]) -> list[Tensor]:
         start, stop = (round(count * n / len(clip.samples)) for n in (clip.start, clip.stop))
         rows.append(row[min(start, count - 1) : max(stop, start + 1)])
     return rows
-
-
-def load_recogniser(model: Any, device: str | None) -> Recogniser:
-    """From a folder, a hub name, or a SpeechBrain interface that is loaded already."""
-    if isinstance(model, stock.EncoderASR | stock.EncoderDecoderASR | stock.WhisperASR):
-        (recorded_with_weights(model) or Policy()).apply(model, unset=None)
-        return _SpeechBrain(model)
-    if not isinstance(model, str | os.PathLike):
-        raise TranscribeError(
-            f"The model is a {type(model).__name__}. Give a folder, a hub name, or an EncoderASR, "
-            "EncoderDecoderASR or WhisperASR."
-        )
-    name, device = os.fspath(model), device or ("cuda:0" if torch.cuda.is_available() else "cpu")
-    if run := run_folder_of(Path(name)):
-        raise TranscribeError(f"{name} is a training run, not a model. {_way_to_a_model(run)}")
-    try:
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError) as error:
-        raise TranscribeError(f"Cannot use the device {device!r}. {describe(error)}") from error
-    try:
-        if yaml := _file_of(name, HYPERPARAMS):
-            return _SpeechBrain(_interface(name, Hparams(yaml), device))
-        if _file_of(name, CONFIG):
-            return _from_transformers(name, device)
-    except TranscribeError:
-        raise
-    except Exception as error:
-        raise TranscribeError(f"Cannot load {name}. {describe(error)}") from error
-    raise TranscribeError(
-        f"{name} is neither a folder nor a reachable model on the hub with a {HYPERPARAMS} or a "
-        f"{CONFIG}."
-    )
-
-
-def _way_to_a_model(run: Path) -> str:
-    if (run / "pretrained" / HYPERPARAMS).is_file():
-        return f"Give {run / 'pretrained'}."
-    script = next((file.name for file in run.glob("*.py")), "train.py")  # SpeechBrain copies it.
-    command = ["robust-sb", "export", "--to", run / "pretrained", script, run / HYPERPARAMS]
-    return f"Where you trained it, run: {shlex.join(map(str, command))}"
-
-
-def _file_of(model: str, name: str) -> str | None:
-    if os.path.exists(model):
-        return str(file) if (file := Path(model, name)).is_file() else None
-    try:
-        return huggingface_hub.hf_hub_download(model, name)
-    except (OSError, ValueError, huggingface_hub.errors.EntryNotFoundError):
-        return None
-
-
-def _interface(source: str, hparams: Hparams, device: str) -> Any:
-    kind: Any = ASR.EncoderASR if "decoding_function" in hparams else ASR.EncoderDecoderASR
-    kind = ASR.WhisperASR if "whisper" in hparams else kind
-    needed = {"pretrainer", "modules", *kind.HPARAMS_NEEDED}
-    if "fea_streaming_extractor" in hparams or not all(key in hparams for key in needed):
-        raise TranscribeError(
-            f"{hparams.path} is not written for EncoderASR, EncoderDecoderASR or WhisperASR. "
-            "robust-sb export makes a training run into such a folder."
-        )
-    with tempfile.TemporaryDirectory() as links:
-        return kind.from_hparams(source, savedir=links, run_opts={"device": device})
-
-
-def _from_transformers(name: str, device: str) -> Recogniser:
-    if importlib.util.find_spec("transformers") is None:
-        raise TranscribeError(f"{name} needs transformers: pip install 'robust-sb[transformers]'.")
-    import transformers
-
-    if not sys.stderr.isatty():
-        transformers.utils.logging.disable_progress_bar()
-    config = transformers.AutoConfig.from_pretrained(name)
-    is_ctc = any(kind.endswith("ForCTC") for kind in config.architectures or ())
-    if not (is_ctc or config.model_type == "whisper"):
-        kinds = ", ".join(config.architectures or [config.model_type])
-        raise TranscribeError(f"{name} holds a {kinds}. Give a model with a CTC head, or Whisper.")
-    extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    kind: Any = transformers.AutoModelForCTC if is_ctc else transformers.AutoModelForSpeechSeq2Seq
-    model = kind.from_pretrained(name).to(device).eval()
-    parts = extractor, tokenizer
-    return _CTC(convert(model), *parts) if is_ctc else _Whisper(model, *parts)

@@ -2,15 +2,22 @@
 
 import copy
 import json
+import re
+from pathlib import Path
 
 import pytest
 import soundfile
 import torch
 
 import robust_sb
-from tests.inference.test_shipping import blocks
 from tests.integrations import tiny
 from tests.integrations.tiny import transformers
+
+
+def blocks(test):
+    page = (Path(__file__).parents[2] / "docs" / "inference.md").read_text(encoding="utf-8")
+    return re.findall(rf"{test}\.py -->\n```\w+\n(.*?)```", page, re.DOTALL)
+
 
 SIZES = (9000, 4000, 6100, 5000)
 

@@ -201,22 +201,25 @@ def test_stock_classes_under_python_give_a_folder_that_needs_only_speechbrain(ca
     assert "robust_sb" not in Path("model/hyperparams.yaml").read_text()
 
 
+BUILT = "    brain = "
 REFUSALS = {
-    "two branches": ("m.head(x)", "m.head(x + x.relu())", "gives add another tensor"),
-    "numpy": ("x.detach()", "torch.tensor(x.numpy() * 2)", "input of Conv1d comes neither"),
-    "edited text": ("[t.split() ", "[t.upper().split() ", "part after the encoder"),
-    "changed layer": ("    options = {", "    brain.modules.normalize.std_norm = False\n    options = {", "part at InputNormalization"),
-    "branch on length": ("x.detach()", "x.abs() if x.size(1) < 30 else x", "part at abs"),
-    "gain in the pipeline": ("read_audio(wav)", "read_audio(wav) / 3", "data pipeline does more"),
-    "another task": ("if stage == sb.Stage.TRAIN:\n            return scores, None", "if True:\n            return scores, ['a'] * len(x)", "Only recognisers and classifiers"),
-    "weights that are not saved": ("    brain = ", "    del hparams['checkpointer'].recoverables['embedder']\n    hparams['task'] = 'classifier'\n    brain = ", "checkpoints hold no weights of Embedder"),
-}  # fmt: skip
+    "gives add another tensor": ("m.head(x)", "m.head(x + x.relu())"),
+    "input of Conv1d comes neither": ("x.detach()", "torch.tensor(x.numpy() * 2)"),
+    "part after the encoder": ("[t.split() ", "[t.upper().split() "),
+    "part at InputNormalization": (BUILT, f"    hparams['normalize'].std_norm = False\n{BUILT}"),
+    "part at abs": ("x.detach()", "x.abs() if x.size(1) < 30 else x"),
+    "data pipeline does more": ("read_audio(wav)", "read_audio(wav) / 3"),
+    "Only recognisers and classifiers": (
+        "sb.decoders.ctc_greedy_decode(",
+        "[[1]] * len(x) or print(",
+    ),
+    "checkpoints hold no weights of Conv1d": (BUILT, f"    del hparams['model'][0]\n{BUILT}"),
+}
 
 
-@pytest.mark.parametrize("case", REFUSALS)
-def test_what_no_folder_can_hold_is_refused_and_leaves_nothing(case, capsys):
-    *replacement, reason = REFUSALS[case]
-    edit("train.py", *replacement)
+@pytest.mark.parametrize("reason", REFUSALS)
+def test_what_no_folder_can_hold_is_refused_and_leaves_nothing(reason, capsys):
+    edit("train.py", *REFUSALS[reason])
     words, _ = train("--number_of_epochs=1", flags=None)
     before = set(Path().iterdir())
     assert export(words) == 2
