@@ -44,7 +44,7 @@ class Chain(NamedTuple):
     rate: int
     links: list[Link]
     search: Event | None
-    words: list[str] | None
+    words: list[str]
     vocabularies: list[Any]
 
 
@@ -55,7 +55,7 @@ def chain_of(trace: Trace, usual_rate: int) -> Chain:
     vocabularies = [target for target in targets if isinstance(target, VOCABULARIES)]
     searches = (i for i, event in enumerate(events) if _is_search(event))
     search: Event | None = None
-    words: list[str] | None = None
+    words: list[str] = []
     result: Tensor | None
     if (end := max(searches, default=None)) is not None:
         search, words = events[end], _scored_words(events[end:])

@@ -2,304 +2,178 @@
 
 import hashlib
 import inspect
-import math
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.tag import Tag
-from sentencepiece import SentencePieceProcessor
-from speechbrain.dataio.encoder import CategoricalEncoder, CTCTextEncoder
-from speechbrain.decoders.ctc import CTCBaseSearcher
-from speechbrain.decoders.transducer import TransducerBeamSearcher
 from speechbrain.utils.checkpoints import DEFAULT_SAVE_HOOKS, get_default_hook
 from torch import nn
 
 from robust_sb.check.hparams import Hparams, nodes_in, references_in, tag_of
-from robust_sb.shipping.chain import Chain, ExportError, title_of
-from robust_sb.shipping.layers import as_yaml, layer_for
+from robust_sb.shipping.chain import ExportError
+from robust_sb.shipping.interface import Plan
 from robust_sb.swap.conversion import FALLBACKS
 from robust_sb.swap.plan import hparams_of
 from robust_sb.swap.policy import Policy
 
 HYPERPARAMS = "hyperparams.yaml"
-_CONTAINER = "nnet.containers.LengthsCapableSequential"
-_RECIPES_MODULES = "recipe_modules"  # The folder has a `modules` of its own.
 
 
-def paths_of(brain: Any) -> dict[int, str]:
-    """For the ID of each module that the YAML built, what follows ``!ref`` to name it."""
-    values = dict(hparams_of(brain))
-    if isinstance(values.get("modules"), dict):
-        values |= {f"{_RECIPES_MODULES}[{key}]": part for key, part in values["modules"].items()}
-    roots = {key: value for key, value in values.items() if isinstance(value, nn.Module)}
-    paths: dict[int, str] = {}
-    for key, module in roots.items():
-        paths.setdefault(id(module), key)
-    for key, module in roots.items():
-        for name, part in module.named_modules() if "[" not in key else ():
-            paths.setdefault(id(part), f"{key}.{name}")
-    return paths
+class Recipe:
+    """A recipe's YAML, and the modules that were built from it. It can be written once."""
 
-
-class Writer:
-    """Writes what ``chains`` need of a Brain and of the YAML from which it was built."""
-
-    def __init__(self, brain: Any, yaml: Hparams, policy: Policy | None, folder: Path) -> None:
-        self.brain, self.yaml, self.folder, self.policy = brain, yaml, folder, policy or Policy()
-        self.paths, self.values = paths_of(brain), dict(hparams_of(brain))
-        if "modules" in yaml:
-            yaml.tree[_RECIPES_MODULES] = yaml.tree.pop("modules")
-        self.entries: dict[str, str] = {}  # The YAML of the keys that follow the recipe's.
-        self.modules: dict[str, str] = {}
-        self.loadables: list[str] = []
-        self.saved: set[int] = set()
-        if policy:
-            policy.record(folder)
-
-    def write(self, chains: list[Chain]) -> str:
-        """Returns the name of the interface that loads the folder."""
-        chain = chains[0]
-        interface = self._classifier(chain) if chain.search is None else self._recogniser(chains)
-        used = references_in("\n".join(self.modules.values()))
-        self._copy_files(self.yaml.needs(used))
-        keys = self._with_weights(self.yaml.needs(used))
-        if others := [key for key in keys if key not in used and self._module(key)]:
-            listed = ", ".join(f"!ref <{key}>" for key in others)
-            self.modules["others"] = f"!new:torch.nn.ModuleList [[{listed}]]"
-        loadables = _block({key: f"!ref <{key}>" for key in self.loadables}) or "{}"
-        self.entries |= {
-            "modules": _block(self.modules),
-            "audio_normalizer": "!new:speechbrain.dataio.preprocess.AudioNormalizer"
-            + _block({"sample_rate": chain.rate}),
-            "pretrainer": "!new:speechbrain.utils.parameter_transfer.Pretrainer"
-            + _block({"loadables": loadables}),
-        }
-        written = {"length_aware": False, "fallback": FALLBACKS[0]}
-        written |= {key: self.values[key] for key in written if key in keys}
-        wanted = {key: getattr(self.policy, key) for key in written}
-        if changed := {key: v for key, v in wanted.items() if v not in (None, written[key])}:
-            settings = _block({"model": "!ref <modules>", **changed})
-            self.entries["policy"] = f"!apply:robust_sb.convert{settings}"
-        code = self._with_code(keys)
-        ours = "\n".join(
-            f"{key}: {text}\n".replace(" \n", "\n") for key, text in self.entries.items()
+    def __init__(self, brain: Any, yaml: Hparams) -> None:
+        self.yaml, values = yaml, dict(hparams_of(brain))
+        self.kept = list(brain.checkpointer.recoverables.values())
+        # The folder has a `modules` of its own, so what the recipe builds in there gets a key.
+        inline = yaml.tree.pop("modules", None)
+        for name, node in inline.items() if isinstance(inline, dict) else ():
+            if tag_of(node).startswith("!new:") and name in values["modules"]:
+                yaml.tree[f"{name}_module"], values[f"{name}_module"] = (
+                    node,
+                    values["modules"][name],
+                )
+        self.modules = {key: values[key] for key in yaml if isinstance(values.get(key), nn.Module)}
+        inner = (
+            (f"{k}.{n}", part) for k, m in self.modules.items() for n, part in m.named_modules()
         )
-        recipes = self.yaml.text_of(key for key in keys if key not in self.entries)
-        text = f"# For SpeechBrain's {interface}.\n{code}{recipes}\n{ours}"
-        (self.folder / HYPERPARAMS).write_text(text, encoding="utf-8")
-        return interface
+        self.paths = {id(part): path for path, part in reversed([*self.modules.items(), *inner])}
+        self._saved: set[int] = set()
 
-    def _classifier(self, chain: Chain) -> str:
-        """The last layer with weights classifies, and all before it makes the embedding."""
-        targets = [link.event.target for link in chain.links]
-        weighted = (i for i, t in enumerate(targets) if isinstance(t, nn.Module) and t.state_dict())
-        split, width = max(weighted, default=0), chain.links[-1].y.size(-1)
-        encoders = [e for e in chain.vocabularies if isinstance(e, CategoricalEncoder)]
-        fitting = [e for e in encoders if len(e) == width] or [
-            e for e in encoders if len(e) < width
+    def write(self, plan: Plan, rate: int, policy: Policy, folder: Path) -> None:
+        yaml, entries = self.yaml, dict(plan.entries)
+        used = [*references_in(_text(entries)), *["sample_rate"] * bool(policy.silence)]
+        for key in yaml.needs(used) & self.modules.keys():
+            self._save_if_pretrained(key, folder)
+        loadables = self._save_weights(yaml.needs(used), folder)
+        keys = [
+            key for key in yaml if key in yaml.needs([*used, *loadables]) - plan.vocabulary.keys()
         ]
-        if len(fitting) > 1:
-            raise ExportError(f"{len(fitting)} label encoders fit the {width} scores. Keep one.")
-        self._encoder("label_encoder", CategoricalEncoder, _labels(fitting[0], width))
-        self.modules = {
-            "compute_features": "!new:torch.nn.Identity",
-            "mean_var_norm": f"!new:speechbrain.{_CONTAINER} [!new:torch.nn.Identity []]",
-            "embedding_model": self._container(chain, slice(split)),
-            "classifier": "!new:torch.nn.Sequential"
-            + _block(self._layers(chain, slice(split, None)).values()),
-        }
-        return "EncoderClassifier"
-
-    def _recogniser(self, chains: list[Chain]) -> str:
-        chain = chains[0]
-        assert chain.search is not None
-        searcher, home = (
-            chain.search.target,
-            "robust_sb" if self.policy.length_aware else "speechbrain",
+        if others := [f"!ref <{key}>" for key in keys if key in self.modules and key not in used]:
+            entries["modules"]["others"] = (
+                "!new:torch.nn.ModuleList",
+                [others],
+            )  # For .to and .eval.
+        for key, vocabulary in plan.vocabulary.items():
+            entries |= _save_vocabulary(key, vocabulary, folder / f"{key}.ckpt")
+        loaded = {key: f"!ref <{key}>" for key in (*loadables, *plan.vocabulary)}
+        entries["pretrainer"] = (
+            "!new:speechbrain.utils.parameter_transfer.Pretrainer",
+            {"loadables": loaded},
         )
-        self.modules["encoder"] = self._container(chain, slice(None))
-        if isinstance(searcher, CTCBaseSearcher):
-            self._tokenizer(chains, list(searcher.vocab_list))
-            names = list(inspect.signature(CTCBaseSearcher).parameters)
-            values = {n: getattr(searcher, n, None) for n in names if n != "vocab_list"}
-            values["blank_skip_threshold"] = math.exp(
-                searcher.blank_skip_threshold
-            )  # Kept as a log.
-            values |= {"length_aware": True} if self.policy.length_aware else {}
-            options = {n: self._file(v) or as_yaml(v) for n, v in values.items() if v is not None}
-            self.entries["test_beam_search"] = _block(options)
-            self.entries["decoding_function"] = (
-                f"!name:{home}.decoders.ctc.{type(searcher).__name__}"
-            )
-            return "EncoderASR"
-        self._tokenizer(chains)
-        if not isinstance(searcher, nn.Module):
-            blank = _block({"blank_id": chain.search.kwargs["blank_id"]})
-            self.entries["decoding_function"] = f"!name:{home}.decoders.ctc_greedy_decode{blank}"
-            return "EncoderASR"
-        if id(searcher) not in self.paths:
-            raise ExportError(
-                f"The script builds its {title_of(chain.search)}. Build it in the YAML."
-            )
-        self.modules["decoder"] = f"!ref <{self.paths[id(searcher)]}>"
-        if isinstance(searcher, TransducerBeamSearcher):
-            self.entries["transducer_beam_search"] = "True"
-        return "EncoderDecoderASR"
+        entries["audio_normalizer"] = f"!new:speechbrain.dataio.preprocess.AudioNormalizer [{rate}]"
+        written = {"length_aware": False, "fallback": FALLBACKS[0]}
+        written |= {key: yaml.value(key) for key in written if key in keys}
+        wanted = {key: getattr(policy, key) for key in written}
+        if changed := {key: v for key, v in wanted.items() if v not in (None, written[key])}:
+            entries["policy"] = "!apply:robust_sb.convert", {"model": "!ref <modules>", **changed}
+        ours = YAML().load(_text(entries))
+        for node in nodes_in([ours, *(yaml.tree[key] for key in keys)]):
+            self._copy_files(node, folder)
+            _copy_code(node, folder / "code")
+        head = f"# For SpeechBrain's {plan.interface}.\n"
+        head += f"code: !apply:site.addsitedir [{_beside('code')}]\n" * (folder / "code").exists()
+        yaml.tree.update(ours)
+        text = yaml.text_of([*(key for key in keys if key not in ours), *ours])
+        (folder / HYPERPARAMS).write_text(head + text, encoding="utf-8")
 
-    def _layers(self, chain: Chain, part: slice) -> dict[str, str]:
-        layers: dict[str, str] = {}
-        for link in chain.links[part]:
-            name = self.paths.get(id(link.event.target), "")
-            is_free = (
-                name.isidentifier() and name not in layers and not hasattr(nn.ModuleDict, name)
-            )
-            layers[name if is_free else f"layer{len(layers)}"] = layer_for(link, self.paths)
-        return layers
+    def _save_if_pretrained(self, key: str, folder: Path) -> None:
+        """A wrapper of transformers is built from a folder, which holds the trained weights."""
+        wrapper: Any = self.modules[key]
+        if ".huggingface" in self.yaml.tag(key):
+            for part in filter(None, (wrapper.model, getattr(wrapper, "feature_extractor", None))):
+                part.save_pretrained(folder / key)
+            self._saved.update(map(id, wrapper.model.state_dict(keep_vars=True).values()))
+            for name in {"source", "hub", "save_path"} & self.yaml.tree[key].keys():
+                self.yaml.tree[key][name] = YAML().load(_beside(key))
 
-    def _container(self, chain: Chain, part: slice) -> str:
-        """With a container of ours, SpeechBrain's own interfaces treat a batch as the test did."""
-        first = {"length_aware": "carry"} if self.policy.length_aware else {}
-        if samples := self.policy.min_samples(self.brain):
-            first["silence"] = f"!new:robust_sb.PadWithSilence [{samples}]"
-        layers = self._layers(chain, part) or {"layer0": "!new:torch.nn.Identity"}
-        return (
-            f"!new:{'robust_sb' if first else 'speechbrain'}.{_CONTAINER}{_block(first | layers)}"
-        )
-
-    def _tokenizer(self, chains: list[Chain], vocabulary: list[str] | None = None) -> None:
-        """``vocabulary`` is a CTC searcher's, which the interface takes from the tokenizer."""
-        found = chains[0].vocabularies
-        for pieces in (each for each in found if isinstance(each, SentencePieceProcessor)):
-            if vocabulary in (None, pieces.id_to_piece(list(range(pieces.vocab_size())))):
-                (self.folder / "tokenizer.ckpt").write_bytes(pieces.serialized_model_proto())
-                self.entries["tokenizer"] = "!new:sentencepiece.SentencePieceProcessor"
-                self.loadables.append("tokenizer")
-                return
-        if vocabulary is not None:
-            self._encoder("tokenizer", CTCTextEncoder, vocabulary)
-        elif found:
-            labels = _labels(found[0])
-            options = {
-                "labels": as_yaml(labels),
-                "separator": as_yaml("" if " " in labels else " "),
-            }
-            self.entries["tokenizer"] = f"!new:robust_sb.Labels{_block(options)}"
-        else:
-            raise ExportError(
-                "The recipe's tokenizer is neither SentencePiece nor a label encoder."
-            )
-
-    def _encoder(self, key: str, kind: Any, labels: list[Any]) -> None:
-        encoder, path = kind(), f"{kind.__module__}.{kind.__name__}"
-        encoder.update_from_iterable(labels)
-        encoder.save(self.folder / f"{key}.ckpt")
-        self.entries[key] = f"!new:{path}"
-        self.entries[f"{key}_size"] = f"!apply:{path}.expect_len [!ref <{key}>, {len(labels)}]"
-        self.loadables.append(key)
-
-    def _module(self, key: str) -> nn.Module | None:
-        if key == _RECIPES_MODULES:
-            return None
-        return value if isinstance(value := self.values.get(key), nn.Module) else None
-
-    def _copy_files(self, keys: Iterable[str]) -> None:
-        """Bring each pretrained encoder, and each file that an argument names, into the folder."""
-        for key in keys:
-            wrapper: Any = self._module(key)
-            if hasattr(
-                getattr(wrapper, "model", None), "save_pretrained"
-            ) and ".huggingface" in self.yaml.tag(key):
-                for part in wrapper.model, getattr(wrapper, "feature_extractor", None):
-                    part and part.save_pretrained(self.folder / key)
-                self.saved.update(map(id, wrapper.model.state_dict(keep_vars=True).values()))
-                for name in {"source", "hub", "save_path"} & self.yaml.tree[key].keys():
-                    self.yaml.tree[key][name] = YAML().load(_beside(key))
-            for node in nodes_in(self.yaml.tree[key]):
-                for name, value in node.items() if isinstance(node, dict) else ():
-                    if name == "device" or (text := self._file(self.yaml.as_text(value))):
-                        node[name] = "cpu" if name == "device" else YAML().load(text)
-
-    def _file(self, value: Any) -> str | None:
-        if not (isinstance(value, str) and Path(value).suffix and Path(value).is_file()):
-            return None
-        name = f"{len(list(self.folder.iterdir()))}_{Path(value).name}"
-        shutil.copyfile(value, self.folder / name)
-        return _beside(name)
-
-    def _with_weights(self, needed: set[str]) -> list[str]:
-        """Save the weights, under the checkpoints' keys where possible. Returns all needed keys."""
-        modules = {key: module for key in self.yaml if (module := self._module(key))}
-        used = {id(part) for key in needed & modules.keys() for part in modules[key].modules()}
-        kept = list(self.brain.checkpointer.recoverables.values())
-        whole = [k for k, m in modules.items() if m in kept and used & set(map(id, m.modules()))]
+    def _save_weights(self, needed: set[str], folder: Path) -> list[str]:
+        """Each weight once, under the keys that the checkpoints hold where that is possible."""
+        modules, saved = self.modules, []
+        used = {part for key in needed & modules.keys() for part in modules[key].modules()}
+        whole = [k for k, m in modules.items() if m in self.kept and used & set(m.modules())]
         for key in *whole, *(key for key in modules if key in needed and key not in whole):
             save = get_default_hook(modules[key], DEFAULT_SAVE_HOOKS)
             state = set(map(id, modules[key].state_dict(keep_vars=True).values()))
-            if state - self.saved or save is not DEFAULT_SAVE_HOOKS[nn.Module]:
-                save(modules[key], self.folder / f"{key}.ckpt")
-                self.saved |= state
-                self.loadables.append(key)
-        keys = self.yaml.needs({*needed, *self.loadables} - self.entries.keys())
-        return [key for key in self.yaml if key in keys]
+            if state - self._saved or save is not DEFAULT_SAVE_HOOKS[nn.Module]:
+                save(modules[key], folder / f"{key}.ckpt")
+                self._saved |= state
+                saved.append(key)
+        return saved
 
-    def _with_code(self, keys: list[str]) -> str:
-        """Copy the recipe's own modules that these keys name. Returns the YAML that finds them."""
-        for node in (node for key in keys for node in nodes_in(self.yaml.tree[key])):
-            kind, _, path = tag_of(node).partition(":")
-            if (home := path.partition(".")[0]) == "__main__":
-                raise ExportError(f"{path} is defined in the script. Move it to a file of its own.")
-            if (module := sys.modules.get(home)) and _is_the_recipes(module):
-                # Under another name, since many recipes have a custom_model.py.
-                digest = hashlib.sha256(Path(str(module.__file__)).read_bytes()).hexdigest()
-                _copy_code(module, self.folder / "code", name := f"{home}_{digest[:8]}")
-                node.yaml_set_ctag(Tag(suffix=f"{kind}:{name}{path.removeprefix(home)}"))
-        has_code = (self.folder / "code").exists()
-        return f"code: !apply:site.addsitedir [{_beside('code')}]\n" if has_code else ""
+    def _copy_files(self, node: Any, folder: Path) -> None:
+        """Bring in each file that an argument names, such as an n-gram model."""
+        for name, value in node.items() if isinstance(node, dict) else ():
+            if name == "device":
+                node[name] = "cpu"  # The interface moves its modules.
+            elif (file := Path(self.yaml.as_text(value))).suffix and file.is_file():
+                copy = f"{len(list(folder.iterdir()))}_{file.name}"
+                shutil.copyfile(file, folder / copy)
+                node[name] = YAML().load(_beside(copy))
 
 
-def _block(entries: Mapping[str, Any] | Iterable[str]) -> str:
-    """The indented lines of a mapping or a list, whose values are YAML already."""
-    if isinstance(entries, Mapping):
-        lines = [f"{key}: {value}" for key, value in entries.items()]
+def _text(entry: Any) -> str:
+    """The YAML of an entry, as ``interface.py`` describes it."""
+    if isinstance(entry, tuple):
+        return f"{entry[0]}{_text(entry[1])}"
+    lines: Iterable[str]
+    if isinstance(entry, dict) and entry:
+        lines = (f"{key}: {_text(value)}" for key, value in entry.items())
+    elif isinstance(entry, list):
+        lines = (f"- {_text(value)}" for value in entry)
     else:
-        lines = [f"- {value}" for value in entries]
-    return "".join("\n" + textwrap.indent(line, " " * 4) for line in lines)
+        return str(entry)
+    return "".join("\n" + textwrap.indent(line, "  ") for line in lines)
 
 
 def _beside(name: str) -> str:
-    return f"!apply:robust_sb.beside [{as_yaml(name)}]"
+    return f"!apply:robust_sb.beside [{name!r}]"
 
 
-def _labels(encoder: CategoricalEncoder, count: int = 0) -> list[Any]:
-    """By index. An output that has no label gets its number."""
-    return [encoder.ind2lab.get(i, f"<{i}>") for i in range(max(count, max(encoder.ind2lab) + 1))]
+def _save_vocabulary(key: str, vocabulary: Any, file: Path) -> dict[str, str]:
+    path = f"{type(vocabulary).__module__}.{type(vocabulary).__name__}"
+    if hasattr(vocabulary, "serialized_model_proto"):
+        file.write_bytes(vocabulary.serialized_model_proto())
+        return {key: "!new:sentencepiece.SentencePieceProcessor"}
+    vocabulary.save(file)
+    size = f"!apply:{path}.expect_len [!ref <{key}>, {len(vocabulary)}]"
+    return {key: f"!new:{path}", f"{key}_size": size}
 
 
-def _is_the_recipes(module: ModuleType) -> bool:
-    """Whether it was found beside the script, and so is not installed."""
-    file = Path(getattr(module, "__file__", None) or "/").resolve()
-    folder = file.parent.parent if file.name == "__init__.py" else file.parent
-    return folder in (Path(sys.path[0]).resolve(), Path.cwd()) and module.__name__ not in (
-        "__main__",
-        "robust_sb",
-        "speechbrain",
-    )
+def _copy_code(node: Any, folder: Path) -> None:
+    """Bring in the module that a tag names, unless it is installed, with those that it imports."""
+    kind, _, path = tag_of(node).partition(":")
+    if (home := path.partition(".")[0]) == "__main__":
+        raise ExportError(f"{path} is defined in the script. Move it to a file of its own.")
+    if source := _source_of(home):
+        # A file gets another name, since many recipes have a custom_model.py.
+        digest = (
+            "" if source.is_dir() else f"_{hashlib.sha256(source.read_bytes()).hexdigest()[:8]}"
+        )
+        node.yaml_set_ctag(Tag(suffix=f"{kind}:{home}{digest}{path.removeprefix(home)}"))
+        _copy_module(home, folder / f"{home}{digest}")
 
 
-def _copy_code(module: ModuleType, folder: Path, name: str) -> None:
-    """Copy a module or a package, and those of the recipe that it has imported."""
-    file = Path(str(module.__file__))
-    source = file.parent if file.name == "__init__.py" else file
-    if (target := folder / f"{name}{source.suffix}").exists():
-        return
-    folder.mkdir(exist_ok=True)
-    (shutil.copytree if source.is_dir() else shutil.copyfile)(source, target)
-    for other in filter(None, map(inspect.getmodule, vars(module).values())):
-        if other is not module and _is_the_recipes(other):
-            _copy_code(other, folder, other.__name__)
+def _copy_module(name: str, target: Path) -> None:
+    if (source := _source_of(name)) and not (target := target.with_suffix(source.suffix)).exists():
+        target.parent.mkdir(exist_ok=True)
+        (shutil.copytree if source.is_dir() else shutil.copyfile)(source, target)
+        for module in [m for key, m in sys.modules.items() if key.partition(".")[0] == name]:
+            for other in filter(None, map(inspect.getmodule, list(vars(module).values()))):
+                if (home := other.__name__.partition(".")[0]) != name:
+                    _copy_module(home, target.with_name(home))
+
+
+def _source_of(name: str) -> Path | None:
+    """The file or the package of a module that has been imported and is not installed."""
+    file = Path(getattr(sys.modules.get(name), "__file__", None) or "site-packages")
+    if name in ("__main__", "robust_sb", "speechbrain") or name in sys.stdlib_module_names:
+        return None
+    if {"site-packages", "dist-packages"} & set(file.parts):
+        return None
+    return file.parent if file.name == "__init__.py" else file

@@ -22,7 +22,9 @@ from torch.overrides import TorchFunctionMode
 from robust_sb.audit.trial import without_rounding
 from robust_sb.compat.torch_internals import tree_map
 from robust_sb.core.context import patched
+from robust_sb.core.diagnosis import describe
 from robust_sb.ragged.tensor import plain
+from robust_sb.running.script import RecipeError
 
 SEARCHERS = (S2SBaseSearcher, TransducerBeamSearcher, CTCBaseSearcher)
 VOCABULARIES = (SentencePieceProcessor, CategoricalEncoder)
@@ -66,7 +68,12 @@ def trace(brain: Any, loader: Any, index: int, known: Container[int]) -> Trace:
     batch = loader.collate_fn([_copied(example)])
     with patched(brain, compute_forward=compute_forward), torch.no_grad():  # noqa: SIM117
         with watcher, _profiling(watcher.on_testing):
-            brain.evaluate_batch(batch, stage=Stage.TEST)
+            try:
+                brain.evaluate_batch(batch, stage=Stage.TEST)
+            except Exception as error:
+                raise RecipeError(
+                    f"The recipe's own test stage fails. {describe(error)}"
+                ) from error
     return Trace(example, watcher.audio, watcher.events, outputs[:1])
 
 

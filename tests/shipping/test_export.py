@@ -123,6 +123,20 @@ def test_a_folder_from_a_gpu_runs_there_and_on_a_cpu(device):
     assert {each.path: each.text for each in found} == {f: t.strip() for f, t in expected.items()}
 
 
+def test_a_layer_built_among_the_modules_and_glue_of_many_kinds_are_kept():
+    built = "!new:speechbrain.nnet.linear.Linear {input_size: 8, n_neurons: 5}"
+    edit("hparams.yaml", "head: !ref <head>", f"head: {built}")
+    edit(
+        "hparams.yaml",
+        "    recoverables:\n",
+        "    recoverables:\n        head: !ref <modules[head]>\n",
+    )
+    edit("train.py", "m.head(x)", "m.head((2 * x.mT[:, :, ::2].mT).clamp(min=-0.5))")
+    words, expected = train()
+    assert export(words) == 0
+    assert_transcribes(load("EncoderASR"), expected)
+
+
 def test_phones_stay_apart_and_the_policy_is_kept():
     flags = ["--silence", "0.3", "--fallback", "replicate"]
     words, expected = train("--labels=[sil, a, b, c, ah]", "--separator=' '", flags=flags)
@@ -165,6 +179,9 @@ def test_a_classifier_gives_its_labels_and_embeddings():
 
 @pytest.mark.slow
 def test_a_new_process_finds_the_recipe_s_own_code_in_the_folder():
+    Path("recipe/custom_model.py").symlink_to(
+        shutil.move("recipe/custom_model.py", Path.cwd() / "data")
+    )
     words, expected = train("--task=classifier")
     assert export(words) == 0
     shutil.rmtree("recipe")
@@ -203,7 +220,7 @@ def test_stock_classes_under_python_give_a_folder_that_needs_only_speechbrain(ca
 
 BUILT = "    brain = "
 REFUSALS = {
-    "gives add another tensor": ("m.head(x)", "m.head(x + x.relu())"),
+    "gives add a Tensor besides": ("m.head(x)", "m.head(x + x.relu())"),
     "input of Conv1d comes neither": ("x.detach()", "torch.tensor(x.numpy() * 2)"),
     "part after the encoder": ("[t.split() ", "[t.upper().split() "),
     "part at InputNormalization": (BUILT, f"    hparams['normalize'].std_norm = False\n{BUILT}"),
