@@ -77,12 +77,18 @@ def train_and_ship(folder: Path, template: Path, data: list[str], way: str, seed
         text = text.replace(old, new)
     (yaml := output.with_suffix(".yaml")).write_text(text, encoding="utf-8")
     recipe = [str(template / "train.py"), str(yaml), *SMALL, *data, f"--seed={seed}"]
-    for command in starter, ("-m", "robust_sb", "export", f"--to={output / 'model'}"):
-        if not (output / "model").exists():
-            with output.with_suffix(".log").open("a") as log:
-                words = [sys.executable, *command, *recipe, f"--output_folder={output}"]
-                subprocess.run(words, check=True, stdout=log, stderr=log)
-    batched = re.findall(r"test error: (\S+)", (output / "train_log.txt").read_text())[-1]
+    scores = output / "train_log.txt"
+
+    def start(*command: str) -> None:
+        with output.with_suffix(".log").open("a") as log:
+            words = [sys.executable, *command, *recipe, f"--output_folder={output}"]
+            subprocess.run(words, check=True, stdout=log, stderr=log)
+
+    if not (scores.exists() and "test error" in scores.read_text()):
+        start(*starter)
+    if not (output / "model").exists():
+        start("-m", "robust_sb", "export", f"--to={output / 'model'}")
+    batched = re.findall(r"test error: (\S+)", scores.read_text())[-1]
     model = EncoderClassifier.from_hparams(str(output / "model"), run_opts={"device": "cpu"})
     rows = json.loads((folder / "test.json").read_bytes()).values()
     alone = mean(model.classify_file(row["wav"])[3] != [row["spk_id"]] for row in rows)

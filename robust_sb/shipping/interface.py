@@ -91,7 +91,9 @@ def plan_for(chain: Chain, paths: Mapping[int, str], policy: Policy, silence: in
     if units:
         return Plan(interface, entries, {"tokenizer": _encoder(CTCTextEncoder, units)})
     if not chain.vocabularies:
-        raise ExportError("The recipe's tokenizer is neither SentencePiece nor a label encoder.")
+        raise ExportError(
+            "Only SentencePiece and label encoders export as tokenizers, so Whisper does not."
+        )
     labels = _labels(chain.vocabularies[0])
     options = {"labels": _constant(labels), "separator": _constant("" if " " in labels else " ")}
     return Plan(interface, entries | {"tokenizer": ("!new:robust_sb.Labels", options)}, {})
@@ -111,7 +113,7 @@ def _labels(encoder: CategoricalEncoder, count: int = 0) -> list[Any]:
 
 
 def _encoder(kind: type[CategoricalEncoder], labels: list[Any]) -> CategoricalEncoder:
-    (encoder := kind()).update_from_iterable(labels)
+    (encoder := kind()).update_from_iterable(labels, sequence_input=False)
     return encoder
 
 
@@ -120,7 +122,7 @@ def _layer_for(link: Link, path: str | None) -> Any:
     event = link.event
     for entry, layer in _stock_layers(link, path):
         with suppress(TypeError, RuntimeError, IndexError, AttributeError), torch.no_grad():
-            y = LengthsCapableSequential(layer)(link.x.clone(), link.x.new_ones(1))
+            y = LengthsCapableSequential(layer).eval()(link.x.clone(), link.x.new_ones(1))
             if is_close(plain(y), link.y):
                 return entry
 

@@ -137,6 +137,14 @@ def test_a_layer_built_among_the_modules_and_glue_of_many_kinds_are_kept():
     assert_transcribes(load("EncoderASR"), expected)
 
 
+def test_a_normaliser_outside_the_brain_s_modules_keeps_its_statistics():
+    edit("hparams.yaml", "modules:\n    normalize: !ref <normalize>", "modules:")
+    edit("train.py", "m.normalize(", "h.normalize(")
+    words, expected = train()
+    assert export(words) == 0
+    assert_transcribes(load("EncoderASR"), expected)
+
+
 def test_phones_stay_apart_and_the_policy_is_kept():
     flags = ["--silence", "0.3", "--fallback", "replicate"]
     words, expected = train("--labels=[sil, a, b, c, ah]", "--separator=' '", flags=flags)

@@ -5,7 +5,7 @@ output_folder: !PLACEHOLDER
 save_folder: !ref <output_folder>/save
 sample_rate: 16000  # The files have 8000, and nothing resamples them.
 number_of_epochs: 3
-labels: ["-", a, b, c, " "]
+labels: ["<blank>", a, b, c, " "]
 separator: ""
 width: 8
 

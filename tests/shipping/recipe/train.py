@@ -81,7 +81,7 @@ if __name__ == "__main__":
         hparams = load_hyperpyyaml(file, overrides)
     sb.create_experiment_directory(hparams["output_folder"], hparams_file, overrides)
     labels = CTCTextEncoder()
-    labels.update_from_iterable(hparams["labels"])
+    labels.update_from_iterable(hparams["labels"], sequence_input=False)
     labels.expect_len(len(labels))
     brain = Model(hparams["modules"], hparams["Adam"], hparams, run_opts, hparams["checkpointer"])
     options = {"batch_size": 4}
