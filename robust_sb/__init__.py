@@ -1,27 +1,32 @@
-"""Drop-in SpeechBrain modules for short utterances."""
+"""Drop-in SpeechBrain modules for short utterances. Each name loads when it is first used."""
 
-from robust_sb.compat import stored, upstream
+from robust_sb.compat.lazy import lazy as _lazy
+from robust_sb.compat.stored import install_pickled_modules as _install_pickled_modules
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
-with upstream.explaining_imports():
-    from robust_sb.check.min_length import min_input_length
-    from robust_sb.check.preflight import preflight
-    from robust_sb.core.diagnosis import InputTooShortError
-    from robust_sb.dataio.sampler import MinLengthSampler
-    from robust_sb.lobes.models.convolution import ConvolutionalSpatialGatingUnit
-    from robust_sb.nnet.CNN import Conv1d, Conv2d
-    from robust_sb.ragged.notices import InexactError
-    from robust_sb.ragged.relative import carry, lengths_of
-    from robust_sb.shipping.parts import Call, Labels, beside
-    from robust_sb.shipping.transcribe import transcribe
-    from robust_sb.swap import registry
-    from robust_sb.swap.conversion import convert, plan_conversion
-    from robust_sb.swap.entry import forward_with_lengths
-    from robust_sb.swap.policy import convert_as_trained
-    from robust_sb.swap.silence import PadWithSilence
+_HOMES = {
+    "check.min_length": "min_input_length",
+    "check.preflight": "preflight",
+    "core.diagnosis": "InputTooShortError",
+    "dataio.sampler": "MinLengthSampler",
+    "lobes.models.convolution": "ConvolutionalSpatialGatingUnit",
+    "nnet.CNN": "Conv1d Conv2d",
+    "ragged.notices": "InexactError",
+    "ragged.relative": "carry lengths_of",
+    "shipping.parts": "Call Labels beside",
+    "shipping.transcribe": "transcribe",
+    "swap.conversion": "convert plan_conversion",
+    "swap.entry": "forward_with_lengths",
+    "swap.policy": "convert_as_trained",
+    "swap.silence": "PadWithSilence",
+}
+__all__ = " ".join(_HOMES.values()).split()
+__getattr__ = _lazy(__name__, _HOMES)
 
-    registry.load()
-    stored.install_pickled_modules()
 
-__all__ = [name for name, value in globals().items() if callable(value)]
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+_install_pickled_modules()

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from robust_sb.audit.comparison import Pair, pairs
-from robust_sb.audit.parting import Parting
-from robust_sb.audit.trial import Mode, UncopyableError, find_parting
+from robust_sb.audit.divergence import Divergence
+from robust_sb.audit.trial import Mode, UncopyableError, find_divergence
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import along, as_tensor, frame_mask, to_lengths, to_num_frames
 from robust_sb.ragged import given
@@ -89,13 +89,13 @@ def assert_batch_invariant(
                 pair = _pair(batched, alone, row, len(x))
                 gap = math.nan if pair.alone.isnan().any() else pair.difference
                 if pair.own is None or not gap <= atol:
-                    parting = Parting(row, len(x), lambda pair: pair.difference > atol)
+                    divergence = Divergence(row, len(x), lambda pair: pair.difference > atol)
                     calls: list[Any] = [((model, clip, full), {}), ((model, x, lengths), {})]
                     with suppress(UncopyableError):
-                        find_parting(parting, run, calls[0], calls[1], Mode.EVAL)
+                        find_divergence(divergence, run, calls[0], calls[1], Mode.EVAL)
                     raise AssertionError(
                         f"Row {row} ({count} of {size} frames) differs by {gap:.3g} between the "
-                        f"batch and alone. It starts to differ at {_place(model, parting.module)}."
+                        f"batch and alone. It first differs at {_place(model, divergence.module)}."
                     )
                 weights = torch.randn(pair.alone.shape, generator=random).to(pair.alone)
                 batch_loss = batch_loss + (pair.own * weights).sum()

@@ -1,5 +1,6 @@
 import gc
 import importlib
+import pkgutil
 
 import pytest
 import speechbrain
@@ -22,6 +23,12 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Some tests go through all of the registry, which fills as the twins are imported.
+    for name in "decoders", "inference", "lobes", "nnet", "processing":
+        package = importlib.import_module(f"robust_sb.{name}")
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            if "huggingface" not in module.name:
+                importlib.import_module(module.name)
     # Autograd counts the devices at its first pass. After an export it would find a fake GPU and
     # start a thread for it, and no fork could then run a backward pass.
     if config.getoption("--device") != STAND_IN:

@@ -9,7 +9,7 @@ import torch
 from hyperpyyaml import load_hyperpyyaml
 
 from robust_sb import convert
-from robust_sb.swap.conversion import REGISTRY
+from robust_sb.swap.registry import REGISTRY
 from robust_sb.testing import assert_batch_invariant
 from tests.zoo import DOCUMENTED, FOREIGN, enliven
 

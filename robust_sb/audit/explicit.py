@@ -15,7 +15,7 @@ from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import on_device, on_host, to_lengths
 from robust_sb.ragged.given import Call, Given, given_in
 from robust_sb.ragged.layout import Layout
-from robust_sb.ragged.notices import UNOWNED, Scope, Site, are_lengths_moot
+from robust_sb.ragged.notices import UNOWNED, Scope, Site, are_length_warnings_off
 from robust_sb.ragged.relative import are_own, as_shares, layout_for
 from robust_sb.ragged.tensor import begin, layout_of, plain
 
@@ -37,7 +37,7 @@ def with_given_lengths(
         if layout is None and _IS_IGNORING.get():
             continue
         readings = list(given.readings())
-        if layout is None and are_lengths_moot() and len(set(readings[0].tolist())) == 1:
+        if layout is None and are_length_warnings_off() and len(set(readings[0].tolist())) == 1:
             continue  # The outer call has no padding, so this is the model's own, as it is alone.
         scope = layout.scope if layout else Scope(site.notices)
         if layout and not layout.loss and given.is_relative and are_own(given.lengths, layout):

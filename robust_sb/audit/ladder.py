@@ -39,7 +39,7 @@ from robust_sb.ragged.given import parameters_of
 from robust_sb.ragged.joining import NotByRowError, flattened
 from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.means import PHASE
-from robust_sb.ragged.notices import Loss, Scope, Site, lengths_are_moot
+from robust_sb.ragged.notices import LostLengths, Scope, Site, suppress_length_warnings
 from robust_sb.ragged.relative import as_shares, lengths_of
 from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.ragged.tensor import adopt, layout_of, mark, plain
@@ -57,7 +57,7 @@ def descend(
     call = _Call(module, site, function, Arguments(args, kwargs, layout), method)
     with extending(), setting(CONSTANTS, None):
         if layout.loss:
-            site.say_lost(layout.scope, layout.loss)
+            site.warn_lost(layout.scope, layout.loss)
             return call.plainly(layout)
         return call.padded() if layout.is_padded else call.unpadded()
 
@@ -112,7 +112,7 @@ class _Call:
     def plainly(self, layout: Layout) -> Any:
         """Make the call on plain tensors, and give ``layout`` to what it returns."""
         module, call = self.module, plain(self.arguments.batch())
-        with lengths_are_moot():
+        with suppress_length_warnings():
             if not self.may_extend:
                 return _marked(self.function(*call[0], **call[1]), layout)
             dims = (axis.dim for axis in self.arguments.layout.times)
@@ -158,7 +158,7 @@ class _Call:
         parts = list(self.module.modules())[1:] if isinstance(self.module, Module) else []
         if isinstance(verdict, Failed) and verdict.row is not None:
             # The nearest module round the fault, and the others of its class.
-            culprit = audit.parting(verdict.row).module if parts else None
+            culprit = audit.divergence(verdict.row).module if parts else None
             outer = [part for part in parts if any(m is culprit for m in part.modules())]
             kind = next((type(m) for m in outer[::-1] if not record_of(m).is_suspect), None)
             suspects = [part for part in parts if type(part) is kind]
@@ -189,7 +189,7 @@ class _Call:
         args, kwargs = plain(self.arguments.batch(junk=False))
         filled = zip(given, self.arguments.spec.flatten_up_to((args, kwargs)), strict=True)
         inputs = [(x, y, internals.edits_of(y)) for x, y in filled if layout_of(x)]
-        with lengths_are_moot(), ignoring_given_lengths():
+        with suppress_length_warnings(), ignoring_given_lengths():
             output = self.function(*args, **kwargs)
         for x, y, edits in inputs:
             if internals.edits_of(y) != edits:  # The caller is to see what it changed in place.
@@ -201,7 +201,7 @@ class _Call:
     def _ragged(self) -> tuple[Any, Scope]:
         with self.scope.audited(self.site.notices) as scope:
             args, kwargs = self.arguments.batch(scope)
-            with lengths_are_moot(), setting(CONSTANTS, self.constants):
+            with suppress_length_warnings(), setting(CONSTANTS, self.constants):
                 output = self.function(*args, **kwargs)
         outer = self.scope if self.scope.is_audited else scope.under(self.site.notices)
         for leaf in internals.tree_leaves(output):
@@ -236,7 +236,7 @@ class _Call:
             if not watch.split.obstacle:
                 return self._by_row()
         if rung == Rung.AS_STOCK:
-            self.site.notices.say_inexact(self.label, self._why_as_stock())
+            self.site.notices.warn_inexact(self.label, self._why_as_stock())
         elif isinstance(watch.verdict, Passed):
             self._say_caveat(watch.verdict)
         return output
@@ -260,13 +260,13 @@ class _Call:
         is_a_librarys = type(self.module).__module__.startswith("transformers.")
         if watch.rung == Rung.BY_ROW and not (is_a_librarys or watch.is_provisional):
             message = f"{self.label} runs row by row, since {self._reason}. {self._advice}"
-            self.site.say(f"{self.label}: by row", message.strip())
+            self.site.warn(f"{self.label}: by row", message.strip())
         if rows.extended and self.scope.is_audited:
             self.arguments.layout.note_short(
                 0 < n < rows.extended.size for n in self.arguments.counts
             )
         else:
-            rows.say_if_extended(self.site, self.module)
+            rows.warn_if_extended(self.site, self.module)
         leaves, spec = flattened(output)
         first: Any = next((x for x in leaves if (own := layout_of(x)) and own.times), None)
         for number in split.relative if first is not None else ():  # They are 1 for a row alone.
@@ -275,7 +275,7 @@ class _Call:
             whole = flattened(self.plainly(Layout(self.scope)))[0]
             leaves = [whole[i] if i in split.of_batch else y for i, y in enumerate(leaves)]
             message = "takes its outputs that have no axis for the rows from the padded batch."
-            self.site.say_inexact(self.module, "of batch", message)
+            self.site.warn_inexact(self.module, "of batch", message)
         return internals.tree_unflatten(leaves, spec)
 
     def _as_stock(self) -> Any:
@@ -285,8 +285,8 @@ class _Call:
             with setting(CONSTANTS, self.constants):
                 return self.function(*args, **kwargs)
         message = self._why_as_stock()
-        output = self.plainly(Layout(self.scope, loss=Loss(self.label, message, True)))
-        self.site.notices.say_inexact(self.label, message)
+        output = self.plainly(Layout(self.scope, loss=LostLengths(self.label, message, True)))
+        self.site.notices.warn_inexact(self.label, message)
         return output
 
     @property
@@ -310,10 +310,10 @@ class _Call:
         if verdict.caveat == ROWS_MEET and PHASE.get():  # In a recipe, they meet on purpose.
             return
         if verdict.caveat:
-            self.site.say(f"{self.label}: caveat", f"{self.label} {verdict.caveat}.")
+            self.site.warn(f"{self.label}: caveat", f"{self.label} {verdict.caveat}.")
         is_checked = self.watch.calls == 1 and not getattr(self.module, "training", False)
         if is_checked and holds_batch_statistics(self.module):
-            self.site.say_shared_statistics(self.module)
+            self.site.warn_shared_statistics(self.module)
 
 
 def _children_called(module: Any) -> list[Module]:

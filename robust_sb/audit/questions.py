@@ -27,9 +27,9 @@ from robust_sb.audit.comparison import (
     pairs,
     with_lengths,
 )
-from robust_sb.audit.parting import Parting
+from robust_sb.audit.divergence import Divergence
 from robust_sb.audit.runs import Run, Runs
-from robust_sb.audit.trial import CollectiveError, Mode, UncopyableError, find_parting
+from robust_sb.audit.trial import CollectiveError, Mode, UncopyableError, find_divergence
 from robust_sb.audit.verdict import Failed, NoVerdict, Passed, Split, Verdict
 from robust_sb.compat.torch_internals import count_training, tree_leaves
 from robust_sb.core.diagnosis import brief, is_too_short
@@ -88,7 +88,7 @@ class Audit:
         if self._own_crop:
             return verdict
         row = next(iter(self._alone), None) if verdict.row is None else verdict.row
-        cause = None if row is None or self._ragged_now.error else self.parting(row).cause
+        cause = None if row is None or self._ragged_now.error else self.divergence(row).cause
         if not (cause := cause or next(iter(self.doubts.values()), None)):
             return verdict
         return Failed(f"{verdict.reason} (see {cause.place})", verdict.row, cause.advice)
@@ -150,18 +150,18 @@ class Audit:
         return Split(self.choice, tuple(axes), frozenset(relative), frozenset(of_batch))
 
     @torch.no_grad()
-    def parting(self, row: int) -> Parting:
+    def divergence(self, row: int) -> Divergence:
         """Where ``row`` first differs from itself alone."""
 
         def differs(pair: Pair) -> bool:  # A module may also drop the lengths.
             return not (pair if layout_of(pair.batched) else pair.knowing_its_lengths()).is_close
 
-        parting = Parting(row, len(self.arguments), differs)
+        divergence = Divergence(row, len(self.arguments), differs)
         with self.arguments.layout.scope.audited(Notices()) as scope:
             scope.is_tried = True
             calls = self.arguments.row(row, self.choice), self.arguments.batch(scope, junk=True)
-            find_parting(parting, self.runs.function, *calls, self.steady)
-        return parting
+            find_divergence(divergence, self.runs.function, *calls, self.steady)
+        return divergence
 
     @property
     def drops_lengths(self) -> bool:

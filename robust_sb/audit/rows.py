@@ -15,7 +15,7 @@ from robust_sb.core.frames import Frames
 from robust_sb.core.indices import checking_indices
 from robust_sb.core.padding import extend
 from robust_sb.ragged.joining import joined
-from robust_sb.ragged.notices import Site, lengths_are_moot
+from robust_sb.ragged.notices import Site, suppress_length_warnings
 from robust_sb.ragged.relative import with_frames
 from robust_sb.ragged.tensor import layout_of, plain
 
@@ -61,12 +61,12 @@ class ByRow:
         limit = limit_for(x, dim)
         return self._run(dim, limit, 0, lambda size: ((extend(x, dim, size),), {}), x.size(dim))
 
-    def say_if_extended(self, site: Site, module: Any) -> None:
+    def warn_if_extended(self, site: Site, module: Any) -> None:
         if self.extended:
-            self.extended.say(site, module)
+            self.extended.warn(site, module)
 
     def _run(self, dim: int, limit: int, padded: int, call_at: CallAt, count: int) -> Any:
-        with lengths_are_moot(), extending():
+        with suppress_length_warnings(), extending():
             try:
                 args, kwargs = call_at(0)
                 return self.function(*args, **kwargs)

@@ -16,7 +16,7 @@ from robust_sb.core.context import extending
 from robust_sb.core.diagnosis import InputTooShortError, first_true, has_nan, is_too_short
 from robust_sb.core.padding import extend
 from robust_sb.ragged.given import Call, given_in, names_for_lengths
-from robust_sb.ragged.notices import Site, lengths_are_moot
+from robust_sb.ragged.notices import Site, suppress_length_warnings
 from robust_sb.ragged.tensor import plain
 
 MAX_SAMPLES, MAX_FRAMES = 1 << 15, 1 << 10  # How far a waveform and other input are extended.
@@ -67,10 +67,10 @@ class Extension(NamedTuple):
             leaves[number] = y.clamp(max=count) if dim is None else y.narrow(dim, 0, count)
         return internals.tree_unflatten(leaves, spec)
 
-    def say(self, site: Site, module: Any) -> None:
+    def warn(self, site: Site, module: Any) -> None:
         """Tell the user, once for each model, that ``module`` has had its input extended."""
         message = f"needs {self.size} frames or samples, and extends fewer with zeros."
-        site.say("fallback", f"{site.label(module)} {message}")
+        site.warn("fallback", f"{site.label(module)} {message}")
 
 
 def limit_for(x: Tensor, dim: int) -> int:
@@ -177,8 +177,8 @@ def _mended(
         if extension:
             if extension.size > count:
                 known[kind(dim)] = extension
-                extension.say(site, module)
-            with lengths_are_moot():
+                extension.warn(site, module)
+            with suppress_length_warnings():
                 return [extension.run(function, call_at, count)]
     return []
 
@@ -222,7 +222,7 @@ def _tried(function: Any, call: Call) -> list[Any] | None:
             with trial(function, call, Mode.CURRENT, in_fp32=False) as twin:
                 return internals.tree_leaves(twin.call())
         except UncopyableError:  # The call raises on stock, so there is no result to spoil.
-            with extending(), lengths_are_moot(), torch.no_grad():
+            with extending(), suppress_length_warnings(), torch.no_grad():
                 return internals.tree_leaves(function(*call[0], **call[1]))
     except Exception as error:
         if must_pass(error):

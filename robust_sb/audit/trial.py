@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 
-from robust_sb.audit.parting import Parting
+from robust_sb.audit.divergence import Divergence
 from robust_sb.audit.verdict import share_record
 from robust_sb.compat import torch_internals as internals
 from robust_sb.core.context import extending, muted
@@ -25,7 +25,7 @@ from robust_sb.core.indices import checking_indices
 from robust_sb.core.ranks import world_size
 from robust_sb.core.snapshot import GENERATORS, is_users, reachable, same_draws_after
 from robust_sb.ragged.given import Call
-from robust_sb.ragged.notices import InexactError, lengths_are_moot
+from robust_sb.ragged.notices import InexactError, suppress_length_warnings
 from robust_sb.ragged.statistics import fill_in_statistics
 from robust_sb.ragged.tensor import Ragged, mark, plain
 
@@ -63,7 +63,7 @@ def trial(function: Any, call: Call, mode: Mode, in_fp32: bool = True) -> Iterat
             muted(),
             same_draws_after(),
             torch.no_grad(),
-            lengths_are_moot(),
+            suppress_length_warnings(),
             extending(),
         ):
             stack.enter_context(context)
@@ -80,12 +80,18 @@ def trial(function: Any, call: Call, mode: Mode, in_fp32: bool = True) -> Iterat
         yield twin
 
 
-def find_parting(parting: Parting, function: Any, alone: Call, batch: Call, mode: Mode) -> None:
-    """Fill in ``parting``, from trials of ``function`` on a row ``alone`` and on its ``batch``."""
+def find_divergence(
+    divergence: Divergence, function: Any, alone: Call, batch: Call, mode: Mode
+) -> None:
+    """Fill in ``divergence``, by trying ``function`` on a row ``alone`` and on its ``batch``."""
     for call in alone, batch:
         is_batch = call is batch
-        with trial(function, call, mode) as twin, parting.watching(twin.modules, is_batch), parting:
-            parting.end_with(twin.call())
+        with (
+            trial(function, call, mode) as twin,
+            divergence.watching(twin.modules, is_batch),
+            divergence,
+        ):
+            divergence.end_with(twin.call())
 
 
 def must_pass(error: Exception) -> bool:

@@ -1,1 +1,5 @@
 """Augmentation, at the same paths as in ``speechbrain.augment``."""
+
+from robust_sb.compat.lazy import lazy
+
+__getattr__ = lazy(__name__)

@@ -7,11 +7,11 @@ import torch
 from speechbrain.augment import freq_domain as stock
 from torch import Tensor
 
-from robust_sb.audit.rows import ByRow
 from robust_sb.core.lengths import Lengths, along, check_rows, check_share, frame_mask
 from robust_sb.core.padding import extend
 from robust_sb.ragged.relative import own_frames
 from robust_sb.ragged.tensor import layout_of, mark, plain
+from robust_sb.swap import auditing
 
 
 class SpectrogramDrop(stock.SpectrogramDrop):
@@ -138,7 +138,9 @@ class Warping(stock.Warping):
             return spectrogram
         warp = super().forward
         y = extend(
-            ByRow(lambda rows: warp(rows.clone())).on_frames(x, frames), frames.dim, x.size(-2)
+            auditing.ByRow(lambda rows: warp(rows.clone())).on_frames(x, frames),
+            frames.dim,
+            x.size(-2),
         )
         return mark(torch.where(along(frames.mask(x), x, frames.dim), y, x), layout_of(spectrogram))
 

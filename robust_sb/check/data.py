@@ -15,6 +15,7 @@ from tqdm import tqdm
 from robust_sb.check.report import CheckError, Finding, Result
 from robust_sb.core.ctc import frames_needed
 from robust_sb.core.diagnosis import brief
+from robust_sb.core.filtering import as_number
 from robust_sb.corpus.audio import AudioInfo, AudioSurvey, resampled_length, survey_audio
 from robust_sb.corpus.entries import (
     AUDIO_COLUMNS,
@@ -25,7 +26,6 @@ from robust_sb.corpus.entries import (
     Manifest,
 )
 from robust_sb.corpus.errors import AudioError, shorten
-from robust_sb.corpus.filtering import as_number
 from robust_sb.corpus.manifest import read_manifest
 from robust_sb.corpus.sources import DURATION_TOLERANCE, Segment, Source, audio_source
 
@@ -52,7 +52,7 @@ class Recording:
 
 
 @dataclass
-class Listener:
+class AudioReader:
     """Reads the audio in the column ``key``, or at the path that ``template`` spells out.
 
     The files in the columns ``others``, such as a separation's sources, only have to be readable.
@@ -189,10 +189,12 @@ class DataCheck:
             )
         others = [] if self.audio_key or self.audio_path else sorted(columns - {key})
         others = [name for name in others if name.endswith(AUDIO_SUFFIXES)]
-        listen = Listener(key, self.audio_path, self.replacements, others, length_key, self.decode)
+        listen = AudioReader(
+            key, self.audio_path, self.replacements, others, length_key, self.decode
+        )
         return self._listen_to_all(entries, listen)
 
-    def _listen_to_all(self, entries: list[Entry], listen: Listener) -> Iterator[Recording]:
+    def _listen_to_all(self, entries: list[Entry], listen: AudioReader) -> Iterator[Recording]:
         def read(start: int) -> list[Recording]:
             return [listen(entry.id, entry.fields) for entry in entries[start : start + _CHUNK]]
 

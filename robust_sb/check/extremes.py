@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from robust_sb.core.context import patched
 from robust_sb.core.diagnosis import tensors_in
+from robust_sb.core.filtering import manifest_entries
 from robust_sb.core.ranks import world_size
 from robust_sb.core.snapshot import reachable
-from robust_sb.corpus.filtering import manifest_entries
 from robust_sb.corpus.loaders import innermost
 from robust_sb.corpus.manifest import LENGTH_COLUMNS
 

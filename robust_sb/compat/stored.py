@@ -8,21 +8,30 @@ import importlib
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 # The modules that pickles name, and where their classes are now.
 PICKLED_MODULES = {
     "robust_sb.silence": "robust_sb.swap.silence",  # 55eb854
     "robust_sb.swap.notices": "robust_sb.ragged.notices",  # dd15f82
-    "robust_sb.utils.verifying": "robust_sb.utils.checkpoints",  # 5100f57
-    "robust_sb.swap.generating": "robust_sb.swap.pretrained",  # 5100f57
+    "robust_sb.swap.generating": "robust_sb.audit.pretrained",  # 5100f57, as are the rest
+    "robust_sb.swap.pretrained": "robust_sb.audit.pretrained",
+    "robust_sb.utils.seal": "robust_sb.utils.checkpoints.seal",
+    "robust_sb.utils.verifying": "speechbrain.utils.checkpoints",  # `run` makes it ours again.
 }
 
 
 def install_pickled_modules() -> None:
     """Let pickle find those modules. It imports ``robust_sb`` before it looks for one."""
+
+    def find(home: str, name: str) -> Any:
+        if name.startswith("__"):  # Tools that go through sys.modules ask for __file__.
+            raise AttributeError(name)
+        return getattr(importlib.import_module(home), name.removeprefix("Verifying"))
+
     for old, new in PICKLED_MODULES.items():
-        sys.modules[old] = importlib.import_module(new)
+        vars(sys.modules.setdefault(old, ModuleType(old)))["__getattr__"] = partial(find, new)
 
 
 def upgrade_layer(layer: Any, make_notices: Callable[[set[str]], Any]) -> None:

@@ -1,6 +1,7 @@
 """Every private name of torch that we use. tests/compat/test_torch_internals.py pins each."""
 
 import copy
+import gc
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -165,6 +166,10 @@ def _note_ddp(owner: Module, name: str, child: Any) -> None:
 
 
 torch_module.register_module_module_registration_hook(_note_ddp)
+if torch.distributed.is_available() and torch.distributed.is_initialized():  # Some may be built.
+    _DDP_WRAPPERS.update(
+        o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel)
+    )
 
 
 @contextmanager

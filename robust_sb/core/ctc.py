@@ -8,6 +8,8 @@ from torch import Tensor
 
 from robust_sb.core.lengths import frame_mask
 
+NEVER = -1e4  # A logit that no softmax notices and that fp16 can hold.
+
 
 def frames_needed_by_row(tokens: Tensor, counts: Tensor) -> Tensor:
     """The fewest frames that CTC needs for each row: one a token, and a blank between repeats."""

@@ -7,7 +7,7 @@ from speechbrain.dataio.dataloader import LoopedLoader
 from torch.utils.data import DataLoader, IterableDataset
 
 
-class Relay(LoopedLoader):
+class LoaderProxy(LoopedLoader):
     """Gives ``batches()`` in place of a loader's own. ``Brain`` takes this class for a loader."""
 
     def __init__(self, loader: Any, batches: Callable[[], Iterator[Any]]) -> None:

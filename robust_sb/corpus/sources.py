@@ -5,9 +5,9 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from robust_sb.core.filtering import as_number
 from robust_sb.corpus.decoding import AudioFile
 from robust_sb.corpus.errors import AudioError
-from robust_sb.corpus.filtering import as_number
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 

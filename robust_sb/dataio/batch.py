@@ -10,7 +10,7 @@ from torch import Tensor
 
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import Lengths
-from robust_sb.ragged.relative import taken_off
+from robust_sb.ragged.relative import unwrap_ragged
 from robust_sb.swap.brain import carrying_lengths
 
 
@@ -46,7 +46,7 @@ def unpad(x: Tensor, lengths: Lengths) -> list[Tensor]:
     >>> unpad(torch.tensor([[1, 2], [3, 0]]), [1.0, 0.5])
     [tensor([1, 2]), tensor([3])]
     """
-    x, lengths = taken_off(x, lengths)
+    x, lengths = unwrap_ragged(x, lengths)
     return [row[:count] for row, count in zip(x, Frames.of(x, lengths).tolist(), strict=True)]
 
 

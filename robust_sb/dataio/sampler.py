@@ -12,7 +12,7 @@ from speechbrain.dataio.dataset import DynamicItemDataset
 from torch.utils.data import Sampler, Subset
 
 from robust_sb.compat.upstream import check_names
-from robust_sb.corpus.filtering import (
+from robust_sb.core.filtering import (
     Filtering,
     FilterReport,
     manifest_entries,

@@ -11,19 +11,19 @@ from torch import Tensor
 
 from robust_sb.core.dead_ends import is_dead_end, warn_of_dead_ends
 from robust_sb.core.lengths import as_tensor, frame_mask, to_num_frames
-from robust_sb.ragged.relative import taken_off
+from robust_sb.ragged.relative import unwrap_ragged
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.registry import drop_in
 
 
 class _CTCSearch(Robust, stock.CTCBaseSearcher):
-    _takes_it_off = True
+    _unwraps_ragged = True
 
     def decode_beams(
         self, log_probs: Tensor, wav_lens: Tensor | None = None, lm_start_state: Any = None
     ) -> list[list[stock.CTCHypothesis]]:
         """Return the best hypotheses for each row of ``[batch, time, vocabulary]`` scores."""
-        log_probs, wav_lens = taken_off(log_probs, wav_lens)
+        log_probs, wav_lens = unwrap_ragged(log_probs, wav_lens)
         batch_size, time, _ = log_probs.shape
         wav_lens = torch.ones(batch_size) if wav_lens is None else as_tensor(wav_lens).cpu()
         num_frames = to_num_frames(wav_lens, time, batch_size)
@@ -35,7 +35,7 @@ class _CTCSearch(Robust, stock.CTCBaseSearcher):
         if log_probs.dtype == torch.bfloat16:  # NumPy has no such type.
             log_probs = log_probs.float()
         dead = is_dead_end(log_probs) & frame_mask(num_frames, time)
-        warn_of_dead_ends(self._say_once, dead.any(1))
+        warn_of_dead_ends(self._warn_once, dead.any(1))
         num_frames = num_frames.minimum((dead.cumsum(1) == 0).sum(1))
 
         decode = super().decode_beams  # On whole rows, so that it has no length to truncate.
@@ -47,7 +47,7 @@ def ctc_greedy_decode(
     probabilities: Tensor, seq_lens: Tensor, blank_id: int = -1
 ) -> list[list[int]]:
     """Stock's. If ``probabilities`` carries exact lengths, the waveform's give way to them."""
-    return stock.ctc_greedy_decode(*taken_off(probabilities, seq_lens), blank_id)
+    return stock.ctc_greedy_decode(*unwrap_ragged(probabilities, seq_lens), blank_id)
 
 
 @drop_in

@@ -23,8 +23,8 @@ from torch import Tensor
 from robust_sb.core.dead_ends import force_token, is_dead_end, warn_of_dead_ends
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import to_lengths
-from robust_sb.ragged.notices import lengths_are_moot
-from robust_sb.ragged.relative import taken_off
+from robust_sb.ragged.notices import suppress_length_warnings
+from robust_sb.ragged.relative import unwrap_ragged
 from robust_sb.ragged.tensor import holds_ragged
 from robust_sb.swap.conversion import Robust, apply_options
 from robust_sb.swap.registry import drop_in
@@ -36,7 +36,7 @@ MIN_STEP_LIMIT = 10
 class _Search(Robust, stock.S2SBaseSearcher):
     """Frames and step limits, which greedy and beam search share."""
 
-    _takes_it_off = True
+    _unwraps_ragged = True
 
     min_step_limit = MIN_STEP_LIMIT
 
@@ -58,13 +58,13 @@ class _Search(Robust, stock.S2SBaseSearcher):
     def forward(self, enc_states: Tensor, wav_len: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Search ``[batch, time, features]`` states with relative lengths; returns as stock."""
         self._is_exact = self.length_aware or (self._is_unset and holds_ragged(enc_states))
-        enc_states, wav_len = taken_off(enc_states, wav_len)
+        enc_states, wav_len = unwrap_ragged(enc_states, wav_len)
         batch_size, time = enc_states.shape[:2]
         frames = Frames.of(enc_states, wav_len)
         self._num_frames = num_frames = frames.on(enc_states.device)
         self._counts = frames.tolist()
         if not all(self._counts):
-            self._say_once(
+            self._warn_once(
                 "no frames to search", "got a row with no frames, whose hypothesis is empty."
             )
 
@@ -74,7 +74,9 @@ class _Search(Robust, stock.S2SBaseSearcher):
             enc_states = enc_states.new_zeros(batch_size, 1, *enc_states.shape[2:])
         enc_states = frames.fill(enc_states[:, :longest])
         lengths = to_lengths(num_frames.clamp(min=1), longest)
-        with lengths_are_moot():  # Decoders and language models step through tokens, not frames.
+        with (
+            suppress_length_warnings()
+        ):  # Decoders and language models step through tokens, not frames.
             return super().forward(enc_states, lengths, *args, **kwargs)
 
     def _steps(self, ratio: float) -> Tensor:
@@ -84,7 +86,7 @@ class _Search(Robust, stock.S2SBaseSearcher):
 
     def _warn_if_cut(self, cut: Tensor) -> None:
         if cut.any():
-            self._say_once(
+            self._warn_once(
                 "step limit",
                 "cut a hypothesis at the step limit. If the model is trained, raise "
                 "min_step_limit or max_decode_ratio.",
@@ -112,7 +114,7 @@ class _GreedySearch(_Search):
             self._ended |= inp_tokens == self.eos_index
         self._step += 1
         dead = is_dead_end(logits)
-        warn_of_dead_ends(self._say_once, dead & ~self._ended)
+        warn_of_dead_ends(self._warn_once, dead & ~self._ended)
         return force_token(logits, dead | self._ended, self.eos_index), *rest
 
     def _get_top_prediction(self, hyps: Tensor, *args: Tensor) -> tuple[Tensor, ...]:
@@ -168,7 +170,7 @@ class _BeamSearch(_Search):
         alive, dead = scores > -torch.inf, is_dead_end(log_probs)
         has_frames = self._num_frames > 0
         met_dead_end = self._any_beam(alive & dead)
-        warn_of_dead_ends(self._say_once, met_dead_end & has_frames & (step < self._limits))
+        warn_of_dead_ends(self._warn_once, met_dead_end & has_frames & (step < self._limits))
 
         self._stuck = (met_dead_end & ~self._any_beam(alive & ~dead)) | ~has_frames
         stuck = self._by_beam(self._stuck)

@@ -20,7 +20,7 @@ from torch import Tensor
 from robust_sb.core.dead_ends import force_token, is_dead_end, warn_of_dead_ends
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import Lengths
-from robust_sb.ragged.notices import lengths_are_moot
+from robust_sb.ragged.notices import suppress_length_warnings
 from robust_sb.ragged.tensor import holds_ragged
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.entry import enter
@@ -102,7 +102,7 @@ class TransducerBeamSearcher(TakesFrames, Robust, stock.TransducerBeamSearcher):
 
         longest = tn_output[:, : max(frames.tolist(), default=0)]
         result = self._search(self._stock.transducer_greedy_decode, step, longest, *args, **kwargs)
-        warn_of_dead_ends(self._say_once, met_dead_end)
+        warn_of_dead_ends(self._warn_once, met_dead_end)
         return result
 
     def transducer_beam_search_decode(
@@ -117,7 +117,7 @@ class TransducerBeamSearcher(TakesFrames, Robust, stock.TransducerBeamSearcher):
             self._search_row(tn_output[row : row + 1, :count], met_dead_end[row])
             for row, count in enumerate(counts)
         ]
-        warn_of_dead_ends(self._say_once, met_dead_end)
+        warn_of_dead_ends(self._warn_once, met_dead_end)
         best, nbest, scores = ([result[part][0] for result in rows] for part in (0, 2, 3))
         return best, torch.tensor([float(result[1]) for result in rows]).mean(), nbest, scores
 
@@ -141,7 +141,7 @@ class TransducerBeamSearcher(TakesFrames, Robust, stock.TransducerBeamSearcher):
 
         result = self._search(self._stock.transducer_beam_search_decode, step, row)
         if cut:
-            self._say_once(
+            self._warn_once(
                 "expansions",
                 f"forced a blank at frame {min(cut)} of a row, since blank stayed out of the best "
                 f"{self.beam_size} tokens for {self.max_expansions} steps. If the model is "
@@ -153,12 +153,12 @@ class TransducerBeamSearcher(TakesFrames, Robust, stock.TransducerBeamSearcher):
         """Run stock's ``loop`` over the frames of ``x``, with ``step`` for the joint network."""
         numbers = torch.arange(x.size(1), device=x.device).expand(len(x), -1).unsqueeze(2)
         searcher = Proxy(self, _joint_forward_step=lambda at, out: step(int(at[0]), out))
-        with lengths_are_moot():  # The prediction network steps through tokens, not frames.
+        with suppress_length_warnings():  # The prediction network steps through tokens, not frames.
             return loop(searcher, numbers, *args, **kwargs)
 
     def _frames_to_search(self, x: Tensor, num_frames: Any) -> Frames:
         if num_frames is None and self.length_aware:
-            self._site.say_no_lengths(self, x)
+            self._site.warn_no_lengths(self, x)
         return Frames.of(x, None, num_frames)
 
 

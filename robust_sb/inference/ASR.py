@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from robust_sb.core.frames import Frames
 from robust_sb.core.padding import extend
 from robust_sb.core.snapshot import reachable
-from robust_sb.ragged.notices import lengths_are_moot
+from robust_sb.ragged.notices import suppress_length_warnings
 from robust_sb.ragged.relative import carry_both
 from robust_sb.ragged.tensor import plain
 from robust_sb.swap.interface import EncodesBatches, Interface
@@ -88,7 +88,7 @@ class StreamingASR(Interface, stock.StreamingASR):
     def encode_chunk(self, context: Any, chunk: Tensor, chunk_len: Tensor | None = None) -> Tensor:
         encode, samples = super().encode_chunk, Frames.of(chunk, chunk_len)
         streams = getattr(context, "streams", None)
-        with lengths_are_moot():
+        with suppress_length_warnings():
             if not self.length_aware or (streams is None and samples.are_all(chunk.size(1))):
                 return encode(context, chunk, chunk_len)
             context.streams = streams or [_stream_of(context, row) for row in range(len(chunk))]
@@ -105,7 +105,7 @@ class StreamingASR(Interface, stock.StreamingASR):
         """As stock. Each stream ends where the ``encode_chunk`` before this found it to."""
         if (counts := vars(context).pop("counts", None)) is not None:
             x = carry_both(x, Frames(counts).relative(x), self._site.notices)[0]
-        with lengths_are_moot():
+        with suppress_length_warnings():
             return super().decode_chunk(context, x)
 
 

@@ -6,11 +6,10 @@ from typing import Any
 from speechbrain.inference import TTS as stock
 from torch import Tensor
 
-from robust_sb.audit.arguments import Arguments
-from robust_sb.audit.rows import ByRow
 from robust_sb.core.frames import Frames
 from robust_sb.ragged.relative import with_frames
 from robust_sb.ragged.tensor import plain
+from robust_sb.swap import auditing
 from robust_sb.swap.interface import Interface
 from robust_sb.swap.registry import drop_in
 
@@ -29,7 +28,7 @@ def _infer(interface: Any, infer: Any, tokens: Tensor, *others: Tensor) -> tuple
     if not interface.length_aware or len(tokens) == 1:
         return infer(tokens, *others)
     ragged = with_frames(tokens, Frames(others[-1].cpu()))
-    return plain(ByRow(infer).run(Arguments((ragged, *others), {})))
+    return plain(auditing.ByRow(infer).run(auditing.Arguments((ragged, *others), {})))
 
 
 @drop_in

@@ -22,7 +22,7 @@ class VAD(Interface, Stock):
     def get_boundaries(self, prob_th: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """As stock. A file shorter than one frame has no segments."""
         if prob_th.size(1) == 0:
-            self._say_once("no frames", "got less than one frame, in which it finds no speech.")
+            self._warn_once("no frames", "got less than one frame, in which it finds no speech.")
             prob_th = prob_th.new_zeros(len(prob_th), 1, prob_th.size(2))
         return super().get_boundaries(prob_th, *args, **kwargs)
 
@@ -63,7 +63,7 @@ class VAD(Interface, Stock):
         starts, ends = (boundaries * rate).long().clamp(max=samples).unbind(1)
         is_kept = ends - starts >= least
         if not torch.all(is_kept):
-            self._say_once(
+            self._warn_once(
                 f"segments under {least}",
                 f"dropped {int((~is_kept).sum())} of {len(is_kept)} segments of {audio_file}, "
                 f"which have fewer than the {least} samples it takes to judge one. This is said "

@@ -17,9 +17,9 @@ from torch import Tensor
 from robust_sb.compat.torch_internals import children, inner_padding
 from robust_sb.core.frames import Frames
 from robust_sb.core.padding import Geometry, conv_geometry
-from robust_sb.kernels.channels_last import conv2d, depthwise
-from robust_sb.kernels.products import convolve_windows
-from robust_sb.kernels.selector import (
+from robust_sb.fast.channels_last import conv2d, depthwise
+from robust_sb.fast.products import convolve_windows
+from robust_sb.fast.selector import (
     can_replace,
     is_dense,
     is_depthwise,
@@ -27,7 +27,7 @@ from robust_sb.kernels.selector import (
     is_one_product,
 )
 from robust_sb.swap.convolving import Convolution, Convolution2d
-from robust_sb.swap.following import follow_all, output_frames, told
+from robust_sb.swap.following import attach_frames, follow_all, output_frames
 from robust_sb.swap.layer import Composite
 from robust_sb.swap.registry import drop_in
 
@@ -143,7 +143,7 @@ class _Separable(Composite):
         return output_frames(self.depthwise, num_frames)
 
     def _run(self, x: Tensor, frames: Frames) -> Tensor:  # type: ignore[override]
-        return told(*follow_all(children(self).items(), self._site, frames, x))
+        return attach_frames(*follow_all(children(self).items(), self._site, frames, x))
 
 
 @drop_in

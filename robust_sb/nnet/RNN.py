@@ -10,7 +10,7 @@ from torch import Tensor
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import as_tensor
 from robust_sb.core.padding import take_frames
-from robust_sb.ragged.relative import taken_off, with_frames
+from robust_sb.ragged.relative import unwrap_ragged, with_frames
 from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.ragged.tensor import holds_ragged, plain
 from robust_sb.swap.batch_norm import normalise, on_own_rows
@@ -149,11 +149,11 @@ class SLiGRU(_Light, stock.SLiGRU):
 class AttentionalRNNDecoder(Robust, stock.AttentionalRNNDecoder):
     """Stock's. Its attention masks by ``wav_len``, so it stays batched."""
 
-    _takes_it_off = True
+    _unwraps_ragged = True
 
     def forward(self, inp_tensor: Tensor, enc_states: Tensor, wav_len: Tensor) -> Any:
         is_exact = self.length_aware or (self._is_unset and holds_ragged(enc_states))
-        inp_tensor, (enc_states, wav_len) = plain(inp_tensor), taken_off(enc_states, wav_len)
+        inp_tensor, (enc_states, wav_len) = plain(inp_tensor), unwrap_ragged(enc_states, wav_len)
         if is_exact:  # Stock weighs the padding by 0, which would keep a NaN there.
             enc_states = Frames.of(enc_states, wav_len).fill(enc_states)
         return super().forward(inp_tensor, enc_states, as_tensor(wav_len, enc_states))

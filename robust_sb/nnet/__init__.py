@@ -1,1 +1,5 @@
 """Layers, at the same paths as in ``speechbrain.nnet``."""
+
+from robust_sb.compat.lazy import lazy
+
+__getattr__ = lazy(__name__)

@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from speechbrain.nnet import attention as stock
 from torch import Tensor
 
-from robust_sb.core.deferred import Deferred, corner_of, rows_of
 from robust_sb.core.lengths import is_plain_cpu
-from robust_sb.core.packing import Packing
-from robust_sb.kernels import attention as kernels
-from robust_sb.kernels.dropout import quick
-from robust_sb.kernels.products import linear
+from robust_sb.fast import attention as kernels
+from robust_sb.fast.deferred import Deferred, corner_of, rows_of
+from robust_sb.fast.dropout import quick
+from robust_sb.fast.packing import Packing
+from robust_sb.fast.products import linear
 from robust_sb.ragged.tensor import holds_ragged
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.packed import tuned

@@ -9,13 +9,13 @@ from robust_sb.compat.torch_internals import children
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import as_tensor, is_capturing
 from robust_sb.ragged.given import given_lengths
-from robust_sb.ragged.notices import lengths_are_moot
+from robust_sb.ragged.notices import suppress_length_warnings
 from robust_sb.ragged.relative import carry_both
 from robust_sb.ragged.tensor import holds_ragged
 from robust_sb.swap import routes
 from robust_sb.swap.conversion import apply_options
 from robust_sb.swap.defaults import ON, choice_of
-from robust_sb.swap.following import answer, follow_all, output_frames, told
+from robust_sb.swap.following import answer, attach_frames, follow_all, output_frames
 from robust_sb.swap.layer import Composite
 from robust_sb.swap.packed import in_groups
 from robust_sb.swap.registry import drop_in
@@ -26,7 +26,7 @@ class BuiltByRunning(Composite):
 
     def _build(self, *args: Any, **kwargs: Any) -> None:
         try:
-            with lengths_are_moot():
+            with suppress_length_warnings():
                 super()._build(*args, **kwargs)
         except (RuntimeError, ValueError):
             # The stock layers are too short for the dummy. No weight depends on its length.
@@ -53,7 +53,7 @@ class Chain(BuiltByRunning):
         return num_frames
 
     def _run(self, x: Tensor, frames: Frames) -> Tensor:  # type: ignore[override]
-        return told(*follow_all(children(self).items(), self._site, frames, x))
+        return attach_frames(*follow_all(children(self).items(), self._site, frames, x))
 
 
 @drop_in
@@ -94,7 +94,9 @@ class LengthsCapableSequential(Chain, stock.LengthsCapableSequential):
 
     def append(self, *args: Any, **kwargs: Any) -> None:
         """As stock, and convert the new layer."""
-        with lengths_are_moot():  # Stock runs a dummy batch to learn the new layer's input shape.
+        with (
+            suppress_length_warnings()
+        ):  # Stock runs a dummy batch to learn the new layer's input shape.
             super().append(*args, **kwargs)
         if "fallback" in vars(self):  # The constructor converts its own layers, once it is done.
             apply_options(self, {}, None if self._is_unset else self.length_aware, self.fallback)

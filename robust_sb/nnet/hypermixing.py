@@ -6,7 +6,7 @@ import torch
 from speechbrain.nnet import hypermixing as stock
 from torch import Tensor
 
-from robust_sb.kernels.attention import Replacing, is_long
+from robust_sb.fast.attention import Replacing, is_long
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.registry import drop_in
 

@@ -13,8 +13,6 @@ import torch
 from speechbrain.nnet import losses as stock
 from torch import Tensor
 
-from robust_sb.audit.arguments import Arguments
-from robust_sb.audit.rows import ByRow
 from robust_sb.core.context import is_muted
 from robust_sb.core.ctc import frames_needed_by_row
 from robust_sb.core.lengths import (
@@ -27,8 +25,9 @@ from robust_sb.core.lengths import (
     to_num_frames,
     upload,
 )
-from robust_sb.ragged.relative import taken_off, with_frames
+from robust_sb.ragged.relative import unwrap_ragged, with_frames
 from robust_sb.ragged.tensor import layout_of, plain
+from robust_sb.swap import auditing
 from robust_sb.swap.registry import FUNCTIONS
 
 logger = logging.getLogger(__name__)
@@ -118,7 +117,7 @@ def ctc_loss(
     >>> ctc_loss(log_probs, torch.zeros(1, 0).long(), lens, 0 * lens, 0, reduction="batch")
     tensor([2.0794])
     """
-    log_probs, input_lens = taken_off(log_probs, input_lens)
+    log_probs, input_lens = unwrap_ragged(log_probs, input_lens)
     targets, input_lens = plain(targets), on_host(input_lens)
     target_lens, (batch_size, time, _) = as_tensor(plain(target_lens)), log_probs.shape
     check_rows("lengths", target_lens, batch_size)
@@ -173,7 +172,7 @@ def nll_loss(
     >>> nll_loss(log_probs, targets, torch.tensor([1.0, 0.0]), reduction="batch")
     tensor([0.6931, 0.0000])
     """
-    log_probabilities, length = taken_off(log_probabilities, as_tensor(length))
+    log_probabilities, length = unwrap_ragged(log_probabilities, as_tensor(length))
     targets = plain(targets)
     class_dim = -1 if log_probabilities.dim() == 3 else 1
     if class_dim == -1:
@@ -227,7 +226,7 @@ def kldiv_loss(
     if label_smoothing <= 0:
         return nll_loss(log_probabilities, targets, length, reduction=reduction)
 
-    (log_probabilities, length), targets = taken_off(log_probabilities, length), plain(targets)
+    (log_probabilities, length), targets = unwrap_ragged(log_probabilities, length), plain(targets)
     length = torch.ones(len(targets)) if length is None else on_host(length)
     check_lengths(length, len(targets))
     empty = (length == 0) | (targets.numel() == 0)
@@ -262,7 +261,7 @@ def _on_own_samples(loss: Callable[..., Tensor], source: Tensor, estimate: Tenso
         return loss(source, estimate)
     frames = frames.map(lambda counts: counts.clamp(min=1))
     both = tuple(with_frames(plain(x), frames) for x in (source, estimate))
-    return torch.cat(ByRow(loss).each(Arguments(both, {})))
+    return torch.cat(auditing.ByRow(loss).each(auditing.Arguments(both, {})))
 
 
 def _count_infeasible(num_frames: Tensor, needed: Tensor) -> None:

@@ -38,7 +38,7 @@ class _BatchNorm(Layer):
                 return self.norm(x.flatten(0, 1)).view(x.shape)
             if not lacks_statistics(self.norm, x):
                 return self._stock_forward(x)
-            self._say_once("statistics", "got one value per channel: no batch statistics.")
+            self._warn_once("statistics", "got one value per channel: no batch statistics.")
             return normalise(self.norm, x)
 
     def _is_faster_flat(self, x: Tensor) -> bool:

@@ -90,7 +90,7 @@ class _WindowPooling(Layer):
             fit = [bool(((n - n.round()).abs() < 1e-3).all()) for n in counts]
         frames = Frames.of(x, lengths, num_frames, 2 if fit[1] else 1)
         if fit[0] == fit[1] and not frames.are_all(x.size(frames.dim)):
-            self._say_once(
+            self._warn_once(
                 "time axis",
                 f"pools axis 2 of {list(x.shape)}, and its lengths do not tell which axis is time. "
                 f"It takes axis {frames.dim}. To choose, use robust_sb.carry(x, lengths, dim).",

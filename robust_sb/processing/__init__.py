@@ -1,1 +1,5 @@
 """Signal processing, at the same paths as in ``speechbrain.processing``."""
+
+from robust_sb.compat.lazy import lazy
+
+__getattr__ = lazy(__name__)

@@ -97,7 +97,7 @@ class InputNormalization(KnowsItsOriginal, Layer, stock.InputNormalization):
             # A quarter of a frame less gives the count whether a release rounds it or rounds it up.
             x, lengths = frames.fill(x), (frames.counts - 0.25).clamp(min=0) / x.size(1)
             if self.norm_type == "batch" and not self.training:
-                self._site.say_shared_statistics(self)
+                self._site.warn_shared_statistics(self)
         lengths = torch.ones(x.size(0), device=x.device) if lengths is None else as_tensor(lengths)
         # Statistics of no frames at all would be NaN, and would stay in the running ones.
         lengths = upload(torch.where((lengths == 0).all(), 0.75 / x.size(1), lengths), x.device)
@@ -131,7 +131,7 @@ class InputNormalization(KnowsItsOriginal, Layer, stock.InputNormalization):
         if finite.all():
             y = self._stock_forward(x, lengths, *args, **kwargs)
         else:
-            self._say_once("not finite", "left rows with NaN or infinity out of its statistics.")
+            self._warn_once("not finite", "left rows with NaN or infinity out of its statistics.")
             y = x.clone()
             if finite.any():
                 y[finite] = self._stock_forward(x[finite], lengths[finite], *args, **kwargs)

@@ -1,3 +1,1 @@
 """The ragged tensor, which takes lengths through any Python."""
-
-from robust_sb.ragged import dispatch

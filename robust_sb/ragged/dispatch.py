@@ -189,7 +189,7 @@ def _as_it_is(op: Operation, layout: Layout) -> Any:
 def _as_stock(op: Operation) -> Any:
     if not op.layout.scope.is_tried or op.is_in_place:
         return op.run()
-    return op.run(lambda x: x.row_layout.spoil(x) if layout_of(x) else x)
+    return op.run(lambda x: x.row_layout.with_junk(x) if layout_of(x) else x)
 
 
 def run_by_row(op: Operation) -> Any:
@@ -269,4 +269,4 @@ def _differentiate(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
 
 for _module in pkgutil.iter_modules(rules.__path__, f"{rules.__name__}."):
     importlib.import_module(_module.name)
-Ragged.run_operator = staticmethod(never_compiled(run_operator))
+Ragged.run_operator = staticmethod(never_compiled(run_operator))  # type: ignore[assignment]

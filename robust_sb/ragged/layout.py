@@ -14,7 +14,7 @@ from robust_sb.compat.torch_internals import as_plain_tensors
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import is_eager, upload
 from robust_sb.core.tails import Tails, repays_slicing, without_padding
-from robust_sb.ragged.notices import Loss, Scope
+from robust_sb.ragged.notices import LostLengths, Scope
 
 _IS_PADDED = attrgetter("is_padded")
 
@@ -70,7 +70,7 @@ class Layout:
     rows: tuple[int, ...] = ()  # Each row's number in its first batch. Negative if rows were mixed.
     batch: Axis | None = None  # A single row needs none.
     times: tuple[Axis, ...] = ()
-    loss: Loss | None = None  # Set if it may hold padding whose place is no longer known.
+    loss: LostLengths | None = None  # Set if it may hold padding whose place is no longer known.
 
     @staticmethod
     def of(x: Tensor, frames: Frames, scope: Scope, rows: tuple[int, ...] = ()) -> "Layout":
@@ -186,7 +186,7 @@ class Layout:
             return tails if max(tails.counts) <= padded[0].size else None
         return None
 
-    def spoil(self, x: Tensor) -> Tensor:
+    def with_junk(self, x: Tensor) -> Tensor:
         """``x`` with a value in its padding that no result should equal by chance."""
         return self.fill(x, 0.7319) if x.is_floating_point() else x
 

@@ -20,7 +20,7 @@ from robust_sb.core.lengths import is_capturing
 
 logger = logging.getLogger(__name__)
 
-_LENGTHS_ARE_MOOT = ContextVar("lengths are moot", default=False)
+_SUPPRESSED = ContextVar("length warnings suppressed", default=False)
 _SAID_WHILE_COMPILING: set[tuple[str, str]] = set()
 _INNER_FOLDERS = tuple(f"{Path(f).parent}{os.sep}" for f in (torch.__file__, Path(__file__).parent))
 _MOVE_IT = (
@@ -44,27 +44,27 @@ class Notices:
         self.strict = strict
         self.token = uuid.uuid4().hex
 
-    def say(self, topic: str, message: str) -> bool:
+    def warn(self, topic: str, message: str) -> bool:
         """Log a warning and return True, unless this model has already spoken on ``topic``."""
         if torch.compiler.is_compiling():
-            _say_while_compiling(self.token, topic, message)
+            _warn_while_compiling(self.token, topic, message)
         elif topic not in self.said and not is_muted():
             self.said.add(topic)
             logger.warning("%s", message)
             return True
         return False
 
-    def say_inexact(self, topic: str, message: str) -> bool:
-        """``say`` that a row may differ from itself alone."""
+    def warn_inexact(self, topic: str, message: str) -> bool:
+        """``warn`` that a row may differ from itself alone."""
         if self.strict and (torch.compiler.is_compiling() or not is_muted()):
             raise InexactError(message)
-        return self.say(topic, message)
+        return self.warn(topic, message)
 
 
 UNOWNED = Notices()  # For tensors that have been through no model yet.
 
 
-class Loss(NamedTuple):
+class LostLengths(NamedTuple):
     """Where a tensor's lengths were lost, and whether that has just been said."""
 
     place: str
@@ -129,18 +129,18 @@ class Scope:
         """The result may not be each row's own. An audit will tell, or else the user is told."""
         self._report(reason, "so a row may get another result than it gets alone.", advice)
 
-    def lose(self, reason: str) -> Loss:
+    def lose(self, reason: str) -> LostLengths:
         """``doubt``, for a result whose lengths are no longer known."""
         return self._report(reason, "so it runs on the padded batch and the lengths are lost.", "")
 
-    def _report(self, reason: str, effect: str, advice: str) -> Loss:
+    def _report(self, reason: str, effect: str, advice: str) -> LostLengths:
         line = line_of(frame := users_frame())
         place = f"{line}, where {reason}"
         if self.is_audited and self.doubts is not None:
             self.doubts.setdefault(line, Doubt(place, advice))
-            return Loss(place, f"At {place}, {effect}", False)
+            return LostLengths(place, f"At {place}, {effect}", False)
         message = " ".join(filter(None, (f"At {place}, {effect}", advice, _remedy(frame))))
-        return Loss(place, message, self.notices.say_inexact(line, message))
+        return LostLengths(place, message, self.notices.warn_inexact(line, message))
 
 
 def is_inner(frame: FrameType) -> bool:
@@ -185,66 +185,66 @@ class Site:
         name = type(module).__name__
         return f"{self.path} ({name})" if self.path else name
 
-    def say(self, topic: str, message: str) -> None:
+    def warn(self, topic: str, message: str) -> None:
         """Log a warning, unless the same model has already spoken on ``topic``."""
-        self.notices.say(topic, message)
+        self.notices.warn(topic, message)
 
-    def say_inexact(self, module: object, topic: str, message: str) -> None:
+    def warn_inexact(self, module: object, topic: str, message: str) -> None:
         """Say that a row may differ from itself alone in ``module``, with which it begins."""
         label = self.label(module)
-        self.notices.say_inexact(f"{label}: {topic}", f"{label} {message}")
+        self.notices.warn_inexact(f"{label}: {topic}", f"{label} {message}")
 
-    def say_shared_statistics(self, module: object) -> None:
+    def warn_shared_statistics(self, module: object) -> None:
         """Say that ``module`` makes each row depend on the others even in eval mode."""
-        self.say_inexact(
+        self.warn_inexact(
             module,
             "shared statistics",
             "takes statistics from the whole batch even in eval mode, so a row's result depends on "
             "its batch mates. Use running, global or sentence statistics.",
         )
 
-    def say_captured(self, module: object) -> None:
+    def warn_captured(self, module: object) -> None:
         """Say that ``module`` gets no lengths in a graph."""
-        self.say_inexact(
+        self.warn_inexact(
             module,
             "captured",
             "is traced by export, compile or script, where a tensor carries no lengths, so it may "
             "read the padding. Run it eagerly, or mask the padding in its forward.",
         )
 
-    def say_no_lengths(self, module: object, x: torch.Tensor) -> None:
+    def warn_no_lengths(self, module: object, x: torch.Tensor) -> None:
         """Say that ``module`` has to take the padding of ``x``, if there is any, for speech."""
-        if is_capturing() or x.dim() < 2 or len(x) < 2 or are_lengths_moot():
+        if is_capturing() or x.dim() < 2 or len(x) < 2 or are_length_warnings_off():
             return
-        self.notices.say_inexact(
+        self.notices.warn_inexact(
             "no lengths",
             f"{self.label(module)} is length-aware but got {len(x)} rows and no lengths, so it "
             "takes any padding for speech. Pass the lengths, or put them on the input with "
             "robust_sb.carry(x, lengths).",
         )
 
-    def say_lost(self, scope: Scope, loss: Loss) -> None:
+    def warn_lost(self, scope: Scope, loss: LostLengths) -> None:
         """Warn that this model's input has lost its lengths, unless that has just been said."""
-        if scope.is_audited or are_lengths_moot():
+        if scope.is_audited or are_length_warnings_off():
             return
         line = loss.place.partition(", where ")[0]
         if loss.was_said and not self.notices.strict:
             self.notices.said.add(line)
         else:
-            self.notices.say_inexact(line, loss.message)
+            self.notices.warn_inexact(line, loss.message)
 
 
-def are_lengths_moot() -> bool:
-    return _LENGTHS_ARE_MOOT.get()
+def are_length_warnings_off() -> bool:
+    return _SUPPRESSED.get()
 
 
-def lengths_are_moot() -> AbstractContextManager[bool]:
+def suppress_length_warnings() -> AbstractContextManager[bool]:
     """Within this, modules get input that has no padding or whose result is thrown away."""
-    return setting(_LENGTHS_ARE_MOOT, True)
+    return setting(_SUPPRESSED, True)
 
 
 @constant_under_compile  # It then runs while the graph is traced, and breaks no graph.
-def _say_while_compiling(token: str, topic: str, message: str) -> None:
+def _warn_while_compiling(token: str, topic: str, message: str) -> None:
     if (token, topic) not in _SAID_WHILE_COMPILING:
         _SAID_WHILE_COMPILING.add((token, topic))
         logger.warning("%s", message)

@@ -14,7 +14,7 @@ from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import Lengths, as_tensor, check_rows, on_host, upload
 from robust_sb.ragged.constants import CONSTANTS
 from robust_sb.ragged.layout import Layout
-from robust_sb.ragged.notices import UNOWNED, Notices, Scope, are_lengths_moot
+from robust_sb.ragged.notices import UNOWNED, Notices, Scope, are_length_warnings_off
 from robust_sb.ragged.operation import Operation
 from robust_sb.ragged.sizes import for_rows
 from robust_sb.ragged.tensor import Ragged, adopt, begin, layout_of, mark, plain
@@ -141,7 +141,7 @@ def are_own(lengths: Any, layout: Layout) -> bool:
     )
 
 
-def taken_off(x: Tensor, lengths: Any) -> tuple[Tensor, Any]:
+def unwrap_ragged(x: Tensor, lengths: Any) -> tuple[Tensor, Any]:
     """A plain ``[batch, time, ...]`` tensor, and ``lengths`` made exact if they are its own."""
     layout = layout_of(x)
     frames = layout and layout.frames(plain(x))
@@ -204,7 +204,7 @@ def keep_layouts_in_checkpoints() -> None:
 def _remembering(function: Callable[..., Any], arguments: Any) -> Callable[..., Any]:
     tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
     marks = [(x.row_layout, x.shares) if isinstance(x, Ragged) else (None,) for x in tensors]
-    if not (any(m[0] for m in marks) or are_lengths_moot()):
+    if not (any(m[0] for m in marks) or are_length_warnings_off()):
         return function
     made = constants.made if (constants := CONSTANTS.get()) else {}
     known = [(marked, made.get(id(x))) for marked, x in zip(marks, tensors, strict=True)]

@@ -4,17 +4,24 @@ It is an ordinary tensor with another class and a ``Layout``, so autograd, in-pl
 threads need nothing of us. ``dispatch`` runs each operator on it. Our own layers take it off.
 """
 
+import importlib
 import weakref
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from robust_sb.compat.torch_internals import as_plain_tensors, edits_of, tree_leaves, tree_map
+from robust_sb.compat.torch_internals import (
+    as_plain_tensors,
+    edits_of,
+    never_compiled,
+    tree_leaves,
+    tree_map,
+)
 from robust_sb.ragged.layout import Axis, Layout
-from robust_sb.ragged.notices import UNOWNED, Loss, Notices, Scope
+from robust_sb.ragged.notices import UNOWNED, LostLengths, Notices, Scope
 
 
 class OwnMean(NamedTuple):
@@ -47,7 +54,12 @@ class Ragged(Tensor):
     own_mean: OwnMean | None = None
     # Inside an audited call: the result that this is or views whole, if its padding may be written.
     scratch: "Scratch | None" = None
-    run_operator: ClassVar[Callable[..., Any]]
+
+    @staticmethod
+    @never_compiled
+    def run_operator(func: Any, args: Any, kwargs: Any) -> Any:
+        """Loads ``dispatch`` and the rules at the first operator. It then replaces this method."""
+        return importlib.import_module("robust_sb.ragged.dispatch").run_operator(func, args, kwargs)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -99,7 +111,8 @@ def with_layout(x: Tensor, rows: Any, axes: Any, loss: Any, lengths: Any, strict
     times = [Axis.ragged(d, n, own)._replace(step=step) for d, n, step, own in axes if own]
     scope = Scope(Notices(strict=True) if strict else UNOWNED, lengths)
     return adopt(
-        x, Layout(scope, tuple(rows), batch, (*times,), loss and Loss(loss[0], loss[1], False))
+        x,
+        Layout(scope, tuple(rows), batch, (*times,), loss and LostLengths(loss[0], loss[1], False)),
     )
 
 

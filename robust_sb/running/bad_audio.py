@@ -19,9 +19,9 @@ from robust_sb.core.context import working_on
 from robust_sb.core.ranks import world_size
 from robust_sb.core.snapshot import preserved
 from robust_sb.corpus.audio import bad_samples
-from robust_sb.corpus.loaders import Relay, innermost, is_loader, samplers, second_pass
+from robust_sb.corpus.loaders import LoaderProxy, innermost, is_loader, samplers, second_pass
 from robust_sb.ragged.tensor import plain
-from robust_sb.running.beneath import Layer, arguments_of, notes_on
+from robust_sb.running.hooks import BrainHooks, arguments_of, notes_on
 from robust_sb.swap.brain import carrying_lengths, is_waveform, names_waveform_last
 
 logger = logging.getLogger(__name__)
@@ -93,7 +93,9 @@ def _run_stage(
     loader = args[0] if args else kwargs.pop(f"{stage.name.lower()}_set")
     check_names(PaddedBatch)
     left_out = screen_of(brain).left_out[stage] = {}
-    batches = None if loader is None else Relay(loader, partial(_batches, brain, loader, stage))
+    batches = (
+        None if loader is None else LoaderProxy(loader, partial(_batches, brain, loader, stage))
+    )
     result = stock(batches, *args[1:], **kwargs)
     if count := len(left_out):
         logger.warning("%s: left out %d utterance(s) with bad audio.", stage.name.lower(), count)
@@ -146,7 +148,7 @@ def _nothing_left(screen: Screen, stage: sb.Stage) -> ValueError:
 
 
 _train, _validate = partial(_run_stage, sb.Stage.TRAIN), partial(_run_stage, sb.Stage.VALID)
-SCREENING = Layer(evaluate=_evaluate, _fit_train=_train, _fit_valid=_validate)
+SCREENING = BrainHooks(evaluate=_evaluate, _fit_train=_train, _fit_valid=_validate)
 
 
 class SkipBadAudioMixin(Screen, sb.Brain):

@@ -14,9 +14,9 @@ from speechbrain.inference.interfaces import Pretrained
 from torch.nn import Module
 
 from robust_sb.core.context import patched
-from robust_sb.corpus.loaders import Relay
+from robust_sb.corpus.loaders import LoaderProxy
 from robust_sb.running import remembering, resuming
-from robust_sb.running.beneath import Layer, notes_on
+from robust_sb.running.hooks import BrainHooks, notes_on
 from robust_sb.running.script import RecipeError, say
 from robust_sb.swap import defaults
 from robust_sb.swap.brain import waveform_names
@@ -38,7 +38,7 @@ class Converter:
         self.overrides = remembering.overridden_in(arguments)
         self.flags, self.started = flags.over(self.overrides), time.time()
         self.has_seen_an_interface = False
-        self.layer = Layer(
+        self.layer = BrainHooks(
             fit=self._convert_first,
             evaluate=self._convert_first,
             on_fit_start=self._on_fit_start,
@@ -147,7 +147,7 @@ def _require_waveforms(
                 )
             yield batch
 
-    return stock(Relay(train_set, batches), *args, **kwargs)
+    return stock(LoaderProxy(train_set, batches), *args, **kwargs)
 
 
 def _some(items: list[str]) -> str:

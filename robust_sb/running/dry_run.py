@@ -16,7 +16,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from robust_sb.audit.comparison import by_path, is_same, pairs
-from robust_sb.audit.parting import Parting
+from robust_sb.audit.divergence import Divergence
 from robust_sb.audit.trial import without_rounding
 from robust_sb.check import preflight
 from robust_sb.check.extremes import three_utterances
@@ -27,8 +27,8 @@ from robust_sb.corpus.loaders import innermost
 from robust_sb.ragged.statistics import fill_in_statistics
 from robust_sb.running import resuming
 from robust_sb.running.bad_audio import screen_of
-from robust_sb.running.beneath import Layer, splits_of
 from robust_sb.running.converting import Converter
+from robust_sb.running.hooks import BrainHooks, splits_of
 from robust_sb.running.sandbox import Sandbox, sandbox
 from robust_sb.running.script import RecipeError, Stop, run_script, say, stop
 from robust_sb.swap.plan import walk
@@ -50,7 +50,9 @@ def dry_run(script: Path, arguments: Sequence[str], flags: Policy) -> None:
         run, converter = _DryRun(box), Converter(flags, arguments)
         with (
             resuming.suspended(),
-            Layer(**{m: partial(run.instead_of, m) for m in ("fit", "evaluate")}).beneath_all(),
+            BrainHooks(
+                **{m: partial(run.instead_of, m) for m in ("fit", "evaluate")}
+            ).beneath_all(),
             converter.beneath_all(),
             register_optimizer_step_pre_hook(run.before_a_step),
         ):
@@ -188,12 +190,12 @@ def _gap(brain: Any, stage: Stage, collate: Any, examples: list[Any]) -> str:
     share = " of its largest value" * (worst.own is not None)
     if worst.is_close:
         return f"{worst.by_how_much}{share}, which is rounding"
-    parting = Parting(row, count)
+    divergence = Divergence(row, count)
     for rows in [examples[row]], examples:
-        with parting.watching(zip(paths, paths, strict=True), is_batch=rows is examples):
+        with divergence.watching(zip(paths, paths, strict=True), is_batch=rows is examples):
             run(rows)
     labels = {module: f"{path} ({type(module).__name__})" for module, path in paths.items()}
-    where, before = labels.get(parting.module), labels.get(parting.before)
+    where, before = labels.get(divergence.module), labels.get(divergence.before)
     place = f"in {where or 'compute_forward'}"
     place += f", before {before}" if before else "" if where else ", after its last module"
     return f"{worst.by_how_much}{share}, first {place}"

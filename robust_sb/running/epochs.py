@@ -23,10 +23,10 @@ from speechbrain.utils.epoch_loop import EpochCounter
 from robust_sb.core.diagnosis import describe, is_out_of_memory
 from robust_sb.core.ranks import alone, gather, rank, world_size
 from robust_sb.running.changes import Changes
-from robust_sb.running.place import changes, optimizer_settings, recall_the_count
+from robust_sb.running.position import changes, optimizer_settings, recall_the_count
 from robust_sb.running.remembering import record_in
 from robust_sb.running.script import say
-from robust_sb.utils.private import PrivateCheckpoint
+from robust_sb.utils.checkpoints.private import PrivateCheckpoint
 
 logger = logging.getLogger(__name__)
 

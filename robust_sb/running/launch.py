@@ -12,11 +12,11 @@ from speechbrain.utils.distributed import if_main_process
 from robust_sb.check.preflight import PreflightError, rehearse
 from robust_sb.running import resuming
 from robust_sb.running.bad_audio import SCREENING, screen_of
-from robust_sb.running.beneath import Layer, splits_of
 from robust_sb.running.converting import Converter
+from robust_sb.running.hooks import BrainHooks, splits_of
 from robust_sb.running.script import NoBrainError, run_script, say
 from robust_sb.swap.policy import Policy
-from robust_sb.utils.private import PRIVATE, remove
+from robust_sb.utils.checkpoints.private import PRIVATE, remove
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def launch(
         resuming.counting_fits() as folders,
         resuming.RESUMING.beneath_all(),
         SCREENING.beneath_all(),
-        Layer(**{"fit": _preflight_first} if with_preflight else {}).beneath_all(),
+        BrainHooks(**{"fit": _preflight_first} if with_preflight else {}).beneath_all(),
         converter.beneath_all(),
     ):
         try:

@@ -23,7 +23,7 @@ from robust_sb.swap import defaults
 from robust_sb.swap.conversion import FALLBACKS, Robust
 from robust_sb.swap.plan import hparams_of, walk
 from robust_sb.swap.policy import Policy, settled_by_the_command
-from robust_sb.utils.private import PrivateCheckpoint
+from robust_sb.utils.checkpoints.private import PrivateCheckpoint
 
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 

@@ -17,14 +17,14 @@ from robust_sb.compat import stored
 from robust_sb.compat.upstream import check_names
 from robust_sb.core.context import setting
 from robust_sb.core.ranks import gather, world_size
-from robust_sb.corpus.loaders import Relay, set_epoch
-from robust_sb.running import place
+from robust_sb.corpus.loaders import LoaderProxy, set_epoch
+from robust_sb.running import position
 from robust_sb.running.bad_audio import SkipBadAudioMixin
-from robust_sb.running.beneath import Layer
 from robust_sb.running.epochs import Epochs, newest_checkpoint
-from robust_sb.running.place import batch_settings, data_settings
-from robust_sb.utils.checkpoints import RUN, SETTINGS, Checkpointer, VerifyingCheckpointer
-from robust_sb.utils.private import PrivateCheckpoint
+from robust_sb.running.hooks import BrainHooks
+from robust_sb.running.position import batch_settings, data_settings
+from robust_sb.utils.checkpoints import RUN, SETTINGS, Checkpointer
+from robust_sb.utils.checkpoints.private import PrivateCheckpoint
 
 # How many fits have ended in each folder. Scripts train several folds or models in one.
 _ended: Counter[Path] = Counter()
@@ -49,12 +49,12 @@ class _Fit:
         self.private = PrivateCheckpoint(self.checkpointer, number)
         watched = {"brain": brain, "counter": counter, "data": train_set, "options": options}
         self.epochs = Epochs(brain, counter, self.private, self.settings, watched)
-        if isinstance(self.checkpointer, VerifyingCheckpointer):
+        if isinstance(self.checkpointer, Checkpointer):
             self.checkpointer.settings = self.settings
 
     def train(self, stock: Callable[..., None], train_set: Any, epoch: int, enable: bool) -> None:
         loader = train_set
-        while isinstance(loader, Relay):
+        while isinstance(loader, LoaderProxy):
             loader = loader.loader
         if not self.has_begun:
             self._take_up(loader)
@@ -63,16 +63,16 @@ class _Fit:
 
         def load_in_place_of_batches() -> Iterator[Any]:
             self.epochs.load(epoch)
-            place.forget_place(loader)
-            place.return_to_place(loader, self._is_told_the_epoch)
+            position.forget_place(loader)
+            position.return_to_place(loader, self._is_told_the_epoch)
             return iter(())
 
         with self.epochs.stage():
             if self.epochs.is_resuming:
-                stock(Relay(train_set, load_in_place_of_batches), epoch, False)
+                stock(LoaderProxy(train_set, load_in_place_of_batches), epoch, False)
             else:
                 batches = partial(self.epochs.batches, train_set, epoch)
-                stock(Relay(train_set, batches), epoch, enable)
+                stock(LoaderProxy(train_set, batches), epoch, enable)
 
     def validate(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if not self.epochs.is_abandoned:
@@ -84,7 +84,7 @@ class _Fit:
     def end(self) -> None:
         self.epochs.end_epoch()
         _ended[self.folder] += 1
-        if isinstance(self.checkpointer, VerifyingCheckpointer):
+        if isinstance(self.checkpointer, Checkpointer):
             self.checkpointer.end_fit()
 
     @property
@@ -96,30 +96,33 @@ class _Fit:
         self.has_begun = True
         checkpointer, checkpoint = self.checkpointer, newest_checkpoint(self.checkpointer)
         now, saved = batch_settings(loader, self.settings), None
-        if isinstance(checkpointer, VerifyingCheckpointer):
+        if isinstance(checkpointer, Checkpointer):
             checkpointer.settings = self.settings | now
             saved = checkpoint and checkpointer.settings_of(checkpoint)
         is_mid_epoch = checkpoint is not None and not checkpoint.meta["end-of-epoch"]
         is_under_way = is_mid_epoch and self.brain.step > 0 and not self.epochs.is_resuming
-        keeps_place = is_under_way and place.is_same_epoch(checkpoint, saved, now)
+        keeps_place = is_under_way and position.is_same_epoch(checkpoint, saved, now)
         # A run that was begun with these extras goes on with them.
         if self.has_mixin or (checkpoint is not None and RUN in checkpoint.meta):
-            parts = place.unsaved_parts(loader, checkpointer.recoverables)
-            place.save_from_now_on(checkpointer, parts, checkpoint, not keeps_place)
+            parts = position.unsaved_parts(loader, checkpointer.recoverables)
+            position.save_from_now_on(checkpointer, parts, checkpoint, not keeps_place)
             if checkpoint and keeps_place == is_under_way and not self.epochs.is_resuming:
-                place.return_to_place(loader, self._is_told_the_epoch)
+                position.return_to_place(loader, self._is_told_the_epoch)
         if keeps_place:
-            place.warn_if_placeless(checkpoint, loader, checkpointer.recoverables)
+            position.warn_if_placeless(checkpoint, loader, checkpointer.recoverables)
         elif is_under_way:
-            place.start_over(self.brain, loader)
+            position.start_over(self.brain, loader)
 
 
 def verify_checkpoints(brain: sb.Brain) -> None:
-    """Give a stock checkpointer a class of ours. Only the mixin's adds to what is saved."""
-    kind = Checkpointer if isinstance(brain, ResumableMixin) else VerifyingCheckpointer
-    if type(brain.checkpointer) in (checkpoints.Checkpointer, VerifyingCheckpointer):
+    """Give a stock checkpointer our class. Only with the mixin does it add to what is saved."""
+    checkpointer = brain.checkpointer
+    if type(checkpointer) is checkpoints.Checkpointer or getattr(
+        checkpointer, "is_invisible", False
+    ):
         check_names(checkpoints.Checkpointer)
-        brain.checkpointer.__class__ = kind
+        checkpointer.__class__ = Checkpointer
+        checkpointer.is_invisible = not isinstance(brain, ResumableMixin)
 
 
 def _within(fit: _Fit | None) -> AbstractContextManager[object]:
@@ -190,7 +193,7 @@ def _has_folder(brain: sb.Brain) -> bool:
 
 
 _train, _validate = partial(_stage, "train"), partial(_stage, "validate")
-RESUMING = Layer(fit=_fit, _fit_train=_train, _fit_valid=_validate, evaluate=_evaluate)
+RESUMING = BrainHooks(fit=_fit, _fit_train=_train, _fit_valid=_validate, evaluate=_evaluate)
 
 
 class ResumableMixin(SkipBadAudioMixin):

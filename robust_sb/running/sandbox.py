@@ -23,7 +23,7 @@ from robust_sb.check.hparams import Hparams
 from robust_sb.check.report import CheckError
 from robust_sb.core.context import patched
 from robust_sb.running.script import RecipeError, Stop
-from robust_sb.utils.private import PRIVATE
+from robust_sb.utils.checkpoints.private import PRIVATE
 
 FOLDER = "output_folder"
 

@@ -4,7 +4,6 @@ import atexit
 import logging
 import sys
 from collections.abc import Callable, Sequence
-from functools import wraps
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -14,6 +13,7 @@ from speechbrain.utils.distributed import if_main_process
 
 from robust_sb.core.context import patched
 from robust_sb.core.ranks import prepare_to_exit
+from robust_sb.running.hooks import BrainHooks
 
 logger = logging.getLogger(__name__)
 
@@ -40,11 +40,10 @@ def run_script(script: Path, arguments: Sequence[str], on_built: Callable[[Brain
 
     Its own exceptions and ``sys.exit`` pass through. Raises ``NoBrainError`` if it builds none.
     """
-    build, built = Brain.__init__, []
+    built = []
 
-    @wraps(build)
-    def build_and_tell(brain: Brain, *args: Any, **kwargs: Any) -> None:
-        build(brain, *args, **kwargs)
+    def build(stock: Callable[..., None], brain: Brain, *args: Any, **kwargs: Any) -> None:
+        stock(*args, **kwargs)
         on_built(brain)
         built.append(type(brain))
 
@@ -55,7 +54,7 @@ def run_script(script: Path, arguments: Sequence[str], on_built: Callable[[Brain
     caller, sys.modules["__main__"] = sys.modules["__main__"], main
     try:
         with (
-            patched(Brain, __init__=build_and_tell),
+            BrainHooks(__init__=build).beneath_all(),
             patched(sys, argv=[str(script), *arguments]),
             patched(sys, path=[str(script.resolve().parent), *sys.path]),
         ):

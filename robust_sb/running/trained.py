@@ -17,7 +17,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from robust_sb.check.preflight import loader_for, search_in_every_epoch, without_checkpoints
 from robust_sb.core.context import patched
 from robust_sb.corpus.loaders import innermost
-from robust_sb.running.beneath import splits_of
+from robust_sb.running.hooks import splits_of
 from robust_sb.running.remembering import recorded_for
 from robust_sb.running.sandbox import sandbox
 from robust_sb.running.script import RecipeError, Stop, run_script, stop

@@ -151,7 +151,9 @@ class PreparesBatches(Brain):
             return super().on_fit_start(*args, **kwargs)
         before, is_scripted = list(self.modules.values()), getattr(self, "jit", False)
         if is_scripted:
-            self._robust_sb_notices.say("jit", "TorchScript takes no lengths, so --jit is ignored.")
+            self._robust_sb_notices.warn(
+                "jit", "TorchScript takes no lengths, so --jit is ignored."
+            )
         with patched(self, jit=False, jit_module_keys=None) if is_scripted else nullcontext():
             result = super().on_fit_start(*args, **kwargs)
         if before != list(self.modules.values()):

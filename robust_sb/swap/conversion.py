@@ -15,12 +15,11 @@ from robust_sb.compat.torch_internals import intercept_calls, interceptor_of, re
 from robust_sb.compat.upstream import check_class
 from robust_sb.ragged.given import names_for_lengths, parameters
 from robust_sb.ragged.notices import Notices, Site
-from robust_sb.swap import defaults
+from robust_sb.swap import auditing, defaults
 from robust_sb.swap.brain import PreparesBatches, mix_in
 from robust_sb.swap.entry import intercepted, intercepted_method
 from robust_sb.swap.plan import foreign_modules, hparams_of, is_pipeline, plan_conversion, walk
-from robust_sb.swap.pretrained import call_pretrained, generate
-from robust_sb.swap.registry import OPTIONS, REGISTRY, robust_function
+from robust_sb.swap.registry import OPTIONS, REGISTRY, load_twins, robust_function
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +39,7 @@ class Robust:
     _stock: ClassVar[Any]
     _stock_forward: ClassVar[Any]
     # Set where ``forward`` has stock's lengths argument, and takes a ragged tensor off by itself.
-    _takes_it_off: ClassVar[bool] = False
+    _unwraps_ragged: ClassVar[bool] = False
     _is_unset = False  # Whether nobody has chosen ``length_aware``. See ``defaults.UNSET``.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -80,9 +79,9 @@ class Robust:
         self._path: str = path or type(self).__name__
         self._site = Site(path, notices, self.length_aware or self._is_unset)
 
-    def _say_once(self, topic: str, message: str) -> None:
+    def _warn_once(self, topic: str, message: str) -> None:
         """Log a warning, unless a layer of the same model has already spoken on ``topic``."""
-        self._site.say(topic, f"{self._path} {message}")
+        self._site.warn(topic, f"{self._path} {message}")
 
 
 def convert(
@@ -118,6 +117,7 @@ def convert(
     torch.Size([2, 1, 8])
     """
     options = _take_options({"fallback": fallback, "length_aware": length_aware, "strict": strict})
+    load_twins(type(model))
     kinds = torch.nn.Module, Brain, Mapping, list, tuple, Robust, *REGISTRY
     if not (isinstance(model, kinds) or is_pipeline(model)):
         raise TypeError(
@@ -245,11 +245,12 @@ def _intercept(module: Any, site: Site, is_outermost: bool, choice: str | None) 
     handlers["forward"] = partial(intercepted, site, is_outermost)
     if defaults.is_pretrained(module) and choice not in (defaults.UNSET, defaults.OFF):
         handlers = {
-            name: partial(call_pretrained, site, name, run) for name, run in handlers.items()
+            name: partial(auditing.call_pretrained, site, name, run)
+            for name, run in handlers.items()
         }
         is_a_generator = hasattr(type(module), "generate") and hasattr(module, "generation_config")
         if is_a_generator and module.config.is_encoder_decoder:
-            handlers["generate"] = partial(generate, site)
+            handlers["generate"] = partial(auditing.generate, site)
     intercept_calls(module, handlers.pop("forward"), **handlers)
     vars(module)[defaults.CHOICE] = choice
 

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from robust_sb.compat import fork
 from robust_sb.compat.torch_internals import count_weights
-from robust_sb.core.deferred import Deferred, corner_of
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import frame_mask, on_host
-from robust_sb.core.packing import Group, Packing
-from robust_sb.kernels.attention import LONG
+from robust_sb.fast.attention import LONG
+from robust_sb.fast.deferred import Deferred, corner_of
+from robust_sb.fast.packing import Group, Packing
 from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.swap.layer import Composite
 from robust_sb.swap.packed import can_skip_padding, repays_packing

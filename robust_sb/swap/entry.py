@@ -11,20 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robust_sb.audit.short import at_any_length
 from robust_sb.compat.torch_internals import call_directly, is_intercepted, never_compiled
 from robust_sb.core.context import is_extending
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import Lengths, as_tensor, is_capturing
 from robust_sb.ragged import given
 from robust_sb.ragged.layout import Layout
-from robust_sb.ragged.notices import Loss, Scope, Site, lengths_are_moot
+from robust_sb.ragged.notices import LostLengths, Scope, Site, suppress_length_warnings
 from robust_sb.ragged.relative import are_own, carry, layout_for, lengths_of
 from robust_sb.ragged.tensor import begin, holds_ragged, layout_of, mark, plain
-from robust_sb.swap import routes
+from robust_sb.swap import auditing, routes
 from robust_sb.swap.defaults import CHOICE, OFF, UNSET, choice_of
-from robust_sb.swap.following import heard, with_first
-from robust_sb.swap.foreign import call_foreign
+from robust_sb.swap.following import detach_frames, with_first
 
 
 def forward_with_lengths(
@@ -85,7 +83,7 @@ def _at_any_length(
     module: Any, site: Site, run: Any, args: Any, kwargs: Any, method: str = "forward"
 ) -> Any:
     names = given.parameters_of(module, method)
-    return at_any_length(module, site, partial(run, module), names, (args, kwargs))
+    return auditing.at_any_length(module, site, partial(run, module), names, (args, kwargs))
 
 
 def _forward(site: Site, is_outermost: bool, module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -101,10 +99,10 @@ def _forward(site: Site, is_outermost: bool, module: Any, /, *args: Any, **kwarg
     x = args[0] if args and is_outermost else None
     if isinstance(x, Tensor) and x.is_floating_point() and routes.route(module) == routes.FOREIGN:
         if is_capturing() and given.takes_lengths(type(module)) and len(args) + len(kwargs) > 1:
-            site.say_captured(module)
-        site.say_no_lengths(module, x)
+            site.warn_captured(module)
+        site.warn_no_lengths(module, x)
         if not is_capturing() and x.shape[:1] == (1,):  # Its layers may get its chunks as rows.
-            with lengths_are_moot():
+            with suppress_length_warnings():
                 return call_directly(module, *args, **kwargs)
     return call_directly(module, *args, **kwargs)
 
@@ -116,7 +114,9 @@ def _method(site: Site, name: str, module: Any, /, *args: Any, **kwargs: Any) ->
     return _call_foreign(module, site, args, kwargs, name, False)
 
 
-_call_foreign = never_compiled(call_foreign)
+@never_compiled
+def _call_foreign(*args: Any) -> Any:
+    return auditing.call_foreign(*args)
 
 
 @never_compiled
@@ -142,20 +142,22 @@ def enter(
         args, kwargs = plain((args, kwargs))
         if given.given_lengths(callee, args, kwargs) is not None:
             args, kwargs = given.with_lengths(callee, args, kwargs, frames.relative(x))
-        output, after = heard(callee(*args, **kwargs | {"num_frames": frames}), module, frames)
+        output, after = detach_frames(
+            callee(*args, **kwargs | {"num_frames": frames}), module, frames
+        )
         rows = layout.rows if layout else ()
         return with_first(output, lambda y: begin(y, _after(y, frames, x, after, scope, rows)))
     if site.exact and method is None and (layout is None or not layout.loss):
-        return call_foreign(module, site, args, kwargs, "forward", False)
+        return auditing.call_foreign(module, site, args, kwargs, "forward", False)
 
     if layout and layout.loss and site.exact:
-        site.say_lost(layout.scope, layout.loss)
+        site.warn_lost(layout.scope, layout.loss)
     elif layout and layout.is_padded and not routes.is_frame_wise(module, x, layout):
         reason = "takes no lengths there" if site.exact else "is not length-aware"
         place = f"{site.label(module)}, which {reason}"
         message = f"The lengths were lost at {place}. Put them on again with robust_sb.carry."
-        layout = Layout(layout.scope, loss=Loss(place, message, False))
-    with lengths_are_moot():
+        layout = Layout(layout.scope, loss=LostLengths(place, message, False))
+    with suppress_length_warnings():
         return with_first(callee(*plain(args), **plain(kwargs)), partial(mark, layout=layout))
 
 

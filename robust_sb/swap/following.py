@@ -17,9 +17,8 @@ from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.notices import Scope, Site
 from robust_sb.ragged.relative import layout_for, with_frames
 from robust_sb.ragged.tensor import begin, layout_of, plain
-from robust_sb.swap import routes
+from robust_sb.swap import auditing, routes
 from robust_sb.swap.batch_norm import on_own_frames
-from robust_sb.swap.foreign import call_foreign
 from robust_sb.swap.routes import output_frames
 
 Followed = tuple[Any, Frames]
@@ -38,7 +37,7 @@ def follow(
     if route == routes.FRAME_WISE:
         return layer(x, *args, **kwargs), frames
     if route == routes.OURS or _passes_frames(layer, frames):
-        return heard(layer(x, *args, **kwargs, num_frames=frames), layer, frames)
+        return detach_frames(layer(x, *args, **kwargs, num_frames=frames), layer, frames)
     if route == routes.CHAIN:
         return _follow_chain(layer, site, frames, x)
     if route == routes.NORM and (site.exact or routes.uses_lengths(layer)):
@@ -63,7 +62,7 @@ def follow_all(
 def follow_norm(norm: Any, site: Site, frames: Frames, x: Tensor) -> Tensor:
     """Run a batch norm that takes statistics on the rows' own frames."""
     if not norm.training:
-        site.say_shared_statistics(norm)
+        site.warn_shared_statistics(norm)
     return on_own_frames(norm, frames, x)
 
 
@@ -76,8 +75,8 @@ def bind(layer: Any, site: Site, frames: Frames) -> Any:
     return partial(_output_of, layer, site, frames)
 
 
-def told(output: Any, frames: Frames) -> Any:
-    """Attach the output's ``frames`` to its first tensor, for ``heard`` to read in the caller."""
+def attach_frames(output: Any, frames: Frames) -> Any:
+    """Attach the output's ``frames`` to its first tensor, for the caller to read."""
     return output if is_capturing() else with_first(output, lambda y: with_frames(y, frames))
 
 
@@ -86,8 +85,8 @@ def answer(output: Any, num_frames: Any) -> Any:
     return output if isinstance(num_frames, Frames) or is_capturing() else plain(output)
 
 
-def heard(output: Any, layer: Any, frames: Frames) -> Followed:
-    """A layer's plain output and its frames: those that ``told`` attached, else its rule's."""
+def detach_frames(output: Any, layer: Any, frames: Frames) -> Followed:
+    """A layer's plain output and its frames: those that were attached, else its rule's."""
     y = None if is_capturing() else first_tensor(output)
     if y is None or (layout := layout_of(y)) is None:
         return output, frames.map(partial(output_frames, layer))
@@ -159,7 +158,7 @@ def _follow_ragged(layer: Any, site: Site, frames: Frames, args: Any, kwargs: An
     args, kwargs = with_lengths(layer, args, kwargs, frames.relative(x))
     args = with_first(args, lambda x: begin(x, layout_for(x, frames, Scope(site.notices))))
     if internals.wrapped_by(layer) is None and not hasattr(layer, "_takes_frames"):
-        output = call_foreign(layer, site, args, kwargs, "forward", False)
+        output = auditing.call_foreign(layer, site, args, kwargs, "forward", False)
     else:
         output = layer(*args, **kwargs)
     if (y := first_tensor(output)) is None:
@@ -180,7 +179,7 @@ def _follow_as_stock(layer: Any, site: Site, frames: Frames, args: Any, kwargs: 
             "Build it with skip_transpose=False, or pass it the lengths yourself."
         )
     if site.exact and routes.route(layer) != routes.AUGMENTER:
-        site.say_captured(layer)
+        site.warn_captured(layer)
     args, kwargs = with_lengths(layer, args, kwargs, frames.relative(x))
     output = layer(*args, **kwargs)
     if isinstance(output, tuple) and routes.route(layer) == routes.AUGMENTER:

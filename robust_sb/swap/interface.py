@@ -11,8 +11,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 
-from robust_sb.audit.arguments import Arguments
-from robust_sb.audit.rows import ByRow
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import as_tensor, is_capturing
 from robust_sb.core.padding import extend
@@ -20,6 +18,7 @@ from robust_sb.ragged.joining import NotByRowError
 from robust_sb.ragged.relative import carry_both, own_frames, with_frames
 from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.ragged.tensor import Ragged, layout_of, plain
+from robust_sb.swap import auditing
 from robust_sb.swap.brain import extended
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.packed import groups_for, joined_groups, on_groups
@@ -96,27 +95,29 @@ class Interface(Robust):
             return self._at_any_length(method, x, slice(None), dim)
         if holds_batch_statistics(self):
             message = "takes statistics from the padded batch. Put it in eval mode."
-            self._site.say_inexact(self, "batch statistics", message)
+            self._site.warn_inexact(self, "batch statistics", message)
             return self._at_any_length(method, x, slice(None), dim)
         frames = frames.map(lambda counts: counts.clamp(min=1))  # Each row has its own text.
         x = with_frames(extend(x, dim, 1), frames, self._site.notices)
-        rows = ByRow(lambda own, places: method(own, places[0]))
-        output = rows.run(Arguments((x, [slice(i, i + 1) for i in range(len(frames))]), {}))
-        rows.say_if_extended(self._site, self)
+        rows = auditing.ByRow(lambda own, places: method(own, places[0]))
+        output = rows.run(
+            auditing.Arguments((x, [slice(i, i + 1) for i in range(len(frames))]), {})
+        )
+        rows.warn_if_extended(self._site, self)
         return plain(output)
 
     def _own_frames(self, x: Tensor, lengths: Any, dim: int) -> Frames:
         if lengths is None and self.length_aware:
             if (layout := layout_of(x)) is None:
-                self._site.say_no_lengths(self, x)
+                self._site.warn_no_lengths(self, x)
             elif layout.loss:
-                self._site.say_lost(layout.scope, layout.loss)
+                self._site.warn_lost(layout.scope, layout.loss)
         return own_frames(x, lengths if self.length_aware else None, dim)
 
     def _at_any_length(self, method: RowMethod, x: Tensor, rows: slice, dim: int) -> Any:
-        call = ByRow(lambda own: method(own, rows))
+        call = auditing.ByRow(lambda own: method(own, rows))
         output = call.on_whole(x, dim)
-        call.say_if_extended(self._site, self)
+        call.warn_if_extended(self._site, self)
         return output
 
     def _lengths_left(self, own: Tensor, lengths: Any) -> Tensor | None:

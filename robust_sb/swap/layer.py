@@ -12,14 +12,14 @@ from robust_sb.compat.torch_internals import as_forward_of, children, ddp_round,
 from robust_sb.core.diagnosis import InputTooShortError
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import Lengths, check_rows, is_capturing, to_num_frames
-from robust_sb.core.packing import Packing
+from robust_sb.fast.packing import Packing
 from robust_sb.ragged.given import forward_parameters, lengths_argument
 from robust_sb.ragged.notices import Site
 from robust_sb.ragged.relative import layout_for
 from robust_sb.ragged.tensor import begin, holds_ragged, layout_of, plain
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.entry import audited_layout, enter
-from robust_sb.swap.following import answer, bind, first_tensor, follow, told, with_first
+from robust_sb.swap.following import answer, attach_frames, bind, first_tensor, follow, with_first
 from robust_sb.swap.packed import packed
 from robust_sb.swap.plan import foreign_modules
 from robust_sb.swap.proxy import Proxy
@@ -105,7 +105,7 @@ class Layer(TakesFrames, Robust):
             foreign = foreign_modules(self)
             for path, module in self.named_modules():  # type: ignore[attr-defined]
                 if id(module) in foreign:
-                    (self._site.child(path) if path else self._site).say_captured(module)
+                    (self._site.child(path) if path else self._site).warn_captured(module)
                     break
         return self
 
@@ -147,7 +147,7 @@ class Layer(TakesFrames, Robust):
         if not is_aware or is_capturing() or layout_of(x):
             return None
         if x.size(self._time_dim) > 1 and self._reads_padding():
-            self._site.say_no_lengths(self, x)
+            self._site.warn_no_lengths(self, x)
         return None
 
     def _reads_padding(self) -> bool:
@@ -180,12 +180,12 @@ class Layer(TakesFrames, Robust):
         once = "This is said once per model."
         if frames is not None and shortest >= needed:
             if not frames.is_known:  # Looking at the counts would wait on the device.
-                self._say_once("fallback", f"{remedy} for any row under {needed} frames. {once}")
+                self._warn_once("fallback", f"{remedy} for any row under {needed} frames. {once}")
                 return
             shortest = min(frames.tolist(), default=shortest)
         if shortest < needed:
             cause = f"got {shortest} frames where stock SpeechBrain needs {needed}"
-            self._say_once("fallback", f"{cause}, and {remedy}. {once}")
+            self._warn_once("fallback", f"{cause}, and {remedy}. {once}")
 
 
 class Composite(Layer):
@@ -229,4 +229,4 @@ class Composite(Layer):
         y, after = follow(getattr(self, main), self._site.child(main), frames, x)
         side = bind(getattr(self, shortcut), self._site.child(shortcut), frames)
         y = self._stock.forward(self._with_frames(after, **{main: lambda _: y, shortcut: side}), x)
-        return told(y, after)
+        return attach_frames(y, after)

@@ -19,15 +19,15 @@ from robust_sb.compat.torch_internals import (
 )
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import is_plain_cpu, upload
-from robust_sb.core.packing import Packing, group_rows
-from robust_sb.kernels.dropout import quick
-from robust_sb.kernels.products import linear
+from robust_sb.fast.dropout import quick
+from robust_sb.fast.packing import Packing, group_rows
+from robust_sb.fast.products import linear
 from robust_sb.ragged.joining import NotByRowError, flattened
 from robust_sb.ragged.notices import Site
 from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.ragged.tensor import Ragged
 from robust_sb.swap import routes
-from robust_sb.swap.following import bind, follow, heard, told
+from robust_sb.swap.following import attach_frames, bind, detach_frames, follow
 from robust_sb.swap.proxy import Proxy
 
 # Packing gives a GPU up to a fifth more operators to launch, so it must save as much of the work.
@@ -133,7 +133,7 @@ def in_groups(module: Any, run: Run, x: Tensor, frames: Frames, work: float | No
     """``run(x, frames)``, which is what ``module`` does, split as ``groups_for`` says."""
     if (groups := groups_for(module, x, frames, work)) is None:
         return run(x, frames)
-    results = on_groups(lambda x, own: heard(run(x, own), module, own), x, frames, groups)
+    results = on_groups(lambda x, own: detach_frames(run(x, own), module, own), x, frames, groups)
     counts, first = torch.zeros_like(frames.counts), results[0][1]
     for rows, (_, after) in zip(groups, results, strict=True):
         counts[rows] = after.counts
@@ -141,7 +141,7 @@ def in_groups(module: Any, run: Run, x: Tensor, frames: Frames, work: float | No
         output = joined_groups([output for output, _ in results], groups, first.batch_dim)
     except NotByRowError:
         return run(x, frames)
-    return told(output, Frames(counts, first.dim, first.batch_dim))
+    return attach_frames(output, Frames(counts, first.dim, first.batch_dim))
 
 
 def on_groups(run: Run, x: Tensor, frames: Frames, groups: Groups) -> list[Any]:

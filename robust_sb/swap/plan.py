@@ -11,11 +11,10 @@ from speechbrain import Brain
 from speechbrain.inference.interfaces import Pretrained
 from torch.nn.parallel import DataParallel
 
-from robust_sb.audit.verdict import Rung, record_of
 from robust_sb.compat.torch_internals import is_compiled, wrapped_by
 from robust_sb.core.snapshot import is_users
-from robust_sb.swap import routes
-from robust_sb.swap.registry import REGISTRY, load_optional, robust_class, robust_function
+from robust_sb.swap import auditing, routes
+from robust_sb.swap.registry import REGISTRY, load_twins, robust_class, robust_function
 
 REFLECTION_PADS = (torch.nn.ReflectionPad1d, torch.nn.ReflectionPad2d, torch.nn.ReflectionPad3d)
 
@@ -69,7 +68,7 @@ def plan_conversion(model: object) -> ConversionReport:
     Made robust: 1 Conv1d.
     """
     report = ConversionReport()
-    inherited: dict[str, Rung] = {}
+    inherited: dict[str, Any] = {}
     for path, part in walk(model):
         name = type(part).__name__
         if type(part) in REGISTRY:
@@ -80,9 +79,9 @@ def plan_conversion(model: object) -> ConversionReport:
             report.unrecognised[path or name] = name
             if isinstance(part, (*REGISTRY,)) and is_users(type(part).__module__):
                 report._subclasses.setdefault(type(part), f"{path or name} ({name})")
-        way = inherited.get(path.rpartition(".")[0], Rung.RAGGED)
+        way = inherited.get(path.rpartition(".")[0], auditing.Rung.RAGGED)
         if isinstance(part, torch.nn.Module):
-            if way == Rung.RAGGED and (way := _rung_of(part)) != Rung.RAGGED:
+            if way == auditing.Rung.RAGGED and (way := _rung_of(part)) != auditing.Rung.RAGGED:
                 label = f"{path} ({name})" if path else name
                 report._exceptions.append(f"With length_aware, {label} runs {way.value}.")
             report.runs[path or name] = way.value
@@ -93,10 +92,10 @@ def plan_conversion(model: object) -> ConversionReport:
 def walk(part: Any, path: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
     """Each module, container and other part that ``convert`` reaches, once, with its path."""
     if seen is None:
-        load_optional()
         seen = set()
     if id(part) not in seen:
         seen.add(id(part))
+        load_twins(type(part))
         yield path, part
         for name, child in _held_by(part):
             yield from walk(child, f"{path}.{name}" if path else str(name), seen)
@@ -104,7 +103,6 @@ def walk(part: Any, path: str = "", seen: set[int] | None = None) -> Iterator[tu
 
 def foreign_modules(model: Any) -> dict[int, bool]:
     """The modules that a ragged tensor goes into, by ``id``, and whether each is outermost."""
-    load_optional()
     found: dict[int, bool] = {}
 
     def visit(part: Any, is_outermost: bool, dim: int | None = None) -> None:
@@ -126,7 +124,7 @@ def foreign_modules(model: Any) -> dict[int, bool]:
         elif dim and (route := routes.route(part, dim, _likely_ndim(part))) != routes.FOREIGN:
             for child in part.children() if route == routes.CHAIN else ():
                 visit(child, False, dim)
-        elif not getattr(kind, "_takes_it_off", False):
+        elif not getattr(kind, "_unwraps_ragged", False):
             found[id(part)] = is_outermost
             for _, child in _held_by(part):
                 visit(child, False)
@@ -135,10 +133,10 @@ def foreign_modules(model: Any) -> dict[int, bool]:
     return found
 
 
-def _rung_of(module: torch.nn.Module) -> Rung:
-    record = record_of(module)
+def _rung_of(module: torch.nn.Module) -> Any:
+    record = auditing.record_of(module)
     is_unaudited_script = isinstance(module, torch.jit.ScriptModule) and not record.watches
-    return Rung.BY_ROW if is_unaudited_script else record.rung
+    return auditing.Rung.BY_ROW if is_unaudited_script else record.rung
 
 
 def _likely_ndim(module: torch.nn.Module) -> int:

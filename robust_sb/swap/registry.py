@@ -1,34 +1,30 @@
-"""The tables from stock's classes and functions to ours, and the imports that fill them."""
+"""The tables from stock's classes and functions to ours, filled as those are met."""
 
 import importlib
 import inspect
-import pkgutil
-import sys
+import re
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from types import FunctionType
 from typing import Any, TypeVar
+
+from robust_sb.compat.upstream import explaining_imports
 
 OPTIONS = ("fallback", "length_aware")  # None, their default, leaves them unset.
 REGISTRY: dict[type, type] = {}
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 T = TypeVar("T")
-# The packages that mirror SpeechBrain's. What needs an optional library is in OPTIONAL instead.
-MIRRORED = ("augment", "decoders", "inference", "lobes", "nnet", "processing")
 # SpeechBrain's wrappers of transformers, each with its module.
 PRETRAINED = {name: name.lower() for name in ("Wav2Vec2", "WavLM", "HuBERT", "Whisper")}
 PRETRAINED["WeightedSSLModel"] = "weighted_ssl"
-# Ours by the module that they build on. A model can hold its classes only once it is imported.
-OPTIONAL = {
-    f"speechbrain.{package}.{module}": f"robust_sb.{package}.{module}"
-    for package in ("integrations.huggingface", "lobes.models.huggingface_transformers")
-    for module in PRETRAINED.values()
-} | {
-    f"transformers.models.{family}.modeling_{family}": "robust_sb.integrations.huggingface.bare"
-    for family in ("wav2vec2", "wavlm", "hubert")
+# Where the twins of a module's classes are. Those of SpeechBrain's lie at the same path.
+_TWINS = {
+    r"speechbrain\.((?:decoders|inference|integrations|lobes|nnet|processing)\..*)": r"\1",
+    r"transformers\.models\.(wav2vec2|wavlm|hubert)\..*": "integrations.huggingface.bare",
+    r"torchaudio\.models\..*": "integrations.torchaudio_models",
 }
-OPTIONAL["torchaudio.models"] = "robust_sb.integrations.torchaudio_models"
 
 
 def drop_in(cls: type[T]) -> type[T]:
@@ -66,12 +62,14 @@ def derive(base: type, stock: type, module: str) -> Any:
 
 def robust_class(part: object) -> Any:
     """The class that ``part`` has, or will have once it is converted."""
+    load_twins(type(part))
     return REGISTRY.get(type(part), type(part))
 
 
 def robust_function(value: Any) -> Any:
     """Our replacement for a stock function, also inside YAML's partials. Else ``value``."""
     if isinstance(value, FunctionType):
+        load_twins(value)
         return FUNCTIONS.get(value, value)
     if type(value) is not partial:
         return value
@@ -92,30 +90,16 @@ def _renamed(function: Any, name: str) -> Any:
     return twin
 
 
-def load() -> None:
-    """Import each module of the mirrored packages, which registers its classes."""
-    for name in MIRRORED:
-        package = importlib.import_module(f"robust_sb.{name}")
-        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            if module.name not in OPTIONAL.values():
-                importlib.import_module(module.name)
+def load_twins(stock: Any) -> None:
+    """Import our twins of a class and its bases, or of a function, which registers them."""
+    for each in getattr(stock, "__mro__", [stock]):
+        _load_twins_in(str(each.__module__))
 
 
-def load_optional() -> None:
-    """Register the classes for those optional libraries that the program uses."""
-    for library, ours in OPTIONAL.items():
-        if library in sys.modules:
-            importlib.import_module(ours)
-
-
-def pretrained_exports(package: str) -> Callable[[str], type]:
-    """A ``__getattr__`` for ``package`` that imports a ``PRETRAINED`` class when it is named."""
-
-    def find(name: str) -> type:
-        if name not in PRETRAINED:
-            raise AttributeError(
-                f"{package} has no {name}. Its classes are {', '.join(PRETRAINED)}."
-            )
-        return getattr(importlib.import_module(f"{package}.{PRETRAINED[name]}"), name)
-
-    return find
+@cache
+def _load_twins_in(module: str) -> None:
+    for pattern, ours in _TWINS.items():
+        path = (match := re.fullmatch(pattern, module)) and match.expand(ours)
+        if path and (Path(__file__).parents[1] / f"{path.replace('.', '/')}.py").exists():
+            with explaining_imports():
+                importlib.import_module(f"robust_sb.{path}")

@@ -183,10 +183,17 @@ def test_a_pickle_that_names_the_first_module_of_silence_gives_its_output(tmp_pa
 
 
 @pytest.mark.parametrize(
-    "module, name", [("utils.verifying", "VerifyingCheckpointer"), ("swap.generating", "generate")]
+    "path",
+    [
+        "utils.verifying.VerifyingCheckpointer",
+        "utils.seal.Verdict",
+        "swap.generating.generate",
+        "swap.pretrained.call_pretrained",
+    ],
 )
-def test_a_pickled_brains_checkpointer_and_a_pickled_generator_are_found(module, name):
-    assert pickle.loads(f"crobust_sb.{module}\n{name}\n.".encode()).__name__ == name
+def test_what_pickled_brains_and_pretrained_models_name_is_found(path):
+    module, _, name = path.rpartition(".")
+    assert name.endswith(pickle.loads(f"crobust_sb.{module}\n{name}\n.".encode()).__name__)
 
 
 @same_speechbrain

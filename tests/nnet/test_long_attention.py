@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import robust_sb
-from robust_sb.kernels import attention as blocks
+from robust_sb.fast import attention as blocks
 from tests.zoo import enliven
 
 SIZE, COUNTS = 150, [150, 70, 9]

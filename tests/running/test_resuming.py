@@ -235,7 +235,7 @@ def test_with_other_batches_the_epoch_starts_again_from_the_saved_weights(
     same = {"batching": by_stock, "dataset": make_dataset(**COLUMNS)}
     run(tmp_path, stop_at=(sb.Stage.TRAIN, 3, 5), ckpt_interval_steps=2, **same)
     if not change:
-        monkeypatch.setattr("robust_sb.running.place.world_size", lambda: 4)
+        monkeypatch.setattr("robust_sb.running.position.world_size", lambda: 4)
     second = run(tmp_path, **same | change)
     assert re.search(f"mid-epoch.*{reason}.*from the start", capsys.readouterr().err)
     seen = [name for batch in second.hparams.seen for name in batch]

@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor
 
 from robust_sb.core import padding
+from robust_sb.core.ctc import NEVER
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import is_plain_cpu, on_host
 from robust_sb.integrations.huggingface import internals, steps
@@ -16,7 +17,6 @@ from robust_sb.ragged.tensor import plain
 from robust_sb.swap.following import bind
 from robust_sb.swap.layer import Layer
 from robust_sb.swap.packed import in_groups
-from robust_sb.swap.pretrained import NEVER
 from robust_sb.swap.registry import derive
 
 
@@ -162,7 +162,7 @@ def _forward_like(stock: Any) -> Any:
         given: Any = (self, input_values, attention_mask, num_frames, *args)
         if torch.compiler.is_dynamo_compiling():  # It cannot trace a stand-in for the model.
             if self.length_aware and not (attention_mask is None and num_frames is None):
-                self._say_once("compiled", "runs uncompiled, since it is length-aware.")
+                self._warn_once("compiled", "runs uncompiled, since it is length-aware.")
                 return uncompiled(*given, **kwargs)
             if self._is_under_a_span(input_values):
                 return uncompiled(*given, **kwargs)

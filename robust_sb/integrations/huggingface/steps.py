@@ -8,17 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robust_sb.audit.arguments import Arguments
-from robust_sb.audit.rows import ByRow
 from robust_sb.compat.torch_internals import children, is_watched, parts_of
 from robust_sb.core import padding
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import is_capturing, is_plain_cpu, upload
-from robust_sb.core.packing import Packing
 from robust_sb.core.padding import Geometry
+from robust_sb.fast.packing import Packing
 from robust_sb.integrations.huggingface import internals
 from robust_sb.ragged.relative import with_frames
 from robust_sb.ragged.tensor import plain
+from robust_sb.swap import auditing
 from robust_sb.swap.batch_norm import on_own_frames
 from robust_sb.swap.packed import repays_packing, tuned
 from robust_sb.swap.proxy import Proxy
@@ -55,7 +54,7 @@ def extract(model: Any, samples: Frames, x: Tensor) -> Tensor:
     # A forward that was set on the instance, as by accelerate, would ignore a copy's parts.
     is_bound = not is_capturing() and any("forward" in vars(part) for part in (extractor, first))
     if is_bound or (is_plain_cpu(x) and not internals.is_checkpointed(extractor)):
-        y = ByRow(extractor).on_frames(x, samples)
+        y = auditing.ByRow(extractor).on_frames(x, samples)
         return padding.extend(y, 2, (x.size(1) - g.window) // g.stride + 1)
     if isinstance(getattr(first, "layer_norm", None), torch.nn.GroupNorm):
         frames = hidden_frames(model.config, samples, layers=1)
@@ -91,13 +90,15 @@ def mask_spans(
         # Drawn on the host, where ones stand in for the embedding, since each row would wait twice.
         marker = _with(model, masked_spec_embed=torch.ones(1, device="cpu"))
         blank = with_frames(torch.zeros(*x.shape[:2], 1, device="cpu"), frames)
-        spans = plain(ByRow(partial(mask_spans, marker, None)).run(Arguments((blank,), {})))
+        spans = plain(
+            auditing.ByRow(partial(mask_spans, marker, None)).run(auditing.Arguments((blank,), {}))
+        )
         return stock(x, upload(padding.extend(spans[..., 0] > 0, 1, x.size(1)), x.device))
     if frames is not None and not is_capturing():
-        y = ByRow(partial(mask_spans, model, None)).on_frames(x, frames)
+        y = auditing.ByRow(partial(mask_spans, model, None)).on_frames(x, frames)
         return padding.extend(y, 1, x.size(1))
     if x.size(1) < config.mask_time_length:
-        model._say_once(
+        model._warn_once(
             "masking",
             f"got {x.size(1)} frames, too few for a masked span of {config.mask_time_length}. "
             "Such utterances are trained on without time masks. This is said once per model.",

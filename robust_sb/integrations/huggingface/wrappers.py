@@ -15,7 +15,7 @@ from robust_sb.integrations.huggingface.steps import standardise
 from robust_sb.ragged.given import parameters
 from robust_sb.ragged.tensor import holds_ragged, layout_of, plain
 from robust_sb.swap.entry import enter
-from robust_sb.swap.following import answer, follow, told
+from robust_sb.swap.following import answer, attach_frames, follow
 from robust_sb.swap.layer import Layer
 from robust_sb.swap.packed import in_groups
 from robust_sb.swap.proxy import Proxy
@@ -100,10 +100,10 @@ class NormalisingWrapper(WaveformWrapper):
         )
         frames = samples.map(self.output_frames)
         if not self.output_all_hiddens:
-            return told(standardise(y, frames) if self.output_norm else y, frames)
+            return attach_frames(standardise(y, frames) if self.output_norm else y, frames)
         if self.output_norm:
             y = standardise(y.transpose(0, 1), frames.along(2)).transpose(0, 1).contiguous()
-        return told(y, frames.along(2, batch_dim=1))  # The layers come first.
+        return attach_frames(y, frames.along(2, batch_dim=1))  # The layers come first.
 
 
 def _takes_frames(model: Any) -> bool:
@@ -138,7 +138,7 @@ class WhisperWrapper(Layer):
             return self._stock.forward(model, wav, decoder_input_ids)
         output = self._stock.forward(model, samples.fill(wav), decoder_input_ids)
         if self.output_all_hiddens:  # The layers come first.
-            output = told(output, samples.map(self.output_frames).along(2, batch_dim=1))
+            output = attach_frames(output, samples.map(self.output_frames).along(2, batch_dim=1))
         return answer(output, num_frames)
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
@@ -153,7 +153,7 @@ class WhisperWrapper(Layer):
             is_cut = array[..., size:].any(-1).flatten().tolist()
             for row in (row for row, cut in enumerate(is_cut) if cut):
                 name = name_of(row, len(is_cut))
-                self._say_once(
+                self._warn_once(
                     f"trimmed {name}",
                     f"hears only the first {size} samples of {repr(name) if name else 'a clip'}, "
                     "which is longer. Cut it and its transcript into segments.",

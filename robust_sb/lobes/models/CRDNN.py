@@ -6,7 +6,7 @@ from torch import Tensor
 from robust_sb.compat.torch_internals import children, count_weights
 from robust_sb.core.frames import Frames
 from robust_sb.nnet.containers import Chain
-from robust_sb.swap.following import follow, follow_all, heard, told
+from robust_sb.swap.following import attach_frames, detach_frames, follow, follow_all
 from robust_sb.swap.packed import in_groups
 from robust_sb.swap.registry import drop_in
 
@@ -26,8 +26,8 @@ class CRDNN(Chain, stock.CRDNN):
         cnn = links.pop("CNN")
 
         def convolve(x: Tensor, own: Frames) -> Tensor:
-            return told(*follow(cnn, self._site.child("CNN"), own, x))
+            return attach_frames(*follow(cnn, self._site.child("CNN"), own, x))
 
         work = count_weights(cnn) * x.size(2) // 4  # At each frequency that the pooling leaves.
-        x, frames = heard(in_groups(cnn, convolve, x, frames, work), cnn, frames)
-        return told(*follow_all(links.items(), self._site, frames, x))
+        x, frames = detach_frames(in_groups(cnn, convolve, x, frames, work), cnn, frames)
+        return attach_frames(*follow_all(links.items(), self._site, frames, x))

@@ -16,7 +16,7 @@ from robust_sb.core.frames import Counts, Frames
 from robust_sb.ragged.tensor import holds_ragged
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.entry import enter
-from robust_sb.swap.following import answer, bind, told
+from robust_sb.swap.following import answer, attach_frames, bind
 from robust_sb.swap.layer import Composite
 from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.registry import drop_in
@@ -61,7 +61,7 @@ class _Synthesiser(Robust):
         is_exact = self.length_aware or (self._is_unset and num_frames is not None)
         frames = Frames.from_mask(tokens != self.padding_idx) if is_exact else None
         output = self._stock.forward(Proxy(self, **self._children(frames)), tokens, *args, **kwargs)
-        return answer(told(output, Frames(output[_MEL_LENS])), num_frames)
+        return answer(attach_frames(output, Frames(output[_MEL_LENS])), num_frames)
 
     def _takes_frames(self) -> bool:
         return self.length_aware or self._is_unset

@@ -1,1 +1,5 @@
 """Models, at the same paths as in ``speechbrain.lobes.models``."""
+
+from robust_sb.compat.lazy import lazy
+
+__getattr__ = lazy(__name__)

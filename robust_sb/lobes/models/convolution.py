@@ -11,9 +11,9 @@ from torch import Tensor
 from robust_sb.compat.torch_internals import children, is_watched
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import is_capturing
-from robust_sb.core.packing import Packing
-from robust_sb.kernels.gating import gate
-from robust_sb.kernels.selector import can_replace, is_depthwise
+from robust_sb.fast.gating import gate
+from robust_sb.fast.packing import Packing
+from robust_sb.fast.selector import can_replace, is_depthwise
 from robust_sb.nnet.CNN import Conv1d
 from robust_sb.nnet.containers import BuiltByRunning, Chain
 from robust_sb.swap.following import output_frames

@@ -8,8 +8,8 @@ from speechbrain.lobes.models.transformer import Branchformer as stock
 from torch import Tensor
 
 from robust_sb.core.frames import Frames
-from robust_sb.core.packing import Packing
-from robust_sb.kernels.products import linear
+from robust_sb.fast.packing import Packing
+from robust_sb.fast.products import linear
 from robust_sb.lobes.models.convolution import ConvolutionalSpatialGatingUnit
 from robust_sb.nnet.attention import RelPosMHAXL
 from robust_sb.swap.encoder import Encoder, EncoderLayer, packed_attention

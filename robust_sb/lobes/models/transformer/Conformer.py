@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from robust_sb.compat import fork
 from robust_sb.core.frames import Counts, Frames
-from robust_sb.core.packing import Packing
-from robust_sb.kernels.channels_last import depthwise
-from robust_sb.kernels.products import linear
-from robust_sb.kernels.selector import can_replace, is_depthwise
+from robust_sb.fast.channels_last import depthwise
+from robust_sb.fast.packing import Packing
+from robust_sb.fast.products import linear
+from robust_sb.fast.selector import can_replace, is_depthwise
 from robust_sb.swap.encoder import Encoder, EncoderLayer
 from robust_sb.swap.following import bind
 from robust_sb.swap.layer import Composite

@@ -56,7 +56,7 @@ def table_suffices(layer: Any, size: int, stored: int) -> bool:
     if is_capturing():  # A branch on the size would bound the graph's input.
         return False
     if size > stored:
-        layer._say_once(
+        layer._warn_once(
             "positions",
             f"got {size} positions and stores {stored}, so it computes the rest. A model may do "
             "worse on input longer than it was trained on; if so, cut the input into pieces.",

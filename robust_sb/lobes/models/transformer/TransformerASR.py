@@ -7,10 +7,10 @@ from speechbrain.lobes.models.transformer import TransformerASR as stock
 from torch import Tensor
 
 from robust_sb.compat import fork
-from robust_sb.core.deferred import Deferred
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import as_tensor, is_capturing
-from robust_sb.kernels.attention import is_long
+from robust_sb.fast.attention import is_long
+from robust_sb.fast.deferred import Deferred
 from robust_sb.ragged.tensor import holds_ragged, layout_of, plain
 from robust_sb.swap.encoder import EncoderPart
 from robust_sb.swap.entry import enter

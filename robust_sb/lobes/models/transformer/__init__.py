@@ -1,1 +1,5 @@
 """Attention models, at the same paths as in ``speechbrain.lobes.models.transformer``."""
+
+from robust_sb.compat.lazy import lazy
+
+__getattr__ = lazy(__name__)

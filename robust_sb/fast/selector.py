@@ -1,7 +1,7 @@
 """When a tuned kernel may stand in for a module's own ``forward``.
 
 Each kernel runs only for the family of settings on which it has been measured to be faster, and
-which tests/kernels/differential.py covers. Widen a family only with both.
+which tests/fast/differential.py covers. Widen a family only with both.
 """
 
 import os

@@ -26,7 +26,7 @@ from robust_sb.core.frames import Frames
 from robust_sb.core.padding import extend
 from robust_sb.ragged.given import given_lengths, parameters, parameters_of, unwrap
 from robust_sb.ragged.layout import Axis, Layout
-from robust_sb.ragged.notices import Site, lengths_are_moot
+from robust_sb.ragged.notices import Site, suppress_length_warnings
 from robust_sb.ragged.relative import as_shares, lengths_of
 from robust_sb.ragged.rules.norms import on_own_entries
 from robust_sb.ragged.tensor import adopt, holds_ragged, layout_of, mark, plain
@@ -54,8 +54,8 @@ def call_foreign(
                 return tree_map(zeroed, call_foreign(module, site, args, kwargs, method, False))
             is_unpadded = holds_ragged((args, kwargs))
             if is_outermost and args and not is_unpadded and _is_signal(args[0]):
-                site.say_no_lengths(module, args[0])
-            with lengths_are_moot() if is_unpadded else nullcontext():
+                site.warn_no_lengths(module, args[0])
+            with suppress_length_warnings() if is_unpadded else nullcontext():
                 return function(*given[0], **given[1])
     if isinstance(module, DataParallel):
         return across_replicas(module, args, kwargs)
@@ -132,7 +132,7 @@ def _compiled(wrapper: Any, site: Site, args: Any, kwargs: Any) -> Any:
     is_ours = frames and routes.route(inner, frames.dim) == routes.OURS
     if not (layout and frames and is_ours and routes.is_all_ours(inner, frames.dim)):
         label = site.label(inner)
-        site.say(f"{label}: compiled", f"{label} runs uncompiled on batches that carry lengths.")
+        site.warn(f"{label}: compiled", f"{label} runs uncompiled on batches that carry lengths.")
         return wrapped_by(wrapper)(*args, **kwargs)  # type: ignore[misc]
     # It would be compiled anew for each object that holds other counts.
     output = call_directly(wrapper, *plain(args), **plain(kwargs), num_frames=frames.on(x.device))

@@ -25,7 +25,7 @@ def _differs(pair: Pair) -> bool:
     return not pair.is_close
 
 
-class Parting(TorchFunctionMode):
+class Divergence(TorchFunctionMode):
     """Finds the innermost module in whose own code a row first differs from itself alone.
 
     That is ``module``, or None if it is the code that calls them all. If the difference shows in

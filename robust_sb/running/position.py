@@ -16,9 +16,9 @@ from speechbrain.utils import checkpoints
 from torch.optim import Optimizer
 from torch.utils.data import Subset
 
+from robust_sb.core.filtering import manifest_entries
 from robust_sb.core.ranks import world_size
 from robust_sb.corpus.entries import LENGTH_COLUMNS
-from robust_sb.corpus.filtering import manifest_entries
 from robust_sb.corpus.loaders import innermost, is_loader, samplers, set_epoch
 from robust_sb.running.script import say
 

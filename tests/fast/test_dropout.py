@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from robust_sb.kernels.dropout import quick
+from robust_sb.fast.dropout import quick
 
 
 @pytest.mark.parametrize("p", [0.1, 0.5, 0.9])

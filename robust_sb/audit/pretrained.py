@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from robust_sb.audit.arguments import Arguments
+from robust_sb.audit.foreign import direct, zeroed
 from robust_sb.audit.questions import Audit
 from robust_sb.audit.rows import ByRow
 from robust_sb.audit.short import MAX_SAMPLES
@@ -23,16 +24,15 @@ from robust_sb.audit.trial import Mode, must_pass, trial
 from robust_sb.audit.verdict import Failed, NoVerdict, Passed, Watch, record_of
 from robust_sb.compat.torch_internals import tree_leaves, tree_map
 from robust_sb.core.context import extending
+from robust_sb.core.ctc import NEVER
 from robust_sb.core.diagnosis import is_finite
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import is_capturing
 from robust_sb.ragged.given import Call, counts_in_mask, given_in
-from robust_sb.ragged.notices import Site, lengths_are_moot
+from robust_sb.ragged.notices import Site, suppress_length_warnings
 from robust_sb.ragged.relative import with_frames
 from robust_sb.ragged.tensor import holds_ragged, layout_of, plain
-from robust_sb.swap.foreign import direct, zeroed
 
-NEVER = -1e4  # A logit that no softmax notices and that fp16 can hold.
 _MOST_FRAMES = 256  # To which features are extended. Waveforms go up to MAX_SAMPLES.
 _NEVER_FINITE: "WeakSet[Any]" = WeakSet()  # Models whose output a longer input has failed to mend.
 _FIRST_STEP = {
@@ -55,7 +55,7 @@ def call_pretrained(
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     is_alone = not is_carried and [x.shape[:1] for x in tensors] == [(1,)]
     try:
-        with extending(), lengths_are_moot() if is_alone else nullcontext():
+        with extending(), suppress_length_warnings() if is_alone else nullcontext():
             output = run(module, *args, **kwargs)
     except Exception as error:
         if must_pass(error):
@@ -104,7 +104,7 @@ def _extended(module: Any, site: Site, function: Any, names: tuple[str, ...], ca
         if must_pass(error):
             raise
         return None
-    rows.say_if_extended(site, module)
+    rows.warn_if_extended(site, module)
     return output if rows.extended else None
 
 
@@ -154,7 +154,7 @@ def generate(site: Site, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         return run(*args, **kwargs)
     if kwargs.get("output_attentions") or kwargs.get("output_hidden_states"):
         message = f"generates on the padded batch, where {watch.verdict.reason}."
-        site.say_inexact(model, "generate", f"{message} Ask for no inner states.")
+        site.warn_inexact(model, "generate", f"{message} Ask for no inner states.")
         return run(*args, **kwargs)
     rows = ByRow(run).each(arguments)
     return _joined(rows, kwargs.get("generation_config") or model.generation_config, kwargs)

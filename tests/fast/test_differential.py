@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.kernels.differential import run_checked
+from tests.fast.differential import run_checked
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 """Random convolutions and products above the tuning thresholds, against stock both ways.
 
-    python -m tests.kernels.differential [cases] [seed]
+    python -m tests.fast.differential [cases] [seed]
 
 The cases run in a child process with glibc's heap checks on, so a stray write ends it.
 """
@@ -22,7 +22,7 @@ from speechbrain.lobes.models.transformer.Conformer import ConvolutionModule
 from speechbrain.nnet.CNN import Conv1d, Conv2d
 
 import robust_sb
-from robust_sb.kernels import selector
+from robust_sb.fast import selector
 from robust_sb.nnet import CNN
 from robust_sb.swap.packed import tuned
 
@@ -32,7 +32,7 @@ ROOT = Path(__file__).parents[2]
 def run_checked(cases, seed, **environment):
     checks = {"MALLOC_CHECK_": "3", "MALLOC_PERTURB_": "165"}
     checks["LD_PRELOAD"] = ctypes.util.find_library("c_malloc_debug") or ""
-    code = f"from tests.kernels.differential import compare_all; compare_all({cases}, {seed})"
+    code = f"from tests.fast.differential import compare_all; compare_all({cases}, {seed})"
     return subprocess.run(
         [sys.executable, "-c", code],
         cwd=ROOT,

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import robust_sb
-from robust_sb.kernels import products, selector
+from robust_sb.fast import products, selector
 from tests.swap.support import batch
 from tests.swap.test_packed import SIZES, build, call
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from robust_sb.core.padding import Geometry
-from robust_sb.kernels import gating
+from robust_sb.fast import gating
 
 GROUPS = [(9, [9, 4]), (6, [6, 1, 5])]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from robust_sb.compat.torch_internals import onednn_linear
 from robust_sb.core.frames import Frames
 from robust_sb.core.padding import Geometry, source_frames
-from robust_sb.kernels.selector import is_tuned_product
+from robust_sb.fast.selector import is_tuned_product
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -16,13 +16,13 @@ import yaml
 from speechbrain.utils import checkpoints as stock
 from speechbrain.utils.distributed import ddp_barrier, ddp_broadcast, if_main_process
 
+import robust_sb.utils.checkpoints.seal as sealing
 from robust_sb.compat.upstream import check_names
 from robust_sb.core.diagnosis import brief
 from robust_sb.core.ranks import world_size
 from robust_sb.core.snapshot import held_by, preserved
-from robust_sb.utils import seal as sealing
-from robust_sb.utils.private import PrivateCheckpoint, private_folder, remove
-from robust_sb.utils.seal import SEAL, seal
+from robust_sb.utils.checkpoints.private import PrivateCheckpoint, private_folder, remove
+from robust_sb.utils.checkpoints.seal import SEAL
 
 logger = logging.getLogger(__name__)
 
@@ -34,31 +34,59 @@ class CheckpointError(RuntimeError):
     """A folder holds earlier work from which the run cannot go on."""
 
 
-class VerifyingCheckpointer(stock.Checkpointer):
-    """The class that ``robust-sb run`` gives a stock checkpointer.
+class Checkpointer(stock.Checkpointer):
+    """SpeechBrain's ``Checkpointer``, which skips checkpoints that are damaged.
 
-    It adds nothing to a checkpoint. While ``settings`` is set, which is during ``fit``, it keeps
-    them and each checkpoint's seal in the private folder. A process reads a checkpoint for damage
-    once, and again only if it changes.
+    Stock writes a checkpoint's metadata first, so a half-written one looks like the newest. This
+    class finishes each with its files' sizes and checksums. One that is damaged, or has lost a
+    module's weights, is named in the log and left on disk. One that you have rewritten is used, and
+    so are stock's own. A process reads a checkpoint for damage once, and again only if it changes.
+
+    Attributes
+    ----------
+    settings : mapping or None
+        Saved as ``meta[SETTINGS]`` of every checkpoint. ``meta[RUN]`` is shared by the checkpoints
+        of one run, across restarts.
+    is_invisible : bool
+        Set by ``robust-sb run``, which adds nothing to a recipe's checkpoints. The settings and the
+        seals then lie in the private folder, until ``fit`` ends.
+
+    Example
+    -------
+    >>> import torch
+    >>> checkpointer = Checkpointer(getfixture("tmp_path"), {"model": torch.nn.Linear(2, 2)})
+    >>> whole, cut = checkpointer.save_checkpoint(), checkpointer.save_checkpoint()
+    >>> _ = cut.paramfiles["model"].write_bytes(b"")
+    >>> checkpointer.recover_if_possible().path == whole.path
+    True
     """
 
     # Stock instances are given this class after their __init__, so nothing here is set by one.
     settings: Mapping[str, Any] | None = None
+    is_invisible = False
     _reported: frozenset[Path] = frozenset()
 
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        check_names(stock.Checkpointer)
+        super().__init__(*args, **kwargs)
+
+    def save_checkpoint(self, meta: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Save as stock does, then seal the checkpoint and delete the private one."""
+        meta = dict(meta or {})
+        if not self.is_invisible:
+            meta |= {"sealed": True, RUN: self._run if if_main_process() else None}
+            meta |= {} if self.settings is None else {SETTINGS: dict(self.settings)}
         if world_size() > 1:  # One process cannot try again by itself.
             self._remove_private()
         before = self._folders()
         try:
-            checkpoint = super().save_checkpoint(*args, **kwargs)
+            checkpoint = super().save_checkpoint(meta, *args, **kwargs)
         except (OSError, RuntimeError):  # How Python and torch report a full disk.
             if not self._remove_private():
                 raise
             for folder in set(self._folders()) - set(before):
                 shutil.rmtree(folder)
-            checkpoint = super().save_checkpoint(*args, **kwargs)
+            checkpoint = super().save_checkpoint(meta, *args, **kwargs)
         ddp_barrier()  # Other processes may write files of their own.
         if checkpoint is not None:
             self._seal(checkpoint.path)
@@ -67,6 +95,12 @@ class VerifyingCheckpointer(stock.Checkpointer):
         folder = ddp_broadcast(checkpoint and checkpoint.path)
         self._verdicts[folder] = _stamp(folder), sealing.Verdict()
         return checkpoint
+
+    def save_and_keep_only(self, *args: Any, **kwargs: Any) -> None:
+        """As stock, whose default list of keys grows with each call and slows every later one."""
+        if len(args) < 6:
+            kwargs["importance_keys"] = list(kwargs.get("importance_keys", ()))
+        super().save_and_keep_only(*args, **kwargs)
 
     def find_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         """As stock, but raise ``CheckpointError`` if there are checkpoints and all are damaged.
@@ -121,13 +155,16 @@ class VerifyingCheckpointer(stock.Checkpointer):
         return meta
 
     def _seal(self, folder: Path) -> None:
-        if (record := self._record(folder)).exists():
+        if not self.is_invisible:
+            sealing.seal(folder)
+        elif (record := self._record(folder)).exists():
             with suppress(OSError):  # The recipe's checkpoint is whole without it.
-                seal(folder, record)
+                sealing.seal(folder, record)
 
     def _record(self, folder: Path) -> Path:
         """The folder of a checkpoint's seal. Its name follows the metadata, as names get reused."""
-        if (folder / SEAL).exists() or not (folder / stock.METAFNAME).exists():
+        is_inside = not self.is_invisible or (folder / SEAL).exists()
+        if is_inside or not (folder / stock.METAFNAME).exists():
             return folder
         return private_folder(self) / f"seal-{sealing.checksum(folder / stock.METAFNAME):08x}"
 
@@ -213,6 +250,12 @@ class VerifyingCheckpointer(stock.Checkpointer):
         return verdict._replace(doubtful=tuple(set(verdict.doubtful) - set(files)))
 
     @cached_property
+    def _run(self) -> str | None:
+        """The run's ID. A run that began without one gets none, so as to match its export."""
+        earlier = stock.Checkpointer.find_checkpoint(self)
+        return earlier.meta.get(RUN) if earlier else uuid.uuid4().hex
+
+    @cached_property
     def _verdicts(self) -> dict[Path, tuple[list[Any], sealing.Verdict]]:
         return {}
 
@@ -243,59 +286,3 @@ def _stamp(folder: Path) -> list[Any]:
     """Each file's size and time of change, by which to notice that ``folder`` has changed."""
     stats = {file: file.stat() for file in sorted(folder.rglob("*")) if file.is_file()}
     return [(file, stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()]
-
-
-class Checkpointer(VerifyingCheckpointer):
-    """SpeechBrain's ``Checkpointer``, which skips checkpoints that are damaged.
-
-    Stock writes a checkpoint's metadata first, so a half-written one looks like the newest. This
-    class finishes each with its files' sizes and checksums. One that is damaged, or has lost a
-    module's weights, is named in the log and left on disk. One that you have rewritten is used, and
-    so are stock's own.
-
-    Attributes
-    ----------
-    settings : mapping or None
-        Saved as ``meta[SETTINGS]`` of every checkpoint. ``meta[RUN]`` is shared by the checkpoints
-        of one run, across restarts.
-
-    Example
-    -------
-    >>> import torch
-    >>> checkpointer = Checkpointer(getfixture("tmp_path"), {"model": torch.nn.Linear(2, 2)})
-    >>> whole, cut = checkpointer.save_checkpoint(), checkpointer.save_checkpoint()
-    >>> _ = cut.paramfiles["model"].write_bytes(b"")
-    >>> checkpointer.recover_if_possible().path == whole.path
-    True
-    """
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        check_names(stock.Checkpointer)
-        super().__init__(*args, **kwargs)
-
-    def save_checkpoint(self, meta: dict[str, Any] | None = None, *args: Any, **kwargs: Any) -> Any:
-        """Save as stock does, then seal the checkpoint."""
-        meta = {**(meta or {}), "sealed": True}
-        if if_main_process():
-            meta[RUN] = self._run
-        if self.settings is not None:
-            meta[SETTINGS] = dict(self.settings)
-        return super().save_checkpoint(meta, *args, **kwargs)
-
-    def save_and_keep_only(self, *args: Any, **kwargs: Any) -> None:
-        """As stock, whose default list of keys grows with each call and slows every later one."""
-        if len(args) < 6:
-            kwargs["importance_keys"] = list(kwargs.get("importance_keys", ()))
-        super().save_and_keep_only(*args, **kwargs)
-
-    def _record(self, folder: Path) -> Path:
-        return folder
-
-    def _seal(self, folder: Path) -> None:
-        seal(folder)
-
-    @cached_property
-    def _run(self) -> str | None:
-        """The run's ID. A run that began without one gets none, so as to match its export."""
-        earlier = stock.Checkpointer.find_checkpoint(self)
-        return earlier.meta.get(RUN) if earlier else uuid.uuid4().hex

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from robust_sb.core.lengths import fill_padding
 from robust_sb.core.padding import Geometry, pad, source_frames
-from robust_sb.kernels.channels_last import correlate, depthwise, weight_gradients
-from robust_sb.kernels.dropout import factors
+from robust_sb.fast.channels_last import correlate, depthwise, weight_gradients
+from robust_sb.fast.dropout import factors
 
 # Of padded input. Smaller blocks spend their time preparing the kernel, and larger ones leave the
 # cache. Training keeps every block anyway, and makes three times the calls.

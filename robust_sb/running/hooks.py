@@ -1,7 +1,7 @@
 """Put our behaviour between a recipe's Brain and SpeechBrain's.
 
 There it meets only stock's signatures, and the recipe's overrides, return values and names stay as
-they are. A layer is a set of hooks, by the name of the ``Brain`` method that each surrounds. A hook
+they are. Hooks go by the name of the ``Brain`` method that each surrounds. A hook
 is called with the method beneath it, the Brain and the method's arguments.
 """
 
@@ -24,15 +24,15 @@ _NOTES = WeakIdKeyDictionary()
 _SIGNATURES = {name: inspect.signature(getattr(Brain, name)) for name in ("fit", "evaluate")}
 
 
-class Layer:
+class BrainHooks:
     """Hooks round ``Brain``'s methods: in one subclass for good, or in every Brain for a while."""
 
     def __init__(self, **hooks: Hook) -> None:
         self.hooks = hooks
-        self.base: Any = type("Layer", (Brain,), {name: self._method(name) for name in hooks})
+        self.base: Any = type("BrainHooks", (Brain,), {name: self._method(name) for name in hooks})
 
     def go_beneath(self, kind: type) -> None:
-        """Make this layer the last base of ``kind`` before ``Brain``, and the layers before it."""
+        """Give ``kind`` the hooks for good, as its last base before ``Brain``."""
         bases = [base for base in kind.__bases__ if base not in (self.base, Brain)]
         kind.__bases__ = (*bases, self.base)
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from robust_sb.core.deferred import Deferred, rows_of
 from robust_sb.core.lengths import is_capturing
+from robust_sb.fast.deferred import Deferred, rows_of
 
 LONG = 1024  # Frames. Up to this many, all the scores are computed at once.
 _SCORES = 1 << 22  # In a block. For more, the allocator would fetch new pages each time.

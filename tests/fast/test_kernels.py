@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import robust_sb
 from robust_sb import convert
 from robust_sb.core.padding import conv_geometry
-from robust_sb.kernels import channels_last, gating
+from robust_sb.fast import channels_last, gating
 from robust_sb.testing import assert_batch_invariant
 from tests.draws import draws
 
