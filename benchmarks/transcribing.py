@@ -85,7 +85,10 @@ def scored(tool: Tool, files: list[Path], references: list[str], words: Any) -> 
     start, texts = time.perf_counter(), tool(files)
     seconds, wanted = time.perf_counter() - start, list(map(words, references))
     wanted = wanted if len(files) > 1 else [[word for row in wanted for word in row]]
-    return [f"{accumulatable_wer_stats(wanted, map(words, texts))['WER']:.1f}", f"{seconds:.0f}"]
+    return [
+        f"{accumulatable_wer_stats(wanted, list(map(words, texts)))['WER']:.1f}",
+        f"{seconds:.0f}",
+    ]
 
 
 def whisper(args: argparse.Namespace, folder: Path) -> None:

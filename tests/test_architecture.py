@@ -27,14 +27,14 @@ def test_importing_the_package_replaces_nothing_in_speechbrain():
 
 
 SMALL_CORE = """
-import importlib, pkgutil, sys, torch, robust_sb
+import sys, torch, robust_sb
 
 def loaded():
-    return {n: m.__file__ for n, m in sys.modules.items() if n.startswith("robust_sb") and m.__spec__}
+    return [m.__file__ for n, m in sys.modules.items() if n.startswith("robust_sb") and m.__spec__]
 
 robust_sb.Conv1d(4, 31, in_channels=4)(torch.ones(2, 3, 4))
 robust_sb.ConvolutionalSpatialGatingUnit(8)(torch.ones(2, 3, 8))
-lines = sum(len(open(file, "rb").readlines()) for file in loaded().values())
+lines = sum(len(open(file, "rb").readlines()) for file in loaded())
 assert lines <= 8000, lines
 
 from speechbrain.lobes.models.Xvector import Xvector

@@ -1,20 +1,29 @@
 """The manual's examples run, and its tables are true."""
 
-import importlib
+import inspect
+import os
+import pydoc
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from hyperpyyaml import load_hyperpyyaml
 
+import robust_sb
 from robust_sb import convert
 from robust_sb.swap.registry import REGISTRY
 from robust_sb.testing import assert_batch_invariant
 from tests.zoo import DOCUMENTED, FOREIGN, enliven
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    *sorted(ROOT.glob("*.md")),
+    *sorted((ROOT / "docs").glob("*.md")),
+    ROOT / "benchmarks" / "README.md",
+]
 BLOCK = re.compile(r"(?:<!-- tested in (\S+) -->\n)?```(python|yaml)\n(.*?)```", re.DOTALL)
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -97,12 +106,63 @@ def test_the_table_of_models_with_no_class_of_ours_is_what_they_do(name, caplog)
     assert ways[name] == how_an_exact_batch_runs(case, model, caplog)
 
 
-def test_the_api_page_lists_only_names_that_exist():
-    listed = [
-        (importlib.import_module("robust_sb." + row[0].strip("`")), name)
-        for row in table_rows("api.md")
-        if "(" not in row[0] and row[1].startswith("`")
-        for name in re.findall(r"`(\w+)`", row[1])
-    ]
-    assert listed
-    assert [name for module, name in listed if not hasattr(module, name)] == []
+def names_on_the_api_page(text):
+    """Each name of each table, as the object that should have it and its path from there."""
+    for cells in (line.split("|")[1:3] for line in text.splitlines() if line.startswith("| `")):
+        first, second = (re.findall(r"`([\w.]+)(\([^`]*\))?`", cell) for cell in cells)
+        if len(first) == 1 and not first[0][1] and re.fullmatch(r"( `\w+`,?)+ ", cells[1]):
+            yield from ((robust_sb, f"{first[0][0]}.{name}", "") for name, _ in second)
+        else:
+            is_method = text.index(cells[0]) > text.index("| Method |")
+            yield from ((robust_sb.Conv1d if is_method else robust_sb, *name) for name in first)
+
+
+def wrong_names(text):
+    wrong = []
+    for owner, path, call in names_on_the_api_page(text):
+        found = (
+            pydoc.locate(f"robust_sb.{path}") if owner is robust_sb else getattr(owner, path, None)
+        )
+        arguments = set(re.findall(r"(?:\(|, )(\w+)", call))
+        if found is None or (call and arguments - inspect.signature(found).parameters.keys()):
+            wrong.append(path)
+    return wrong
+
+
+API = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+
+
+def test_the_api_page_lists_only_names_and_arguments_that_exist():
+    assert wrong_names(API) == []
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "SincConv",
+        "nnet.hypermixing",
+        "Warping",
+        "lengths_of",
+        "Shard",
+        "output_frames",
+        "min_samples",
+    ],
+)
+def test_a_wrong_name_in_any_of_its_tables_is_found(name):
+    assert wrong_names(API.replace(name, f"{name}x"))
+
+
+@pytest.mark.slow
+def test_the_tutorial_s_commands_print_what_it_shows(tmp_path):
+    (tmp_path / "recipes").symlink_to(ROOT / "recipes")
+    page = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
+    steps = re.findall(r"```sh\n(.*?)\n```.*?```text\n(.*?)\n```", page, re.DOTALL)
+    assert len(steps) == page.count("```sh") == 5
+    for command, shown in steps:
+        program, *words = command.split()
+        words += ["--number_of_epochs=1"] * command.endswith(".yaml")
+        start = [sys.executable, *["-m", "robust_sb"] * (program == "robust-sb")]
+        environment = os.environ | {"PYTHONPATH": str(ROOT)}
+        done = subprocess.run([*start, *words], cwd=tmp_path, env=environment, capture_output=True)
+        assert shown in (done.stdout + done.stderr).decode()
+        assert (done.returncode == 0) == (program == "robust-sb")

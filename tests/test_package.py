@@ -31,7 +31,7 @@ def test_each_library_that_we_import_is_declared():
             elif isinstance(node, ast.ImportFrom):
                 imported.add(node.module.partition(".")[0])
     text = (ROOT / "pyproject.toml").read_text(encoding="utf-8").partition("\ntest = ")[0]
-    declared, providers = set(re.findall(r'"([\w.]+)', text)), packages_distributions()
+    declared, providers = set(re.findall(r'"([\w.-]+)', text)), packages_distributions()
     libraries = imported - sys.stdlib_module_names - {"robust_sb"}
     assert "yaml" in libraries
     for name in libraries:

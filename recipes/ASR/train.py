@@ -3,7 +3,7 @@
 
     python train.py hparams/demo.yaml [--name value ...]
 
-The same command resumes a run that was stopped. docs/recipe.md has the settings.
+The same command resumes a run that was stopped. docs/training.md has the settings.
 """
 
 import importlib

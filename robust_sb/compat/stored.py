@@ -17,7 +17,7 @@ PICKLED_MODULES = {
     "robust_sb.swap.notices": "robust_sb.ragged.notices",  # dd15f82
     "robust_sb.swap.generating": "robust_sb.audit.pretrained",  # 5100f57, as are the rest
     "robust_sb.swap.pretrained": "robust_sb.audit.pretrained",
-    "robust_sb.utils.seal": "robust_sb.utils.checkpoints.seal",
+    "robust_sb.utils.seal": "robust_sb.utils.checkpoints.seals",
     "robust_sb.utils.verifying": "speechbrain.utils.checkpoints",  # `run` makes it ours again.
 }
 

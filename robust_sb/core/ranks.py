@@ -25,11 +25,11 @@ def world_size() -> int:
     return dist.get_world_size() if is_distributed() else 1
 
 
-def gather(mine: T) -> list[T]:
+def gather(value: T) -> list[T]:
     """What each process passes, by rank. All of them must call it."""
-    parts = [mine] * world_size()
+    parts = [value] * world_size()
     if is_distributed():
-        dist.all_gather_object(parts, mine)
+        dist.all_gather_object(parts, value)
     return parts
 
 

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shlex
+import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -147,6 +148,8 @@ def _from_transformers(name: str, device: str, language: str | None) -> recognis
     _require("transformers", name)
     import transformers
 
+    if not sys.stderr.isatty():
+        transformers.utils.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(name)
     is_ctc = any(kind.endswith("ForCTC") for kind in config.architectures or ())
     if not (is_ctc or config.model_type == "whisper"):

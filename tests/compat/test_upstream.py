@@ -196,9 +196,9 @@ def subclasses(kind):
 
 def unlisted():
     modules = {
-        ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts): ast.parse(
-            file.read_bytes()
-        )
+        ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+            ".__init__"
+        ): ast.parse(file.read_bytes())
         for file in PACKAGE.rglob("*.py")
     }
     trees = {

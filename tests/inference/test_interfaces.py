@@ -150,7 +150,7 @@ def test_a_batch_is_transcribed_as_one_file_at_a_time(interface, rest, tmp_path,
 
 
 def test_the_manuals_policy_for_silence_equals_stock_on_extended_clips(tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "existing-checkpoints.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "policy.md").read_text("utf-8")
     asr = load(ASR.EncoderASR, ENCODER + (CTC + GREEDY).lstrip("\n") + PRETRAINER, tmp_path)
     clips, wavs, lengths = batch()
     extended = [torch.nn.functional.pad(clip, (0, max(9600 - len(clip), 0))) for clip in clips]

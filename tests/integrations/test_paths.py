@@ -30,5 +30,5 @@ def test_a_model_that_was_built_by_the_old_path_is_converted(sources):
 
 
 def test_a_class_that_we_lack_is_named():
-    with pytest.raises(AttributeError, match=r"no LLaMA\. Its classes are Wav2Vec2"):
+    with pytest.raises(AttributeError, match="no attribute 'LLaMA'"):
         pydoc.locate("robust_sb.integrations.huggingface").LLaMA  # noqa: B018

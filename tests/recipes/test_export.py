@@ -42,7 +42,7 @@ def test_the_manual_s_three_lines_transcribe_a_file(corpus, tmp_path, capsys):
     assert (RECIPE / "demo_corpus" / example.name).exists()
     example.parent.mkdir(parents=True)
     shutil.copyfile(corpus / "test0.wav", example)
-    page = (ROOT / "docs" / "recipe.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "training.md").read_text(encoding="utf-8")
     (code,) = re.findall(r"test_export\.py -->\n```python\n(.*?)```", page, re.DOTALL)
     exec(code, {})
     assert capsys.readouterr().out.splitlines()[-1] == brain.results["test0"][1]

@@ -16,13 +16,13 @@ import yaml
 from speechbrain.utils import checkpoints as stock
 from speechbrain.utils.distributed import ddp_barrier, ddp_broadcast, if_main_process
 
-import robust_sb.utils.checkpoints.seal as sealing
 from robust_sb.compat.upstream import check_names
 from robust_sb.core.diagnosis import brief
 from robust_sb.core.ranks import world_size
 from robust_sb.core.snapshot import held_by, preserved
+from robust_sb.utils.checkpoints import seals
 from robust_sb.utils.checkpoints.private import PrivateCheckpoint, private_folder, remove
-from robust_sb.utils.checkpoints.seal import SEAL
+from robust_sb.utils.checkpoints.seals import SEAL, seal
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ class Checkpointer(stock.Checkpointer):
             self._remove_private()
             self._remove_records(keep=[self._record(folder) for folder in self._folders()])
         folder = ddp_broadcast(checkpoint and checkpoint.path)
-        self._verdicts[folder] = _stamp(folder), sealing.Verdict()
+        self._verdicts[folder] = _stamp(folder), seals.Verdict()
         return checkpoint
 
     def save_and_keep_only(self, *args: Any, **kwargs: Any) -> None:
@@ -150,23 +150,23 @@ class Checkpointer(stock.Checkpointer):
         meta = super()._save_checkpoint_metafile(fpath, *args, **kwargs)
         if self.settings is not None and (record := self._record(fpath.parent)) != fpath.parent:
             with suppress(OSError):
-                sealing.plan(record, (name + stock.PARAMFILE_EXT for name in self.recoverables))
+                seals.plan(record, (name + stock.PARAMFILE_EXT for name in self.recoverables))
                 (record / f"{SETTINGS}.json").write_text(json.dumps(self.settings), "utf-8")
         return meta
 
     def _seal(self, folder: Path) -> None:
         if not self.is_invisible:
-            sealing.seal(folder)
+            seal(folder)
         elif (record := self._record(folder)).exists():
             with suppress(OSError):  # The recipe's checkpoint is whole without it.
-                sealing.seal(folder, record)
+                seal(folder, record)
 
     def _record(self, folder: Path) -> Path:
         """The folder of a checkpoint's seal. Its name follows the metadata, as names get reused."""
         is_inside = not self.is_invisible or (folder / SEAL).exists()
         if is_inside or not (folder / stock.METAFNAME).exists():
             return folder
-        return private_folder(self) / f"seal-{sealing.checksum(folder / stock.METAFNAME):08x}"
+        return private_folder(self) / f"seal-{seals.checksum(folder / stock.METAFNAME):08x}"
 
     def _remove_records(self, keep: list[Path]) -> None:
         if if_main_process():
@@ -223,19 +223,19 @@ class Checkpointer(stock.Checkpointer):
             self._parsed[folder] = stamp, self._construct_checkpoint_objects([folder])[0]
         return self._parsed[folder][1]
 
-    def _examine(self, folder: Path) -> sealing.Verdict:
+    def _examine(self, folder: Path) -> seals.Verdict:
         try:
             meta = yaml.load((folder / stock.METAFNAME).read_bytes(), yaml.BaseLoader)
         except (FileNotFoundError, yaml.YAMLError):
             meta = None
         if not isinstance(meta, dict) or "unixtime" not in meta:
-            return sealing.Verdict(f"{stock.METAFNAME} is missing or cut short")
+            return seals.Verdict(f"{stock.METAFNAME} is missing or cut short")
         # Keys are written in sorted order, so metadata that has "unixtime" has not lost "sealed".
         if "sealed" in meta and not (folder / SEAL).exists():
-            return sealing.Verdict(f"it was cut short, or has lost its {SEAL}")
-        return sealing.examine(folder, self._record(folder))
+            return seals.Verdict(f"it was cut short, or has lost its {SEAL}")
+        return seals.examine(folder, self._record(folder))
 
-    def _try_loading(self, verdict: sealing.Verdict) -> sealing.Verdict:
+    def _try_loading(self, verdict: seals.Verdict) -> seals.Verdict:
         """Judge each doubtful file whose recoverable is there, and can be put back afterwards."""
         files = [file for file in verdict.doubtful if held_by(self.recoverables.get(file.stem))]
         for file in files:
@@ -246,7 +246,7 @@ class Checkpointer(stock.Checkpointer):
                 with preserved(part):
                     load(part, file, True)
             except Exception as error:
-                return sealing.Verdict(f"{file.name} cannot be loaded ({brief(error)})")
+                return seals.Verdict(f"{file.name} cannot be loaded ({brief(error)})")
         return verdict._replace(doubtful=tuple(set(verdict.doubtful) - set(files)))
 
     @cached_property
@@ -256,7 +256,7 @@ class Checkpointer(stock.Checkpointer):
         return earlier.meta.get(RUN) if earlier else uuid.uuid4().hex
 
     @cached_property
-    def _verdicts(self) -> dict[Path, tuple[list[Any], sealing.Verdict]]:
+    def _verdicts(self) -> dict[Path, tuple[list[Any], seals.Verdict]]:
         return {}
 
     @cached_property
@@ -274,7 +274,7 @@ class Checkpointer(stock.Checkpointer):
 
     def _lost(self, folder: Path) -> dict[str, Any]:
         """Those of them that were sealed into a checkpoint and are gone."""
-        gone = sealing.removed(folder, self._record(folder))
+        gone = seals.removed(folder, self._record(folder))
         return {name: part for name, part in self._needed().items() if name in gone}
 
     def _lost_weights(self, folder: Path) -> str | None:

@@ -14,7 +14,7 @@ from typing import Any
 
 from speechbrain.utils import checkpoints as stock
 
-from robust_sb.utils.checkpoints.seal import SEAL, examine, removed, seal
+from robust_sb.utils.checkpoints.seals import SEAL, examine, removed, seal
 
 PRIVATE = ".robust_sb"
 _ABOUT = "epoch.json"

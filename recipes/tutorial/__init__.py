@@ -1,0 +1,1 @@
+"""A package only so that mypy tells its train.py from the other recipe's."""
