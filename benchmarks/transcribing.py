@@ -53,7 +53,10 @@ def ours(model: str, files: list[Path], **options: Any) -> list[str]:
 def pipeline(files: list[Path]) -> list[str]:
     """A long recording gets Whisper's own thresholds for silence."""
     asr: Any = transformers.pipeline("automatic-speech-recognition", WHISPER, device="cpu")
-    clips, options = [load_audio(file, RATE).numpy() for file in files], {"num_beams": 1}
+    clips, options = (
+        [load_audio(file, RATE).numpy() for file in files],
+        {"num_beams": 1, "language": "en"},
+    )
     if len(files) == 1:
         limits = {"no_speech_threshold": 0.6, "logprob_threshold": -1.0, "temperature": 0.0}
         return [asr(clips[0], return_timestamps=True, generate_kwargs=options | limits)["text"]]
@@ -73,7 +76,8 @@ def faster_whisper(folder: Path) -> Tool:
             str(folder), "cpu", compute_type="float32", cpu_threads=torch.get_num_threads()
         )
         found = (
-            model.transcribe(str(f), beam_size=1, temperature=0, vad_filter=True) for f in files
+            model.transcribe(str(f), "en", beam_size=1, temperature=0, vad_filter=True)
+            for f in files
         )
         return ["".join(segment.text for segment in segments) for segments, _ in found]
 
@@ -103,8 +107,9 @@ def whisper(args: argparse.Namespace, folder: Path) -> None:
         """Each digit is a word, as the normaliser joins the numbers of two utterances."""
         return re.findall(r"\d|[^\W\d]+", tokenizer.normalize(text))
 
-    tools: dict[str, Tool] = {"transcribe": lambda files: ours(WHISPER, files)}
+    tools: dict[str, Tool] = {"transcribe": partial(ours, WHISPER, language="en")}
     if not args.alone:
+        tools["transcribe, detecting the language"] = partial(ours, WHISPER)
         tools |= {
             "transformers' pipeline": pipeline,
             "faster-whisper": faster_whisper(folder / "ct2"),

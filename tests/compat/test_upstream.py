@@ -160,7 +160,7 @@ def private_names(tree):
             found = [(str(getattr(node.args[1], "value", "")), False)]
         elif isinstance(node, ast.Call) and ast.unparse(node.func) == "object.__setattr__":
             found = [(str(getattr(node.args[1], "value", "")), True)]
-        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("Proxy", "Layer"):
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("Proxy", "BrainHooks"):
             found = [(keyword.arg or "", False) for keyword in node.keywords]
         else:
             continue

@@ -6,7 +6,7 @@ import pytest
 import torch
 from speechbrain.utils import checkpoints as stock
 
-from robust_sb.utils.checkpoints import RUN, SEAL, Checkpointer, CheckpointError
+from robust_sb.utils.checkpoints import RUN, SEAL, Checkpointer, CheckpointError, seal
 from robust_sb.utils.checkpoints import seals as sealing
 
 
