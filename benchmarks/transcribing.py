@@ -60,7 +60,7 @@ def pipeline(files: list[Path]) -> list[str]:
     if len(files) == 1:
         limits = {"no_speech_threshold": 0.6, "logprob_threshold": -1.0, "temperature": 0.0}
         return [asr(clips[0], return_timestamps=True, generate_kwargs=options | limits)["text"]]
-    return [result["text"] for result in asr(clips, batch_size=2, generate_kwargs=options)]
+    return [result["text"] for result in asr(clips, batch_size=8, generate_kwargs=options)]
 
 
 def faster_whisper(folder: Path) -> Tool:
@@ -84,15 +84,15 @@ def faster_whisper(folder: Path) -> Tool:
     return run
 
 
-def scored(tool: Tool, files: list[Path], references: list[str], words: Any) -> list[str]:
-    """The WER, and the seconds with the loading of the model."""
+def scored(tool: Tool, files: list[Path], references: list[str], *units: Any) -> list[str]:
+    """The error rate in each of these units, and the seconds with the loading of the model."""
     start, texts = time.perf_counter(), tool(files)
-    seconds, wanted = time.perf_counter() - start, list(map(words, references))
-    wanted = wanted if len(files) > 1 else [[word for row in wanted for word in row]]
-    return [
-        f"{accumulatable_wer_stats(wanted, list(map(words, texts)))['WER']:.1f}",
-        f"{seconds:.0f}",
-    ]
+    seconds, rates = time.perf_counter() - start, []
+    for split in units:
+        wanted = list(map(split, references))
+        wanted = wanted if len(files) > 1 else [[unit for row in wanted for unit in row]]
+        rates.append(f"{accumulatable_wer_stats(wanted, list(map(split, texts)))['WER']:.1f}")
+    return [*rates, f"{seconds:.0f}"]
 
 
 def whisper(args: argparse.Namespace, folder: Path) -> None:
@@ -107,9 +107,12 @@ def whisper(args: argparse.Namespace, folder: Path) -> None:
         """Each digit is a word, as the normaliser joins the numbers of two utterances."""
         return re.findall(r"\d|[^\W\d]+", tokenizer.normalize(text))
 
+    def letters(text: str) -> list[str]:
+        """Whisper may write P I T T as one word, which costs four word errors and no letter."""
+        return list("".join(words(text)))
+
     tools: dict[str, Tool] = {"transcribe": partial(ours, WHISPER, language="en")}
     if not args.alone:
-        tools["transcribe, detecting the language"] = partial(ours, WHISPER)
         tools |= {
             "transformers' pipeline": pipeline,
             "faster-whisper": faster_whisper(folder / "ct2"),
@@ -117,11 +120,17 @@ def whisper(args: argparse.Namespace, folder: Path) -> None:
     rows = (
         [
             name,
-            *(cell for each in (files, [joined]) for cell in scored(tool, each, references, words)),
+            *(
+                cell
+                for each in (files, [joined])
+                for cell in scored(tool, each, references, words, letters)
+            ),
         ]
         for name, tool in tools.items()
     )
-    print_table(WHISPER, ["", "WER of the files", "seconds", "WER when joined", "seconds"], rows)
+    print_table(
+        WHISPER, ["", "files: WER", "CER", "seconds", "joined: WER", "CER", "seconds"], rows
+    )
 
 
 def silence(args: argparse.Namespace, folder: Path) -> None:

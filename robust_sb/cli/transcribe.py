@@ -12,7 +12,7 @@ from robust_sb.core.diagnosis import printable
 from robust_sb.corpus.errors import ManifestError
 from robust_sb.shipping.inputs import TranscribeError
 from robust_sb.shipping.loading import PRECISIONS
-from robust_sb.shipping.transcribe import BATCH_SECONDS, transcribe
+from robust_sb.shipping.transcribe import transcribe
 
 _PASSED = "output overwrite resume language channel device precision max_batch_seconds"
 
@@ -36,8 +36,8 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     add("--channel", metavar="N", help="one channel, from 0, or 'each' (default: their mix)")
     add("--device", metavar="D", help="such as cpu or cuda:0 (default: a GPU if there is one)")
     add("--precision", choices=PRECISIONS, default="fp32", help="for autocast (default: fp32)")
-    about = f"the most audio in a batch, with its padding (default: {BATCH_SECONDS:g})"
-    add("--max-batch-seconds", type=float, default=BATCH_SECONDS, metavar="S", help=about)
+    about = "the most audio in a batch, with its padding (default: 60, or 240 for Whisper)"
+    add("--max-batch-seconds", type=float, metavar="S", help=about)
     add("--data_folder", metavar="FOLDER", help="a manifest's $data_root (default: its own folder)")
     parser.set_defaults(handler=handle)
 

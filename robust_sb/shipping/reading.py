@@ -132,6 +132,6 @@ def _mono(block: Tensor, segment: Segment) -> Tensor:
 
 def _quietest(samples: Tensor, rate: int, low: int, high: int) -> int:
     """The middle of the quietest stretch from ``low`` to ``high``. Of equal ones, the last."""
-    size, step = round(_PAUSE * rate), max(rate // 100, 1)
-    loudness = samples[low:high].unfold(0, size, step).var(1)
-    return low + (len(loudness) - 1 - int(torch.argmin(loudness.flip(0)))) * step + size // 2
+    step, size = max(rate // 100, 1), round(100 * _PAUSE)
+    loudness = samples[low:high].unfold(0, step, step).var(1).unfold(0, size, 1).sum(1)
+    return low + (len(loudness) - 1 - int(torch.argmin(loudness.flip(0))) + size // 2) * step

@@ -2,7 +2,9 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -34,6 +36,7 @@ class Recogniser:
     context: float = 0.05
     joiner = " "  # Between the texts of two windows.
     fills_window = False
+    batch_seconds: float = 60
 
     def __call__(self, clips: Sequence[Clip]) -> list[str]:
         """The text of each clip's own part. No clip is empty."""
@@ -51,18 +54,17 @@ class Recogniser:
 class _HearsSpeechOnly(Recogniser):
     """Whisper writes words for silence, and costs the same for any clip up to its window."""
 
-    window, context, fills_window = LONGEST_PASS, 0, True
+    window, context, fills_window, batch_seconds = LONGEST_PASS, 0, True, 8 * LONGEST_PASS
 
     def speech_in(self, clips: Iterator[Clip]) -> Iterator[Clip]:
-        held = torch.zeros(0)
-        for samples, _, _ in clips:
-            if len(samples) and (peak := float(samples.abs().max())) > 16:
-                raise AudioError(f"Its samples reach {peak:.0f}. Scale them to lie within 1 of 0.")
-            for part in (samples[s["start"] : s["end"]] for s in _detector()(samples)):
-                if len(held) + len(part) > LONGEST_PASS * self.sample_rate and len(held):
-                    yield Clip(held, 0, len(held))
-                    held = held[:0]
-                held = torch.cat([held, part])
+        held, threads, find = torch.zeros(0), torch.get_num_threads(), partial(_speech, _detector())
+        with ThreadPoolExecutor(threads) as pool:  # The detector uses one thread.
+            while found := list(pool.map(find, islice(clips, 4 * threads))):
+                for part in chain(*found):
+                    if len(held) + len(part) > LONGEST_PASS * self.sample_rate and len(held):
+                        yield Clip(held, 0, len(held))
+                        held = held[:0]
+                    held = torch.cat([held, part])
         yield Clip(held, 0, len(held))
 
 
@@ -157,6 +159,12 @@ def _detector() -> Callable[[Tensor], list[dict[str, int]]]:
     return partial(
         get_speech_timestamps_sequence, model=load_silero_vad(sequence=True), **_DETECTOR
     )
+
+
+def _speech(detector: Callable[[Tensor], list[dict[str, int]]], clip: Clip) -> list[Tensor]:
+    if len(clip.samples) and (peak := float(clip.samples.abs().max())) > 16:
+        raise AudioError(f"Its samples reach {peak:.0f}. Scale them to lie within 1 of 0.")
+    return [clip.samples[span["start"] : span["end"]] for span in detector(clip.samples)]
 
 
 def _joiner(vocabulary: Iterable[Any]) -> str:

@@ -20,8 +20,6 @@ from robust_sb.shipping.reading import LONGEST_PASS, Clip, clips_of, measure
 from robust_sb.shipping.recognisers import Recogniser
 from robust_sb.shipping.results import Transcript, earlier_results, word_error_rate, written
 
-BATCH_SECONDS = 60.0
-
 T = TypeVar("T")
 
 
@@ -36,7 +34,7 @@ def transcribe(
     channel: int | str | None = None,
     device: str | None = None,
     precision: str = "fp32",
-    max_batch_seconds: float = BATCH_SECONDS,
+    max_batch_seconds: float | None = None,
     replacements: Mapping[str, Any] | None = None,
 ) -> Iterator[Transcript]:
     """Yield a ``Transcript`` for each recording as it is done, the shortest first.
@@ -47,7 +45,7 @@ def transcribe(
     already is not yielded. Raises ``TranscribeError`` or ``ManifestError`` before any work.
     """
     names = [audio] if isinstance(audio, str | os.PathLike) else list(audio)
-    if not max_batch_seconds > 0:
+    if max_batch_seconds is not None and not max_batch_seconds > 0:
         raise TranscribeError(f"max_batch_seconds must be above 0, not {max_batch_seconds}.")
     if not (channel in (None, "each") or str(channel).isdecimal()):
         raise TranscribeError(f"The channel is a number from 0, or 'each', not {channel!r}.")
@@ -83,9 +81,9 @@ def _scored(
 
 
 class _Job:
-    def __init__(self, recogniser: Recogniser, max_batch_seconds: float) -> None:
+    def __init__(self, recogniser: Recogniser, max_batch_seconds: float | None) -> None:
         self.recogniser, self.rate = recogniser, recogniser.sample_rate
-        self.limit = max_batch_seconds * self.rate
+        self.limit = (max_batch_seconds or recogniser.batch_seconds) * self.rate
 
     def run(
         self, recordings: Sequence[Recording], channel: Any, done: set[Any]
