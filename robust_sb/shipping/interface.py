@@ -8,6 +8,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,7 @@ from robust_sb.shipping.parts import INPUT, LENGTHS, ROWS
 from robust_sb.swap.policy import Policy
 
 _CONTAINER = "nnet.containers.LengthsCapableSequential"
+_IDENTITY = "!new:torch.nn.Identity"
 
 
 class Plan(NamedTuple):
@@ -40,15 +42,19 @@ def plan_for(chain: Chain, paths: Mapping[int, str], policy: Policy, silence: in
 
     ``silence`` is the policy's, in samples.
     """
-    layers = [_layer_for(link, paths.get(id(link.event.target))) for link in chain.links]
+    layers: dict[str, Any] = {}
+    for link in chain.links:
+        path = paths.get(id(link.event.target), "")
+        is_free = path.isidentifier() and path not in layers and not hasattr(nn.ModuleDict, path)
+        layers[path if is_free else f"layer{len(layers)}"] = _layer_for(link, path)
     # With our container and decoders, stock's own interfaces treat a batch as the test did.
     home, aware = ("robust_sb", True) if policy.length_aware else ("speechbrain", False)
     first = {"length_aware": "carry"} if aware else {}
     if silence:
         first["silence"] = f"!new:robust_sb.PadWithSilence [{silence}]"
 
-    def container(layers: list[Any]) -> Any:
-        named = first | {f"layer{i}": layer for i, layer in enumerate(layers)}
+    def container(count: int | None = None) -> Any:
+        named = first | (dict(islice(layers.items(), count)) or {"layer0": _IDENTITY})
         return f"!new:{'robust_sb' if first else home}.{_CONTAINER}", named
 
     if chain.search is None:  # The last layer with weights classifies what the others embed.
@@ -57,14 +63,14 @@ def plan_for(chain: Chain, paths: Mapping[int, str], policy: Policy, silence: in
             (i for i, t in targets if isinstance(t, nn.Module) and t.state_dict()), default=0
         )
         modules = {
-            "compute_features": "!new:torch.nn.Identity",
-            "mean_var_norm": (f"!new:speechbrain.{_CONTAINER}", ["!new:torch.nn.Identity"]),
-            "embedding_model": container(layers[:split] or ["!new:torch.nn.Identity"]),
-            "classifier": ("!new:torch.nn.Sequential", layers[split:]),
+            "compute_features": _IDENTITY,
+            "mean_var_norm": (f"!new:speechbrain.{_CONTAINER}", [_IDENTITY]),
+            "embedding_model": container(split),
+            "classifier": ("!new:torch.nn.Sequential", list(layers.values())[split:]),
         }
         return Plan("EncoderClassifier", {"modules": modules}, {"label_encoder": _classes(chain)})
 
-    searcher, entries = chain.search.target, dict[str, Any](modules={"encoder": container(layers)})
+    searcher, entries = chain.search.target, dict[str, Any](modules={"encoder": container()})
     if isinstance(
         searcher, CTCBaseSearcher
     ):  # The interface builds it, with the tokenizer's units.
@@ -117,7 +123,7 @@ def _encoder(kind: type[CategoricalEncoder], labels: list[Any]) -> CategoricalEn
     return encoder
 
 
-def _layer_for(link: Link, path: str | None) -> Any:
+def _layer_for(link: Link, path: str) -> Any:
     """A stock layer if one gives the link's output, and else a ``Call``."""
     event = link.event
     for entry, layer in _stock_layers(link, path):
@@ -147,9 +153,9 @@ def _layer_for(link: Link, path: str | None) -> Any:
     return "!new:robust_sb.Call", {key: value for key, value in fields.items() if value}
 
 
-def _stock_layers(link: Link, path: str | None) -> Iterator[tuple[Any, nn.Module]]:
+def _stock_layers(link: Link, path: str) -> Iterator[tuple[Any, nn.Module]]:
     module, arguments = link.event.target, (*link.event.args, *link.event.kwargs.values())
-    if path is None:
+    if not path:
         yield "!new:torch.nn.LogSoftmax {dim: -1}", nn.LogSoftmax(-1)
     elif isinstance(module, TransformerASR):
         tag = f"!new:{EncoderWrapper.__module__}.EncoderWrapper"

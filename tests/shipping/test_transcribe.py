@@ -280,5 +280,5 @@ def test_a_file_that_lacks_some_of_the_weights_is_refused(command):
 
 
 def test_a_model_with_no_audio_normalizer_hears_its_own_rate(command):
-    model = edited(command.model, r"audio_normalizer: .*\n.*\n")
+    model = edited(command.model, r"audio_normalizer: .*\n")
     assert command("audio", model=model)[1] == command("audio")[1]

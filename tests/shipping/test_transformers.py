@@ -48,7 +48,7 @@ def whisper(tmp_path):
 
 
 @pytest.fixture
-def detach_frames(monkeypatch):
+def heard(monkeypatch):
     """The language and the samples of each clip that Whisper is given."""
     found, call = [], recognisers.Whisper.__call__
 
