@@ -170,10 +170,10 @@ def on_one_recording(model: str, path: Path) -> tuple[str, float, float]:
 
 
 def hour(args: argparse.Namespace, folder: Path) -> None:
-    """The peak memory of a new process, on AN4's utterances joined and repeated."""
+    """The peak memory of a new process for each --model, on AN4 joined and repeated."""
     files, references = an4(args)
     clips, rows = [load_audio(file, RATE).numpy() for file in files], []
-    for repeats in 1, 10:
+    for repeats in 1, 10, 20:
         with av.open(path := folder / f"{repeats}.m4a", "w") as output:
             stream: Any = output.add_stream("aac", RATE, layout="mono")
             for clip in clips * repeats:
@@ -181,7 +181,7 @@ def hour(args: argparse.Namespace, folder: Path) -> None:
                 frame.rate = RATE
                 output.mux(stream.encode(frame))
             output.mux(stream.encode())
-        for model in args.model or [WAV2VEC2]:
+        for model in args.model:
             [(text, seconds, megabytes)] = in_new_processes(on_one_recording, [(model, path)])
             wer = accumulatable_wer_stats([" ".join(references * repeats).split()], [text.split()])
             minutes = repeats * sum(map(len, clips)) / RATE / 60

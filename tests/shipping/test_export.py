@@ -153,6 +153,7 @@ def test_phones_stay_apart_and_the_policy_is_kept():
     assert json.loads(Path("moved/POLICY.json").read_bytes())["silence"] == 0.3
 
 
+@pytest.mark.slow
 def test_a_pretrained_encoder_is_brought_into_the_folder():
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8}
@@ -201,6 +202,7 @@ def test_a_new_process_finds_the_recipe_s_own_code_in_the_folder():
     assert output.stdout.decode().split()[-1] == expected["data/test1.wav"]
 
 
+@pytest.mark.slow
 def test_a_run_under_python_is_told_that_it_scores_worse_on_single_files(capsys):
     """Its classifier reads the share of padding, which tells the label in the recipe's batches."""
     edit("train.py", "m.embedder(x, ", "m.embedder(h.leak(x, lens), ")
@@ -242,6 +244,7 @@ REFUSALS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reason", REFUSALS)
 def test_what_no_folder_can_hold_is_refused_and_leaves_nothing(reason, capsys):
     edit("train.py", *REFUSALS[reason])
@@ -265,6 +268,7 @@ def test_a_folder_is_replaced_only_when_asked_and_a_run_never(capsys):
     assert Path("model/notes.txt").exists() and not Path("model/POLICY.json").exists()
 
 
+@pytest.mark.slow
 def test_transcribe_gives_a_run_the_command_that_exports_it(capsys, monkeypatch):
     _, expected = train("--task=attention")
     capsys.readouterr()
