@@ -171,8 +171,7 @@ def on_one_recording(model: str, path: Path) -> tuple[str, float, float]:
 
 def hour(args: argparse.Namespace, folder: Path) -> None:
     """The peak memory of a new process for each --model, on AN4 joined and repeated."""
-    files, references = an4(args)
-    clips, rows = [load_audio(file, RATE).numpy() for file in files], []
+    clips, rows = [load_audio(file, RATE).numpy() for file in an4(args)[0]], []
     for repeats in 1, 10, 20:
         with av.open(path := folder / f"{repeats}.m4a", "w") as output:
             stream: Any = output.add_stream("aac", RATE, layout="mono")
@@ -183,12 +182,11 @@ def hour(args: argparse.Namespace, folder: Path) -> None:
             output.mux(stream.encode())
         for model in args.model:
             [(text, seconds, megabytes)] = in_new_processes(on_one_recording, [(model, path)])
-            wer = accumulatable_wer_stats([" ".join(references * repeats).split()], [text.split()])
             minutes = repeats * sum(map(len, clips)) / RATE / 60
             rows.append(
-                [model, *(f"{x:.0f}" for x in (minutes, seconds, megabytes)), f"{wer['WER']:.1f}"]
+                [model, *(f"{x:.0f}" for x in (minutes, seconds, megabytes)), len(text.split())]
             )
-    print_table("One m4a file", ["", "minutes", "seconds", "megabytes", "WER"], rows)
+    print_table("One m4a file", ["", "minutes", "seconds", "megabytes", "words"], rows)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Tiny corpora, and ways to run the recipe on them."""
 
 import csv
+import inspect
 import re
 import sys
 from pathlib import Path
@@ -96,6 +97,7 @@ def arguments(corpus, output, yaml="demo.yaml", flags=(), **overrides):
 def run(*args, **kwargs):
     import train
 
+    inspect.modulesbyfile[train.__file__] = "train"  # After `robust-sb run` it says __main__.
     return train.main(arguments(*args, **kwargs))
 
 

@@ -31,7 +31,7 @@ def fit_batch(self, batch):  # On the Brain, where a step that is only tried lea
     return sb.Brain.fit_batch(self, batch)
 
 def evaluate_batch(self, batch, stage):
-    vars(self).setdefault(stage.name, []).append(batch.id)
+    vars(self)[stage.name] = [*getattr(self, stage.name, []), batch.id]  # The export has a copy.
     return sb.Brain.evaluate_batch(self, batch, stage)
 
 train.ddp_init_group = lambda options: torch.distributed.is_initialized() or init(options)
