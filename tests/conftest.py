@@ -12,7 +12,13 @@ gc.set_threshold(50_000)  # torch holds so many objects that frequent collection
 
 # The stand-in for a GPU changes torch for the whole process, so only `--device gpu` imports it.
 STAND_IN = "gpu"
-collect_ignore = ["second_device.py", "cli/recipe", "running/scripts", "shipping/recipe"]
+collect_ignore = [
+    "second_device.py",
+    "cli/recipe",
+    "running/scripts",
+    "shipping/recipe",
+    "compat/released",
+]
 
 
 def pytest_addoption(parser):

@@ -35,4 +35,6 @@ def test_each_library_that_we_import_is_declared():
     libraries = imported - sys.stdlib_module_names - {"robust_sb"}
     assert "yaml" in libraries
     for name in libraries:
-        assert declared & {each.lower() for each in (name, *providers.get(name, ()))}, name
+        assert declared & {
+            each.lower() for each in (name.replace("_", "-"), name, *providers.get(name, ()))
+        }, name

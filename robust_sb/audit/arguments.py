@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from robust_sb.compat.torch_internals import tree_flatten, tree_leaves, tree_unflatten
+from robust_sb.compat.torch_internals import hashable, tree_flatten, tree_leaves, tree_unflatten
 from robust_sb.core.padding import extend
 from robust_sb.ragged.given import Call, counts_in_mask
 from robust_sb.ragged.layout import Axis, Layout
@@ -82,7 +82,7 @@ class Arguments:
                 return Tensor.dim(leaf), layout and tuple(axis.dim for axis in layout.times)
             return leaf if isinstance(leaf, bool | Enum) else type(leaf)
 
-        return self.spec, *map(of, self.leaves)
+        return hashable(self.spec), *map(of, self.leaves)
 
     @cached_property
     def size(self) -> int:

@@ -34,6 +34,15 @@ _CHECKPOINTED = "_checkpoint_wrapped_module"
 _ADAPTED = "adapted_model"  # In SpeechBrain's AdaptedModel, which holds a model with LoRA.
 
 
+def hashable(spec: Any) -> Any:
+    """A key for the structure that ``tree_flatten`` returns. torch 2.6 cannot hash a dict's."""
+    try:
+        hash(spec)
+    except TypeError:
+        return repr(spec)
+    return spec
+
+
 def is_transformed() -> bool:
     """Whether ``torch.func`` has wrapped the tensors of this call."""
     return torch._C._are_functorch_transforms_active()

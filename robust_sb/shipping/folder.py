@@ -85,9 +85,11 @@ class Recipe:
     def _save_if_pretrained(self, key: str, folder: Path) -> None:
         """A wrapper of transformers is built from a folder, which holds the trained weights."""
         wrapper: Any = self.modules[key]
-        if ".huggingface" in self.yaml.tag(key):
+        if ".huggingface" in (tag := self.yaml.tag(key)):
+            # SpeechBrain 1.0.0, which has the wrappers among its lobes, reads only .bin files.
+            options = {"safe_serialization": False} if ".lobes." in tag else {}
             for part in filter(None, (wrapper.model, getattr(wrapper, "feature_extractor", None))):
-                part.save_pretrained(folder / key)
+                part.save_pretrained(folder / key, **options)
             self._saved.update(map(id, wrapper.model.state_dict(keep_vars=True).values()))
             for name in {"source", "hub", "save_path"} & self.yaml.tree[key].keys():
                 self.yaml.tree[key][name] = YAML().load(_beside(key))

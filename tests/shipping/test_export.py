@@ -1,5 +1,6 @@
 """An exported folder gives what the run's own test stage wrote, or there is no folder."""
 
+import importlib.util
 import json
 import re
 import runpy
@@ -19,6 +20,8 @@ from speechbrain.utils.data_utils import batch_pad_right
 import robust_sb
 from robust_sb import cli
 from robust_sb.shipping.parts import Call
+from tests.integrations import tiny
+from tests.integrations.tiny import transformers
 
 RECIPE = Path(__file__).parent / "recipe"
 RATE = 8000
@@ -155,13 +158,14 @@ def test_phones_stay_apart_and_the_policy_is_kept():
 
 @pytest.mark.slow
 def test_a_pretrained_encoder_is_brought_into_the_folder():
-    transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8}
     sizes |= {"conv_dim": [4] * 7, "num_conv_pos_embedding_groups": 1, "num_hidden_layers": 1}
-    transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**sizes)).save_pretrained("recipe/base")
+    transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**sizes)).save_pretrained(
+        "recipe/base", **tiny.FORMAT
+    )
     transformers.Wav2Vec2FeatureExtractor().save_pretrained("recipe/base")
-    home = "integrations.huggingface"
-    home = home if hasattr(speechbrain, "integrations") else "lobes.models.huggingface_transformers"
+    is_new = importlib.util.find_spec("speechbrain.integrations")
+    home = "integrations.huggingface" if is_new else tiny.OLD_PATH
     wrapper = (
         f"!new:speechbrain.{home}.wav2vec2.Wav2Vec2\n    source: recipe/base\n    freeze: True"
     )

@@ -86,6 +86,6 @@ if __name__ == "__main__":
     brain = Model(hparams["modules"], hparams["Adam"], hparams, run_opts, hparams["checkpointer"])
     options = {"batch_size": 4}
     brain.fit(hparams["epoch_counter"], dataset("train"), dataset("valid"), False, options, options)
-    searcher = CTCBeamSearcher(0, hparams["labels"], beam_size=3)
+    searcher = CTCBeamSearcher(blank_index=0, vocab_list=hparams["labels"], beam_size=3)
     key = "age"
     brain.evaluate(dataset("test"), min_key=key, progressbar=False, test_loader_kwargs=options)
