@@ -56,6 +56,8 @@ def dataset(split: str) -> Any:
 
 if __name__ == "__main__":
     hparams_file, run_opts, overrides = sb.parse_arguments(sys.argv[1:])
+    if isinstance(run_opts, dict) and not torch.cuda.is_available():
+        run_opts["device"] = "cpu"  # Early versions of SpeechBrain assume a GPU.
     with open(hparams_file, encoding="utf-8") as file:
         hparams = load_hyperpyyaml(file, overrides)
     sb.create_experiment_directory(hparams["output_folder"], hparams_file, overrides)

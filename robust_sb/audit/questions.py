@@ -264,7 +264,18 @@ class Audit:
 
     @cached_property
     def _meeting(self) -> set[Path]:
-        return self._unlike_the_longest(self.choice)
+        """The outputs in which the rows meet.
+
+        A code may flip on a near tie, since a row alone is rounded otherwise. So codes along time
+        count only if they also move with the other rows, in a batch of the same shape.
+        """
+        unlike, outputs = self._unlike_the_longest(self.choice), by_path(self._stock.output, Tensor)
+        codes = {p for p, y in outputs.items() if y.dim() > 1 and y.dtype == torch.long} & unlike
+        if not codes or self._longest.error:
+            return unlike
+        found = pairs(self._stock.output, self._longest.output, self.longest, len(self.arguments))
+        codes &= {pair.path for pair in found if not pair.pairs_rows(len(self.arguments))}
+        return unlike - (codes - self._moved(self.steady, self.longest))
 
     @cached_property
     def covered(self) -> set[Path]:

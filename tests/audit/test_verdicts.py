@@ -160,3 +160,15 @@ def test_a_lack_of_memory_is_no_verdict_on_the_module(error):
         model(carry(x, lengths))
     assert_rows_equal_alone(model(carry(x, lengths)), once, x)
     assert is_out_of_memory(error) and robust_sb.plan_conversion(model).runs["Apply"] == "batched"
+
+
+def test_a_code_that_flips_by_rounding_does_not_pass_for_rows_that_meet():
+    class Quantiser(torch.nn.Module):
+        def forward(self, x):
+            codes = (x[:, :, 0] > x[:, :, 0].sum(1, keepdim=True) / x.size(1)).long()
+            codes[:, 0] = len(x) > 1  # As a near tie falls, with another kernel for one row.
+            return codes
+
+    x, model = torch.rand(3, 12, 2), robust_sb.convert(Quantiser().eval(), length_aware=True)
+    codes = model(robust_sb.carry(x, [1, 0.5, 0.75]))
+    assert codes[1, :6].tolist() == Quantiser()(x[1:2, :6])[0].tolist()

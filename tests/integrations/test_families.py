@@ -74,7 +74,8 @@ def test_a_codec_that_looks_ahead_decodes_each_row_as_alone(name):
     (codes, y), leaky = round_trip(ours, x, mask), round_trip(stock, x, mask)[1]
     assert type(y) is type(codes) is torch.Tensor and len(codes.unique()) > 1
     for row, size in sorted(enumerate(sizes), key=lambda pair: -pair[1]):
-        alone = round_trip(stock, x[row : row + 1, :, :size], mask[row : row + 1, :size])[1]
+        same = [row] * len(x)  # A single row has other kernels, which may turn a near tie.
+        alone = round_trip(stock, x[same, :, :size], mask[same, :size])[1][:1]
         assert_close(y[row : row + 1, :, :size], alone, rtol=0, atol=1e-4 * alone.abs().max())
     if name == "MimiModel":  # With some releases' weights, the tiny Encodec hides stock's leak.
         assert (leaky[row, :, :size] - alone).abs().max() > 1e-3 * alone.abs().max()

@@ -237,7 +237,7 @@ REFUSALS = {
     "gives add a Tensor besides": ("m.head(x)", "m.head(x + x.relu())"),
     "input of Conv1d comes neither": ("x.detach()", "torch.tensor(x.numpy() * 2)"),
     "part after the encoder": ("[t.split() ", "[t.upper().split() "),
-    "part at InputNormalization": (BUILT, f"    hparams['normalize'].std_norm = False\n{BUILT}"),
+    "part at Fbank": (BUILT, f"    hparams['compute_features'].compute_fbanks.top_db = 9\n{BUILT}"),
     "part at abs": ("x.detach()", "x.abs() if x.size(1) < 30 else x"),
     "data pipeline does more": ("read_audio(wav)", "read_audio(wav) / 3"),
     "Only recognisers and classifiers": (
