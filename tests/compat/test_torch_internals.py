@@ -297,3 +297,10 @@ def test_a_batched_gradient_has_no_memory():
     (y := 2 * x).register_hook(lambda gradient: seen.append(internals.has_memory(gradient)))
     torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
     assert internals.has_memory(x) and seen == [False]
+
+
+def test_a_structure_with_keywords_is_a_key():
+    def key(**kwargs):
+        return internals.hashable(internals.tree_flatten(((1,), kwargs))[1])
+
+    assert len({key(a=1), key(a=2), key(b=1)}) == 2
