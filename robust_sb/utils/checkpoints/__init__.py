@@ -98,7 +98,7 @@ class Checkpointer(stock.Checkpointer):
 
     def save_and_keep_only(self, *args: Any, **kwargs: Any) -> None:
         """As stock, whose default list of keys grows with each call and slows every later one."""
-        if len(args) < 6:
+        if len(args) < 6 and not self.is_invisible:  # Those keys also decide what python keeps.
             kwargs["importance_keys"] = list(kwargs.get("importance_keys", ()))
         super().save_and_keep_only(*args, **kwargs)
 
