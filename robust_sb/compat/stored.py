@@ -8,6 +8,7 @@ import importlib
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -59,3 +60,13 @@ def upgraded_brain(state: dict[str, Any]) -> dict[str, Any]:
 def epoch_before_validation(meta: Mapping[str, Any]) -> int | None:
     """dd15f82: our checkpoint before validation lies among the recipe's, and names its epoch."""
     return meta.get("trained-epoch")
+
+
+def is_sealed_inside(checkpoint: Path) -> bool:
+    """All three: a checkpoint may hold its own seal."""
+    return (checkpoint / "SEAL.json").exists()
+
+
+def has_lost_its_seal(checkpoint: Path, meta: Mapping[str, Any]) -> bool:
+    """All three: the metadata of such a checkpoint says so, and its seal was written last."""
+    return "sealed" in meta and not is_sealed_inside(checkpoint)

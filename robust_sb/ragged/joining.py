@@ -1,22 +1,70 @@
-"""Put the results of single rows together as a ragged batch. The axes are read off their shapes."""
+"""Put the results of rows, or of groups of rows, together as one batch."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from numbers import Number
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from robust_sb.compat.torch_internals import tree_flatten, tree_leaves, tree_unflatten
+from robust_sb.core.lengths import is_plain_cpu, upload
 from robust_sb.core.padding import extend
 from robust_sb.ragged.layout import Axis, Layout
 from robust_sb.ragged.tensor import mark, plain
 
 SQUEEZED = -1  # The batch axis is the first, and a single row has lost it.
+Groups = list[list[int]]  # The rows of each.
+T = TypeVar("T")
 
 
 class NotByRowError(RuntimeError):
     """The results of single rows do not make a batch."""
+
+
+def one_batch(
+    parts: Sequence[Tensor], dim: int, shape: Sequence[int], groups: Groups | None = None
+) -> Tensor:
+    """``parts`` joined along ``dim``, with zeros up to ``shape`` on the other axes.
+
+    ``groups`` has each part's places along ``dim``. By default they follow one another.
+    """
+    if groups is None:  # For many parts: the gradient of each assignment is as large as the batch.
+        for other in set(range(len(shape))) - {dim}:
+            size = shape[other]
+            parts = [extend(x, other, size) if x.size(other) < size else x for x in parts]
+        return torch.cat(list(parts), dim)
+    if is_plain_cpu(parts[0]):  # NumPy's zeros cost nothing until they are written.
+        blank = np.zeros((*shape[:-1], shape[-1] * parts[0].element_size()), np.uint8)
+        y = torch.from_numpy(blank).view(parts[0].dtype)
+    else:
+        y = parts[0].new_zeros(shape)
+    for rows, part in zip(groups, parts, strict=True):
+        places = upload(torch.tensor(rows, device="cpu"), y.device)
+        y[tuple(places if i == dim else slice(n) for i, n in enumerate(part.shape))] = part
+    return y
+
+
+def joined_groups(outputs: list[Any], groups: Groups, batch_dim: int | None = None) -> Any:
+    """The outputs of these ``groups`` of rows as the batch's, with plain tensors.
+
+    Raises ``NotByRowError`` if an output does not show which of its entries belong to which row.
+    """
+    (columns, spec), sizes = _columns(outputs), list(map(len, groups))
+
+    def join(parts: list[Any]) -> Any:
+        if parts[0] is None or _lists_rows(parts, sizes):
+            return parts[0] and _in_order(parts, groups)
+        axes = [list(seen) for seen in zip(*(getattr(x, "shape", ()) for x in parts), strict=True)]
+        dims = [i for i, seen in enumerate(axes) if seen == sizes and batch_dim in (i, None)]
+        if len(dims) != 1:
+            raise NotByRowError("its result has no one axis for the rows")
+        shape = [(sum if i == dims[0] else max)(seen) for i, seen in enumerate(axes)]
+        return one_batch(parts, dims[0], shape, groups)
+
+    return tree_unflatten(list(map(join, columns)), spec)
 
 
 def joined_like(results: list[Any], like: Any, layout: Layout, source: Sequence[int]) -> Any:
@@ -96,8 +144,17 @@ def _columns(results: list[Any]) -> tuple[list[list[Any]], Any]:
     return columns, flat[0][1]
 
 
+def _lists_rows(parts: list[Any], sizes: list[int]) -> bool:
+    return [len(part) if isinstance(part, list) else None for part in parts] == sizes
+
+
+def _in_order(parts: list[list[T]], groups: Groups) -> list[T]:
+    by_row = dict(zip(chain(*groups), chain(*parts), strict=True))
+    return [by_row[row] for row in sorted(by_row)]
+
+
 def _joined_text(parts: list[Any], longest: int) -> Any:
-    if isinstance(parts[0], list) and all(len(part) == 1 for part in parts):
+    if _lists_rows(parts, [1] * len(parts)):
         return [part[0] for part in parts]
     if isinstance(parts[0], dict) and any(part.keys() != parts[0].keys() for part in parts):
         return {key: value for part in parts for key, value in part.items()}
@@ -146,11 +203,12 @@ def joined_along(
             raise NotByRowError("a row alone gives more than the padded batch does")
         same = [axis.frames for axis in layout.times if axis.counts == counts]
         times.append(Axis(dim, size, 1, same[0]) if same else Axis.ragged(dim, size, counts))
-        parts = [extend(part, dim, size) for part in parts]
-    y = parts[0]
     if batch:
         folded = [part.unflatten(batch.dim, (-1, 1, batch.step)) for part in parts]
-        y = torch.cat(folded, batch.dim + 1).flatten(batch.dim, batch.dim + 2)
+        sizes = [*shape[: batch.dim], 0, 0, 0, *shape[batch.dim + 1 :]]
+        y = one_batch(folded, batch.dim + 1, sizes).flatten(batch.dim, batch.dim + 2)
+    else:
+        y = one_batch([parts[0].unsqueeze(0)], 0, [1, *shape])[0]
     if y.dim() == 0:
         return y
     return mark(y, Layout(layout.scope, layout.rows, batch if len(parts) > 1 else None, (*times,)))

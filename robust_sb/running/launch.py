@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from speechbrain import Brain
-from speechbrain.utils.distributed import if_main_process
 
 from robust_sb.check.preflight import PreflightError, rehearse
 from robust_sb.running import resuming
@@ -16,7 +15,6 @@ from robust_sb.running.converting import Converter
 from robust_sb.running.hooks import BrainHooks, splits_of
 from robust_sb.running.script import NoBrainError, run_script, say
 from robust_sb.swap.policy import Policy
-from robust_sb.utils.checkpoints.private import PRIVATE, remove
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +29,7 @@ def launch(
         converter.on_built(brain)
 
     with (
-        resuming.counting_fits() as folders,
+        resuming.counting_fits() as fits,
         resuming.RESUMING.beneath_all(),
         SCREENING.beneath_all(),
         BrainHooks(**{"fit": _preflight_first} if with_preflight else {}).beneath_all(),
@@ -42,21 +40,9 @@ def launch(
         except NoBrainError as error:  # It has done its work, as it would under python.
             if not converter.has_seen_an_interface:
                 say(str(error))
-        except SystemExit as error:
-            if not error.code:
-                _clean_up(folders)
-            raise
-        _clean_up(folders)
-    if folders and "--debug" not in arguments:
+    if fits and "--debug" not in arguments:
         command = shlex.join(["robust-sb", "export", "--to", "pretrained", str(script), *arguments])
         say(f"To make a recogniser or a classifier into a model that you can ship: {command}")
-
-
-def _clean_up(folders: Any) -> None:
-    """Delete our files after a script has succeeded, even if it left a fit by an exception."""
-    if if_main_process():
-        for folder in folders:
-            remove(folder / PRIVATE)
 
 
 def _preflight_first(stock: Callable[..., Any], brain: Brain, *args: Any, **kwargs: Any) -> Any:

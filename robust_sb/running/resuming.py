@@ -1,8 +1,8 @@
 """A layer beneath ``Brain.fit`` with which a stop in validation costs no epoch."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sized
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
@@ -24,12 +24,13 @@ from robust_sb.running.epochs import Epochs, newest_checkpoint
 from robust_sb.running.hooks import BrainHooks
 from robust_sb.running.position import batch_settings, data_settings
 from robust_sb.utils.checkpoints import RUN, SETTINGS, Checkpointer
-from robust_sb.utils.checkpoints.private import PrivateCheckpoint
+from robust_sb.utils.checkpoints.private import PRIVATE, PrivateCheckpoint, remove
 
 # How many fits have ended in each folder. Scripts train several folds or models in one.
 _ended: Counter[Path] = Counter()
-# How many have begun, under `robust-sb run`. There a second fit is never a restart of the first.
-_begun: ContextVar[Counter[Path] | None] = ContextVar("fits begun", default=None)
+# Those that have begun under `robust-sb run`, where a second fit is never a restart of the first.
+# Each is noted by its folder, and by whether that is to keep its seals.
+_begun: ContextVar[list[tuple[Path, bool]] | None] = ContextVar("fits begun", default=None)
 _running: "ContextVar[tuple[_Fit | None, ...]]" = ContextVar("fits", default=())
 
 
@@ -42,10 +43,10 @@ class _Fit:
         self.has_begun = False
         self.folder = Path(self.checkpointer.checkpoints_dir).absolute()
         self.settings = data_settings(train_set, getattr(brain, "hparams", None))
-        begun = _begun.get()
-        number = (_ended if begun is None else begun)[self.folder]
-        if begun is not None:
-            begun[self.folder] += 1
+        number = _ended[self.folder]
+        if (begun := _begun.get()) is not None:
+            number = sum(folder == self.folder for folder, _ in begun)
+            begun.append((self.folder, not getattr(self.checkpointer, "is_invisible", True)))
         self.private = PrivateCheckpoint(self.checkpointer, number)
         watched = {"brain": brain, "counter": counter, "data": train_set, "options": options}
         self.epochs = Epochs(brain, counter, self.private, self.settings, watched)
@@ -129,9 +130,27 @@ def _within(fit: _Fit | None) -> AbstractContextManager[object]:
     return setting(_running, (*_running.get(), fit))
 
 
-def counting_fits() -> AbstractContextManager[Any]:
-    """Number a script's fits from 0. Yields how many have begun in each folder."""
-    return setting(_begun, Counter())
+@contextmanager
+def counting_fits() -> Iterator[Sized]:
+    """Number a script's fits from 0, and yield those that have begun.
+
+    If the script succeeds, our files are deleted, even of a fit that it left by an exception.
+    """
+    with setting(_begun, []) as begun:
+        assert begun is not None
+        try:
+            yield begun
+        except SystemExit as error:
+            if not error.code:
+                _clean_up(begun)
+            raise
+        _clean_up(begun)
+
+
+def _clean_up(begun: list[tuple[Path, bool]]) -> None:
+    for folder, keeps_seals in begun if if_main_process() else ():
+        for path in (folder / PRIVATE).glob("fit-*" if keeps_seals else "*"):
+            remove(path)
 
 
 def is_within_an_epoch() -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from speechbrain.nnet import attention
 from torch import Tensor
@@ -16,6 +15,7 @@ from robust_sb.core.lengths import frame_mask, on_host
 from robust_sb.fast.attention import LONG
 from robust_sb.fast.deferred import Deferred, corner_of
 from robust_sb.fast.packing import Group, Packing
+from robust_sb.ragged.joining import one_batch
 from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.swap.layer import Composite
 from robust_sb.swap.packed import can_skip_padding, repays_packing
@@ -183,21 +183,9 @@ def _padded(weights: list[Any], packing: Packing) -> Tensor | None:
     if weights[0] is None:
         return None
     shape = (len(packing.frames), *weights[0].shape[1:-2], packing.size, packing.size)
-    if packing.size > LONG and not weights[0].requires_grad:
-        return Deferred.of(
-            shape, weights[0], lambda rows: _joined(weights, packing, shape)[..., rows, :]
-        )
-    return _joined(weights, packing, shape)
-
-
-def _joined(weights: list[Tensor], packing: Packing, shape: tuple[int, ...]) -> Tensor:
     if weights[0].shape == shape:
         return weights[0]
-    if weights[0].is_cpu:  # NumPy's zeros cost nothing until they are written, and most never are.
-        blank = np.zeros((*shape[:-1], shape[-1] * weights[0].element_size()), np.uint8)
-        padded = torch.from_numpy(blank).view(weights[0].dtype)
-    else:
-        padded = weights[0].new_zeros(shape)
-    for own, group in zip(weights, packing.groups, strict=True):
-        padded[group.rows, ..., : group.size, : group.size] = own
-    return padded
+    join = partial(one_batch, weights, 0, shape, [group.rows for group in packing.groups])
+    if packing.size > LONG and not weights[0].requires_grad:
+        return Deferred.of(shape, weights[0], lambda rows: join()[..., rows, :])
+    return join()

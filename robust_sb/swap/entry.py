@@ -11,18 +11,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robust_sb.compat.torch_internals import call_directly, is_intercepted, never_compiled
+from robust_sb.compat.torch_internals import (
+    call_directly,
+    interceptor_of,
+    is_intercepted,
+    never_compiled,
+)
 from robust_sb.core.context import is_extending
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import Lengths, as_tensor, is_capturing
 from robust_sb.ragged import given
 from robust_sb.ragged.layout import Layout
-from robust_sb.ragged.notices import LostLengths, Scope, Site, suppress_length_warnings
-from robust_sb.ragged.relative import are_own, carry, layout_for, lengths_of
+from robust_sb.ragged.notices import UNOWNED, LostLengths, Scope, Site, suppress_length_warnings
+from robust_sb.ragged.relative import are_own, layout_for
 from robust_sb.ragged.tensor import begin, holds_ragged, layout_of, mark, plain
 from robust_sb.swap import auditing, routes
 from robust_sb.swap.defaults import CHOICE, OFF, UNSET, choice_of
-from robust_sb.swap.following import detach_frames, with_first
+from robust_sb.swap.following import detach_frames, first_tensor, follow, with_first
 
 
 def forward_with_lengths(
@@ -41,27 +46,36 @@ def forward_with_lengths(
     tensor([1.0000, 0.4000])
     """
     inner = given.unwrap(module)
-    is_aware = routes.uses_lengths(inner)
-    if is_aware and is_capturing():  # A graph holds no ragged tensor.
-        return inner.forward_with_lengths(x, lengths)
-    is_aware = is_aware or any(is_intercepted(m) and choice_of(m) != OFF for m in (inner, module))
-    dim, outer = getattr(inner, "_time_dim", 1), audited_layout(x)
-    if is_aware and outer:
-        frames = Frames.of(x := plain(x), plain(lengths), dim=dim)
-        x = begin(x, layout_for(x, frames, outer.scope, outer.rows))
-    elif is_aware:
-        x = carry(x, lengths, dim)
+    is_converted = any(is_intercepted(m) and choice_of(m) != OFF for m in (inner, module))
+    if routes.uses_lengths(inner) or is_converted:
+        return output_and_lengths(inner if is_capturing() else module, x, lengths)
     y = module(x)
-    y = y[0] if isinstance(y, tuple) else y
-    layout = layout_of(y)
-    lengths = lengths_of(y) if layout and not layout.loss else as_tensor(lengths)
-    return y if outer else plain(y), lengths
+    return y[0] if isinstance(y, tuple) else y, as_tensor(lengths)
 
 
-def audited_layout(x: Tensor) -> Layout | None:
-    """The layout of ``x`` inside an audited call, whose output must keep its lengths."""
-    layout = None if is_capturing() else layout_of(x)
-    return layout if layout and layout.scope.is_audited else None
+def output_and_lengths(
+    module: Any, x: Tensor, lengths: Lengths, **kwargs: Any
+) -> tuple[Tensor, Tensor]:
+    """``forward_with_lengths`` of a converted module, as the function and as our layers' method."""
+    outer, inner = None if is_capturing() else layout_of(x), given.unwrap(module)
+    x, lengths = plain(x), plain(lengths)
+    if hasattr(type(module), "_follow"):
+        output, frames = module._follow(module._frames_of(x, lengths, None), x, **kwargs)
+    else:
+        frames = Frames.of(x, lengths, dim=getattr(inner, "_time_dim", 1))
+        output, frames = follow(module, site_of(inner) or Site("", UNOWNED, True), frames, x)
+    y = output[0] if isinstance(output, tuple) else output
+    after = frames.relative(y if is_capturing() else first_tensor(y))  # type: ignore[arg-type]
+    if outer and outer.scope.is_audited:  # The audited call's output must keep its lengths.
+        y = with_first(y, lambda y: begin(y, layout_for(y, frames, outer.scope, outer.rows)))
+    return y, after
+
+
+def site_of(part: object) -> Site | None:
+    """The place of a converted object in its model."""
+    site = getattr(part, "__dict__", {}).get("_site")
+    site = site or next(iter(getattr(interceptor_of(part), "args", ())), None)
+    return site if isinstance(site, Site) else None
 
 
 def intercepted(site: Site, is_outermost: bool, module: Any, /, *args: Any, **kwargs: Any) -> Any:

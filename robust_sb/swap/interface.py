@@ -5,7 +5,6 @@ time runs on one row after another.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -14,14 +13,13 @@ from torch import Tensor
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import as_tensor, is_capturing
 from robust_sb.core.padding import extend
-from robust_sb.ragged.joining import NotByRowError
 from robust_sb.ragged.relative import carry_both, own_frames, with_frames
 from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.ragged.tensor import Ragged, layout_of, plain
 from robust_sb.swap import auditing
 from robust_sb.swap.brain import extended
 from robust_sb.swap.conversion import Robust
-from robust_sb.swap.packed import groups_for, joined_groups, on_groups
+from robust_sb.swap.packed import in_groups
 from robust_sb.swap.policy import Policy, recorded_with_weights
 from robust_sb.swap.registry import OPTIONS, robust_class
 
@@ -65,15 +63,13 @@ class Interface(Robust):
             return method(x, as_tensor(lengths), *args)
         lengths = torch.ones(len(x)) if lengths is None else as_tensor(lengths)
 
-        def run(x: Tensor, lengths: Tensor) -> Any:
-            return plain(method(*carry_both(x, lengths, self._site.notices), *args))
-
         frames = Frames.of(x, plain(lengths))
-        if self._may_split() and (groups := groups_for(self, x, frames)):
-            outputs = on_groups(lambda part, own: run(part, own.relative(part)), x, frames, groups)
-            with suppress(NotByRowError):
-                return joined_groups(outputs, groups)
-        return run(x, lengths)
+
+        def run(x: Tensor, own: Frames) -> Any:
+            given = lengths if own is frames else own.relative(x)
+            return plain(method(*carry_both(x, given, self._site.notices), *args))
+
+        return plain(in_groups(self, run, x, frames)) if self._may_split() else run(x, frames)
 
     def _may_split(self) -> bool:
         """Whether groups of rows give what the whole batch does, for less work."""

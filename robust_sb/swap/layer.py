@@ -1,8 +1,7 @@
 """Base classes for robust modules that have a time axis."""
 
 import sys
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -15,11 +14,10 @@ from robust_sb.core.lengths import Lengths, check_rows, is_capturing, to_num_fra
 from robust_sb.fast.packing import Packing
 from robust_sb.ragged.given import forward_parameters, lengths_argument
 from robust_sb.ragged.notices import Site
-from robust_sb.ragged.relative import layout_for
-from robust_sb.ragged.tensor import begin, holds_ragged, layout_of, plain
+from robust_sb.ragged.tensor import holds_ragged, layout_of
 from robust_sb.swap.conversion import Robust
-from robust_sb.swap.entry import audited_layout, enter
-from robust_sb.swap.following import answer, attach_frames, bind, first_tensor, follow, with_first
+from robust_sb.swap.entry import enter, output_and_lengths
+from robust_sb.swap.following import answer, attach_frames, bind, follow
 from robust_sb.swap.packed import packed
 from robust_sb.swap.plan import foreign_modules
 from robust_sb.swap.proxy import Proxy
@@ -58,14 +56,12 @@ class TakesFrames:
 
         Under DDP its gradients are averaged as those of ``forward`` are.
         """
-        outer, x, lengths = audited_layout(x), plain(x), plain(lengths)
-        run = partial(self._follow, self._frames_of(x, lengths, None), x, **kwargs)
-        output, frames = run() if is_capturing() else self._within_ddp(run)
-        y: Any = output[0] if isinstance(output, tuple) else output
-        shares = frames.relative(y if is_capturing() else first_tensor(y))  # type: ignore[arg-type]
-        if outer:
-            y = with_first(y, lambda y: begin(y, layout_for(y, frames, outer.scope, outer.rows)))
-        return y, shares
+        is_own_call = not is_capturing() and torch.is_grad_enabled() and not is_inside_ddp()
+        if not (wrapper := is_own_call and ddp_round(self)):
+            return output_and_lengths(self, x, lengths, **kwargs)
+        with as_forward_of(wrapper) as finish:
+            y, after = output_and_lengths(self, x, lengths, **kwargs)
+        return finish(y), after
 
     def _follow(self, frames: Frames, x: Tensor, **kwargs: Any) -> tuple[Any, Frames]:
         return follow(self, self._site, frames, x, **kwargs)
@@ -84,14 +80,6 @@ class TakesFrames:
     def _fed(cls, module: Any) -> Iterator[tuple[str, Any, int]]:
         """The children that get frames: each one's name, itself and its time axis."""
         return iter(())
-
-    def _within_ddp(self, run: Callable[[], tuple[Any, Frames]]) -> tuple[Any, Frames]:
-        wrapper = ddp_round(self)
-        if wrapper is None or is_inside_ddp() or not torch.is_grad_enabled():
-            return run()
-        with as_forward_of(wrapper) as finish:
-            output, frames = run()
-        return finish(output), frames
 
 
 class Layer(TakesFrames, Robust):

@@ -15,8 +15,8 @@ from torch.testing import assert_close
 import robust_sb
 from robust_sb.core.frames import Frames
 from robust_sb.nnet.containers import LengthsCapableSequential
-from robust_sb.ragged.joining import NotByRowError
-from robust_sb.swap.packed import groups_for, joined_groups
+from robust_sb.ragged.joining import NotByRowError, joined_groups
+from robust_sb.swap.packed import groups_for
 from tests.swap.support import assert_rows_equal_alone, batch, counts_of, multiplications
 
 SKEWED = (40, 900, 30, 0)

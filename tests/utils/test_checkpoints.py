@@ -1,13 +1,15 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from speechbrain.utils import checkpoints as stock
 
-from robust_sb.utils.checkpoints import RUN, SEAL, Checkpointer, CheckpointError, seal
+from robust_sb.utils.checkpoints import RUN, SEAL, Checkpointer, CheckpointError
 from robust_sb.utils.checkpoints import seals as sealing
+from robust_sb.utils.checkpoints.private import PRIVATE
 
 
 @pytest.fixture
@@ -23,11 +25,10 @@ def test_stock_loads_a_checkpoint_that_was_cut_short(tmp_path):
         checkpointer.recover_if_possible()
 
 
-@pytest.mark.parametrize("name", ["model.ckpt", SEAL])
 @pytest.mark.parametrize("kept", [None, 0, 20])
-def test_a_missing_or_short_file_is_named_once_and_left_on_disk(checkpointer, caplog, name, kept):
+def test_a_missing_or_short_file_is_named_once_and_left_on_disk(checkpointer, caplog, kept):
     whole, cut = checkpointer.save_checkpoint(), checkpointer.save_checkpoint()
-    file = cut.path / name
+    file = cut.paramfiles["model"]
     file.unlink() if kept is None else file.write_bytes(file.read_bytes()[:kept])
     assert checkpointer.recover_if_possible().path == whole.path
     checkpointer.save_and_keep_only()
@@ -39,7 +40,7 @@ def test_a_missing_or_short_file_is_named_once_and_left_on_disk(checkpointer, ca
 def test_a_kill_at_any_byte_of_the_metadata_is_noticed(checkpointer):
     cut = checkpointer.save_checkpoint({"WER": 3.5, "zeta": [1, 2]})
     meta = (cut.path / stock.METAFNAME).read_bytes()
-    (cut.path / SEAL).unlink()
+    cut.paramfiles["model"].unlink()
     for size in range(len(meta) + 1):
         (cut.path / stock.METAFNAME).write_bytes(meta[:size])
         assert checkpointer.list_checkpoints() == []
@@ -75,8 +76,17 @@ def restarted(folder, optimizer=True):
     return Checkpointer(folder, parts)
 
 
+def sealed_inside(folder):
+    """Seal as earlier releases did."""
+    shutil.rmtree(folder.parent / PRIVATE, ignore_errors=True)
+    with open(folder / stock.METAFNAME, "a") as meta:
+        meta.write("sealed: true\n")
+    sealing.seal(folder, folder)
+
+
 def with_sizes_only(folder):
     """Seal as the first release did."""
+    sealed_inside(folder)
     (folder / sealing.CHECKSUMS).unlink()
     sizes = {file.name: file.stat().st_size for file in folder.iterdir() if file.name != SEAL}
     (folder / SEAL).write_text(json.dumps(sizes))
@@ -88,7 +98,7 @@ def zero_fill(file, part=slice(None)):
     file.write_bytes(data)
 
 
-@pytest.mark.parametrize("reseal", [seal, with_sizes_only])
+@pytest.mark.parametrize("reseal", [Path, sealed_inside, with_sizes_only])
 @pytest.mark.parametrize("part", [slice(None), slice(4096, None), slice(3000, 3100)])
 def test_a_zero_filled_file_gives_way_to_the_checkpoint_before_it(tmp_path, caplog, reseal, part):
     whole, spoilt = (restarted(tmp_path).save_checkpoint() for _ in range(2))
@@ -105,7 +115,8 @@ def test_a_checkpoint_is_read_once_and_again_only_when_it_changes(tmp_path, monk
     checkpointer = restarted(tmp_path)
     for _ in range(3):
         checkpointer.save_and_keep_only(num_to_keep=9)
-    assert len(read) == len(set(read)) == 4 * 3
+    read = [path for path in read if path.suffix == stock.PARAMFILE_EXT]
+    assert len(read) == len(set(read)) == 4 * 2
     zero_fill(first.paramfiles["model"])
     assert len(checkpointer.list_checkpoints()) == 3
 
@@ -115,6 +126,8 @@ def test_a_checkpoint_is_read_once_and_again_only_when_it_changes(tmp_path, monk
 def test_a_folder_of_damaged_checkpoints_is_not_taken_for_empty(tmp_path, caplog, name, spoil):
     assert restarted(tmp_path).recover_if_possible() is None
     only = restarted(tmp_path).save_checkpoint()
+    if name == SEAL:
+        sealed_inside(only.path)
     spoil(only.path / name)
     with pytest.raises(CheckpointError, match=f"(?s)earlier work.*{name}.*backup") as refusal:
         restarted(tmp_path).recover_if_possible()
@@ -172,4 +185,16 @@ def test_a_seal_syncs_the_files_and_the_folders_that_name_them(checkpointer, mon
     synced = []
     monkeypatch.setattr(os, "fsync", lambda fd: synced.append(os.readlink(f"/proc/self/fd/{fd}")))
     folder = checkpointer.save_checkpoint().path.resolve()
-    assert set(synced) == set(map(str, [*folder.iterdir(), folder, folder.parent]))
+    (record,) = (folder.parent / PRIVATE).iterdir()
+    seal = record / SEAL, record / sealing.CHECKSUMS, record, record.parent
+    assert set(synced) == set(map(str, [*folder.iterdir(), folder, folder.parent, *seal]))
+
+
+@pytest.mark.parametrize("is_invisible", [False, True])
+def test_a_checkpoint_has_stocks_files_and_its_seal_lies_beside_it(checkpointer, is_invisible):
+    checkpointer.is_invisible, checkpointer.settings = is_invisible, {"seed": 1}
+    saved, private = checkpointer.save_checkpoint(), checkpointer.checkpoints_dir / PRIVATE
+    assert {file.name for file in saved.path.iterdir()} == {stock.METAFNAME, "model.ckpt"}
+    assert len(list(private.glob(f"*/{SEAL}"))) == 1
+    checkpointer.end_fit()
+    assert private.exists() != is_invisible

@@ -16,6 +16,7 @@ import yaml
 from speechbrain.utils import checkpoints as stock
 from speechbrain.utils.distributed import ddp_barrier, ddp_broadcast, if_main_process
 
+from robust_sb.compat import stored
 from robust_sb.compat.upstream import check_names
 from robust_sb.core.diagnosis import brief
 from robust_sb.core.ranks import world_size
@@ -38,9 +39,10 @@ class Checkpointer(stock.Checkpointer):
     """SpeechBrain's ``Checkpointer``, which skips checkpoints that are damaged.
 
     Stock writes a checkpoint's metadata first, so a half-written one looks like the newest. This
-    class finishes each with its files' sizes and checksums. One that is damaged, or has lost a
-    module's weights, is named in the log and left on disk. One that you have rewritten is used, and
-    so are stock's own. A process reads a checkpoint for damage once, and again only if it changes.
+    class seals each: it notes the files' sizes and checksums in ``<checkpoints_dir>/.robust_sb``.
+    One that is damaged, or has lost a module's weights, is named in the log and left on disk. One
+    that you have rewritten is used, and so are stock's own. A process reads a checkpoint for damage
+    once, and again only if it changes.
 
     Attributes
     ----------
@@ -48,8 +50,8 @@ class Checkpointer(stock.Checkpointer):
         Saved as ``meta[SETTINGS]`` of every checkpoint. ``meta[RUN]`` is shared by the checkpoints
         of one run, across restarts.
     is_invisible : bool
-        Set by ``robust-sb run``, which adds nothing to a recipe's checkpoints. The settings and the
-        seals then lie in the private folder, until ``fit`` ends.
+        Set by ``robust-sb run``, which leaves only the files that ``python`` does. The metadata is
+        then the recipe's own, and the seals last until ``fit`` ends.
 
     Example
     -------
@@ -74,7 +76,7 @@ class Checkpointer(stock.Checkpointer):
         """Save as stock does, then seal the checkpoint and delete the private one."""
         meta = dict(meta or {})
         if not self.is_invisible:
-            meta |= {"sealed": True, RUN: self._run if if_main_process() else None}
+            meta |= {RUN: self._run if if_main_process() else None}
             meta |= {} if self.settings is None else {SETTINGS: dict(self.settings)}
         if world_size() > 1:  # One process cannot try again by itself.
             self._remove_private()
@@ -89,7 +91,9 @@ class Checkpointer(stock.Checkpointer):
             checkpoint = super().save_checkpoint(meta, *args, **kwargs)
         ddp_barrier()  # Other processes may write files of their own.
         if checkpoint is not None:
-            self._seal(checkpoint.path)
+            if (record := self._record(checkpoint.path)).exists():
+                with suppress(OSError):  # The checkpoint is whole without it.
+                    seal(checkpoint.path, record)
             self._remove_private()
             self._remove_records(keep=[self._record(folder) for folder in self._folders()])
         folder = ddp_broadcast(checkpoint and checkpoint.path)
@@ -141,30 +145,24 @@ class Checkpointer(stock.Checkpointer):
         return checkpoint.meta.get(SETTINGS)
 
     def end_fit(self) -> None:
-        """Delete the seals and settings, which only a resume needs."""
+        """Forget the settings, and if invisible the seals, which only a resume needs."""
         self.settings = None
-        self._remove_records(keep=[])
+        if self.is_invisible:
+            self._remove_records(keep=[])
 
     def _save_checkpoint_metafile(self, fpath: Path, *args: Any, **kwargs: Any) -> Any:
         """Also list the files to come. Stock writes this one first, so a cut save looks whole."""
         meta = super()._save_checkpoint_metafile(fpath, *args, **kwargs)
-        if self.settings is not None and (record := self._record(fpath.parent)) != fpath.parent:
+        if self.settings is not None or not self.is_invisible:
+            record = self._record(fpath.parent)
             with suppress(OSError):
                 seals.plan(record, (name + stock.PARAMFILE_EXT for name in self.recoverables))
                 (record / f"{SETTINGS}.json").write_text(json.dumps(self.settings), "utf-8")
         return meta
 
-    def _seal(self, folder: Path) -> None:
-        if not self.is_invisible:
-            seal(folder)
-        elif (record := self._record(folder)).exists():
-            with suppress(OSError):  # The recipe's checkpoint is whole without it.
-                seal(folder, record)
-
     def _record(self, folder: Path) -> Path:
         """The folder of a checkpoint's seal. Its name follows the metadata, as names get reused."""
-        is_inside = not self.is_invisible or (folder / SEAL).exists()
-        if is_inside or not (folder / stock.METAFNAME).exists():
+        if stored.is_sealed_inside(folder) or not (folder / stock.METAFNAME).exists():
             return folder
         return private_folder(self) / f"seal-{seals.checksum(folder / stock.METAFNAME):08x}"
 
@@ -230,9 +228,10 @@ class Checkpointer(stock.Checkpointer):
             meta = None
         if not isinstance(meta, dict) or "unixtime" not in meta:
             return seals.Verdict(f"{stock.METAFNAME} is missing or cut short")
-        # Keys are written in sorted order, so metadata that has "unixtime" has not lost "sealed".
-        if "sealed" in meta and not (folder / SEAL).exists():
+        if stored.has_lost_its_seal(folder, meta):
             return seals.Verdict(f"it was cut short, or has lost its {SEAL}")
+        if self._needed() and not any(folder.glob(f"*{stock.PARAMFILE_EXT}")):
+            return seals.Verdict(f"it was cut short before {', '.join(self._needed())}")
         return seals.examine(folder, self._record(folder))
 
     def _try_loading(self, verdict: seals.Verdict) -> seals.Verdict:

@@ -79,7 +79,7 @@ class PrivateCheckpoint:
         """Describe and seal the saved files. ``after`` names the recipe's newest checkpoint."""
         about = {"epoch": epoch, "settings": dict(settings), "after": after, "time": time}
         (self.path / _ABOUT).write_text(json.dumps(about), encoding="utf-8")
-        seal(self.path)
+        seal(self.path, self.path)
 
     def about(self) -> dict[str, Any] | None:
         """The arguments that ``finish`` stored, or ``None`` if the checkpoint is incomplete."""

@@ -1,8 +1,8 @@
 """Tell a damaged checkpoint from a whole one, and from one that its owner has rewritten.
 
 A seal is two files. ``SEAL.json`` gives each file's size and is written last. One of the files that
-it lists is ``CHECKSUMS.json``, which the first release did not write. They lie in the checkpoint's
-folder, or in a ``record`` folder elsewhere, where ``PLAN.json`` first lists the files to come.
+it lists is ``CHECKSUMS.json``, which the first release did not write. They lie in a ``record``
+folder inside the private one, where ``PLAN.json`` first lists the files to come.
 """
 
 import json
@@ -34,13 +34,11 @@ def plan(record: Path, names: Iterable[str]) -> None:
     (record / PLAN).write_text(json.dumps(dict.fromkeys(names, -1)), encoding="utf-8")
 
 
-def seal(folder: str | Path, record: Path | None = None) -> None:
+def seal(folder: Path, record: Path) -> None:
     """Accept the checkpoint in ``folder`` as it is now, and wait until it is on the disk.
 
     Without the wait, a power cut could take this checkpoint after the one before it was deleted.
     """
-    folder = Path(folder)
-    record = record or folder
     files = {name: folder / name for name in _files(folder)}
     checksums = {name: checksum(file) for name, file in files.items()}
     files[CHECKSUMS] = record / CHECKSUMS
