@@ -18,7 +18,7 @@ from benchmarks.options import make_parser, set_up
 from benchmarks.tables import print_table
 from benchmarks.timing import SHAPES, Step, peak_megabytes, race
 from benchmarks.workloads import Batch, length_aware
-from robust_sb.audit.verdict import Watch
+from robust_sb.audit.verdict import AuditState
 from robust_sb.core.diagnosis import tensors_in
 from robust_sb.ragged.relative import carry_both
 from robust_sb.ragged.tensor import layout_of, plain
@@ -56,7 +56,7 @@ def step_of(family: Family, model: Any, inputs: list[Any], is_ours: bool, train:
 
 def between_audits() -> AbstractContextManager[Any]:
     """Each kind of call gets its first audit only."""
-    return patch.object(Watch, "count_call", lambda watch, _: watch.verdict is None)
+    return patch.object(AuditState, "count_call", lambda watch, _: watch.verdict is None)
 
 
 def measure(name: str, rows: int, frames: int, args: argparse.Namespace) -> list[str]:

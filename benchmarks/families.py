@@ -3,10 +3,13 @@
 Each has its recipe's width and one or two of its layers, and is called as its recipe calls it.
 """
 
+import tempfile
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import transformers
+from speechbrain.integrations.huggingface.whisper import Whisper
 from speechbrain.lobes.models import (
     CRDNN,
     ECAPA_TDNN,
@@ -21,6 +24,8 @@ from speechbrain.lobes.models import (
     dual_path,
 )
 from speechbrain.lobes.models.DiffWave import DiffWave
+from speechbrain.lobes.models.FastSpeech2 import FastSpeech2
+from speechbrain.lobes.models.Tacotron2 import Tacotron2
 from speechbrain.lobes.models.transformer.TransformerSE import CNNTransformerSE
 from speechbrain.nnet import RNN
 from speechbrain.nnet.transducer.transducer_joint import Transducer_joint
@@ -28,6 +33,7 @@ from speechbrain.processing.features import ISTFT, STFT
 from torch import Tensor, nn
 
 from benchmarks import workloads
+from robust_sb.ragged.tensor import plain
 
 
 class Family(NamedTuple):
@@ -120,6 +126,42 @@ def diffuse(model: Any, x: Tensor, _: Tensor) -> Tensor:
     return model(x.unsqueeze(1), x.new_ones(len(x), dtype=torch.long))
 
 
+def whisper() -> nn.Module:
+    """One layer of whisper-base's encoder, with random weights."""
+    sizes = {"layers": 1, "attention_heads": 8, "ffn_dim": 2048}
+    halves = {f"{half}_{key}": n for half in ("encoder", "decoder") for key, n in sizes.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        config = transformers.WhisperConfig(d_model=512, **halves)
+        transformers.WhisperModel(config).save_pretrained(folder)
+        transformers.WhisperFeatureExtractor().save_pretrained(folder)
+        return Whisper(folder, folder, encoder_only=True)
+
+
+def text_for(x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """A token for each five frames, and their counts. These recipes' batches carry no lengths."""
+    own = mask_of(plain(x)[:, ::5], plain(lengths))
+    return own.long(), own.sum(1)
+
+
+def tacotron(model: Any, x: Tensor, lengths: Tensor) -> Any:
+    tokens, counts = text_for(x, lengths)
+    frames = mask_of(plain(x), plain(lengths)).sum(1)
+    return model((tokens, counts, plain(x).mT, tokens.size(1), frames), tokens.size(1))[1]
+
+
+def fastspeech() -> nn.Module:
+    half = 1, 2, 384, 1024, 384, 384, 0.2
+    return FastSpeech2(
+        *half, *half, False, "1dcnn", [9, 1], 42, 80, 512, 5, 5, 0.5, 0, 3, 3, 3, 0.5
+    )
+
+
+def speak(model: Any, x: Tensor, lengths: Tensor) -> Any:
+    tokens, _ = text_for(x, lengths)
+    contour = x.new_ones(len(x), 5 * tokens.size(1))
+    return model(tokens, 5 * tokens, contour, contour)[1]
+
+
 def crdnn(kind: type) -> nn.Module:
     sizes = {"cnn_channels": [128, 256], "rnn_layers": 1, "rnn_neurons": 1024, "dnn_neurons": 512}
     return CRDNN.CRDNN(
@@ -167,6 +209,7 @@ OF_RECIPES = {
         lambda: ContextNet.ContextNet((1, 200, 80), num_blocks=3, strides=[1, 2, 1]), (80,), rows=8
     ),
     "wav2vec 2.0": Family(lambda: workloads.Wav2Vec2(1), (), lambda m, *x: m(*x), 160, 2),
+    "Whisper": Family(whisper, (), hop=160, rows=2),
     "ECAPA-TDNN": Family(lambda: ECAPA_TDNN.ECAPA_TDNN(80), (80,), with_lengths, rows=4),
     "X-vector": Family(lambda: Xvector.Xvector(in_channels=24), (24,), lambda m, *x: m(*x), rows=8),
     "ResNet": Family(lambda: ResNet.ResNet(80, block_sizes=[1] * 4), (80,), with_lengths, 1 / 3, 4),
@@ -194,6 +237,8 @@ OF_RECIPES = {
     "Enhancement Transformer": Family(
         lambda: CNNTransformerSE(256, 257, num_layers=1, d_ffn=512, nhead=16), (256,), rows=8
     ),
+    "Tacotron 2": Family(Tacotron2, (80,), tacotron, 1 / 8, 4),
+    "FastSpeech 2": Family(fastspeech, (80,), speak, rows=4),
     "HiFi-GAN": Family(
         lambda: HifiGAN.HifiganGenerator(80, 1, "1", [[1, 3, 5]], [7], [16, 16], 512, [8, 8]),
         (80,),

@@ -22,13 +22,13 @@ from robust_sb.audit.rows import ByRow
 from robust_sb.audit.short import at_any_length, finite_on_one_frame
 from robust_sb.audit.trial import must_pass
 from robust_sb.audit.verdict import (
+    AuditState,
     Failed,
     NoVerdict,
     Passed,
     Rung,
     Split,
     Verdict,
-    Watch,
     record_of,
 )
 from robust_sb.compat import torch_internals as internals
@@ -73,7 +73,7 @@ class _Call:
         # Inside another module's call, the outermost decides whether to run as it is.
         kind = method, (self.scope.is_audited, internals.count_training(module), arguments.form)
         watches = record_of(module).watches
-        self.watch = watches.get(kind) or watches.setdefault(kind, Watch())
+        self.watch = watches.get(kind) or watches.setdefault(kind, AuditState())
 
     @property
     def function(self) -> Any:

@@ -21,7 +21,7 @@ from robust_sb.audit.questions import Audit
 from robust_sb.audit.rows import ByRow
 from robust_sb.audit.short import MAX_SAMPLES
 from robust_sb.audit.trial import Mode, must_pass, trial
-from robust_sb.audit.verdict import Failed, NoVerdict, Passed, Watch, record_of
+from robust_sb.audit.verdict import AuditState, Failed, NoVerdict, Passed, record_of
 from robust_sb.compat.torch_internals import tree_leaves, tree_map
 from robust_sb.core.context import extending
 from robust_sb.core.ctc import NEVER
@@ -145,7 +145,7 @@ def generate(site: Site, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     run, arguments = partial(type(model).generate, model), _padded(site, model, args, kwargs)
     if arguments is None:
         return run(*args, **kwargs)
-    watch = record_of(model).watches.setdefault(("generate", None), Watch())
+    watch = record_of(model).watches.setdefault(("generate", None), AuditState())
     if watch.count_call(lengths := arguments.padded_lengths):
         watch.lengths.update(lengths := watch.lengths_to_try(lengths))
         audit = Audit(partial(_first_scores, run), model, arguments, lengths)

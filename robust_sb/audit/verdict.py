@@ -83,7 +83,7 @@ def rung_for(verdict: Verdict, split: Split | None) -> Rung:
 
 
 @dataclass
-class Watch:
+class AuditState:
     """The audits of one kind of call: one method, in one mode, with arguments of one form."""
 
     verdict: Verdict | None = None
@@ -140,7 +140,7 @@ class Record:
     """All that is known of one module. A suspect is audited also inside another's audited call."""
 
     is_suspect: bool = False
-    watches: dict[tuple[str, Hashable], Watch] = field(default_factory=dict)
+    watches: dict[tuple[str, Hashable], AuditState] = field(default_factory=dict)
     # For each argument that may hold lengths, what each try found for their time and batch axes.
     time_axes: dict[Hashable, list[tuple[int, int] | None]] = field(default_factory=dict)
     extensions: dict[Hashable, Any] = field(default_factory=dict)  # For input that is too short.

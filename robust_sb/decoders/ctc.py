@@ -46,7 +46,7 @@ class _CTCSearch(Robust, stock.CTCBaseSearcher):
 def ctc_greedy_decode(
     probabilities: Tensor, seq_lens: Tensor, blank_id: int = -1
 ) -> list[list[int]]:
-    """Stock's. If ``probabilities`` carries exact lengths, the waveform's give way to them."""
+    """Greedy CTC search. Lengths that ``probabilities`` carries win over the waveform's."""
     return stock.ctc_greedy_decode(*unwrap_ragged(probabilities, seq_lens), blank_id)
 
 

@@ -44,7 +44,7 @@ class CTCScorer(Robust, stock.CTCScorer):
 
 
 class _PrefixScore(CTCPrefixScore):
-    """Stock's prefix scores, with every frame of padding a certain blank."""
+    """SpeechBrain's prefix scores, with every frame of padding a certain blank."""
 
     prefix_length: int
 

@@ -31,7 +31,7 @@ class _Transcriber(EncodesBatches):
 
 @drop_in
 class EncoderASR(_Transcriber, stock.EncoderASR):
-    """Stock's CTC interface, with ``fallback`` and ``length_aware``."""
+    """SpeechBrain's CTC interface, with ``fallback`` and ``length_aware``."""
 
     def _parts(self) -> Iterator[tuple[str, Any]]:
         yield "decoding_function", self.decoding_function
@@ -39,12 +39,12 @@ class EncoderASR(_Transcriber, stock.EncoderASR):
 
 @drop_in
 class EncoderDecoderASR(_Transcriber, stock.EncoderDecoderASR):
-    """Stock's attention and transducer interface, with ``fallback`` and ``length_aware``."""
+    """SpeechBrain's attention and transducer interface, with ``fallback`` and ``length_aware``."""
 
 
 @drop_in
 class WhisperASR(_Transcriber, stock.WhisperASR):
-    """Stock's. A row past Whisper's window gets the text of ``transcribe_file``, and is not cut."""
+    """Whisper. A row that is longer than its window gets the whole text of ``transcribe_file``."""
 
     def transcribe_batch(self, wavs: Tensor, wav_lens: Tensor) -> tuple[list[Any], list[Any]]:
         window = WHISPER_SECONDS * getattr(self.hparams, "sample_rate", USUAL_RATE)
@@ -76,7 +76,7 @@ class WhisperASR(_Transcriber, stock.WhisperASR):
 
 @drop_in
 class StreamingASR(Interface, stock.StreamingASR):
-    """Stock's. From the first padded chunk on, each stream is encoded by itself."""
+    """Streaming recognition. From the first padded chunk on, each stream is encoded by itself."""
 
     _in_hparams = ("fea_streaming_extractor",)
 
@@ -121,7 +121,7 @@ if hasattr(stock, "SpeechLLMASR"):
 
     @drop_in
     class SpeechLLMASR(EncodesBatches, stock.SpeechLLMASR):
-        """Stock's. Its prompt follows the audio, so a padded batch is transcribed row by row."""
+        """A speech LLM. Its prompt follows the audio, so a padded batch runs row by row."""
 
         def transcribe_batch(self, wavs: Tensor, wav_lens: Tensor) -> Any:
             transcribe = super().transcribe_batch

@@ -11,7 +11,7 @@ from robust_sb.swap.registry import drop_in
 
 @drop_in
 class EndToEndSLU(EncodesBatches, stock.EndToEndSLU):
-    """Stock's, with ``fallback`` and ``length_aware``, which reach its recogniser too."""
+    """SpeechBrain's ``EndToEndSLU``. ``fallback`` and ``length_aware`` reach its recogniser."""
 
     def decode_batch(self, wavs: Tensor, wav_lens: Tensor) -> Any:
         return self._with_carried_lengths(super().decode_batch, wavs, wav_lens)

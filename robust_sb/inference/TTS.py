@@ -33,23 +33,23 @@ def _infer(interface: Any, infer: Any, tokens: Tensor, *others: Tensor) -> tuple
 
 @drop_in
 class Tacotron2(_Tacotron, stock.Tacotron2):
-    """Stock's. Its dropout stays on in inference, so equal results need equal draws."""
+    """Tacotron 2. Its dropout stays on in inference, so equal results need equal draws."""
 
 
 @drop_in
 class MSTacotron2(_Tacotron, stock.MSTacotron2):
-    """The same for several speakers."""
+    """Tacotron 2 for several speakers, whose dropout also stays on in inference."""
 
 
 @drop_in
 class FastSpeech2(Interface, stock.FastSpeech2):
-    """Stock's, with ``fallback`` and ``length_aware``."""
+    """SpeechBrain's ``FastSpeech2``, with ``fallback`` and ``length_aware``."""
 
     _in_hparams = ("model",)
 
 
 @drop_in
 class FastSpeech2InternalAlignment(Interface, stock.FastSpeech2InternalAlignment):
-    """Stock's, with ``fallback`` and ``length_aware``."""
+    """SpeechBrain's ``FastSpeech2InternalAlignment``, with ``fallback`` and ``length_aware``."""
 
     _in_hparams = ("model",)

@@ -13,7 +13,7 @@ from robust_sb.swap.registry import drop_in
 
 @drop_in
 class VAD(Interface, Stock):
-    """Stock's, with ``fallback`` and ``length_aware``."""
+    """SpeechBrain's ``VAD``, with ``fallback`` and ``length_aware``."""
 
     def get_speech_prob_chunk(self, wavs: Tensor, wav_lens: Tensor | None = None) -> Tensor:
         wavs = wavs.unsqueeze(0) if wavs.dim() == 1 else wavs

@@ -11,7 +11,7 @@ from robust_sb.swap.registry import drop_in
 
 @drop_in
 class EncoderClassifier(Interface, stock.EncoderClassifier):
-    """Stock's, with ``fallback`` and ``length_aware``."""
+    """SpeechBrain's ``EncoderClassifier``, with ``fallback`` and ``length_aware``."""
 
     _first_module = "compute_features"
     _min_samples = 0  # A policy's silence.
@@ -25,7 +25,7 @@ class EncoderClassifier(Interface, stock.EncoderClassifier):
 
 @drop_in
 class AudioClassifier(Interface, stock.AudioClassifier):
-    """Stock's, for any length. It averages over all frames, so a padded batch runs row by row."""
+    """A classifier for any length. It averages all frames, so a padded batch runs row by row."""
 
     def classify_batch(self, wavs: Tensor, wav_lens: Tensor | None = None) -> Any:
         classify = super().classify_batch

@@ -11,7 +11,7 @@ from robust_sb.swap.registry import drop_in
 
 @drop_in
 class Speech_Emotion_Diarization(EncodesBatches, stock.Speech_Emotion_Diarization):
-    """Stock's, for any length. If ``length_aware``, a padded batch is diarized row by row."""
+    """Emotion diarization at any length. If ``length_aware``, a padded batch runs row by row."""
 
     _in_hparams = ("avg_pool",)
 

@@ -10,12 +10,12 @@ from robust_sb.swap.registry import drop_in
 
 @drop_in
 class WaveformEncoder(EncodesBatches, stock.WaveformEncoder):
-    """Stock's, with ``fallback`` and ``length_aware``."""
+    """SpeechBrain's ``WaveformEncoder``, with ``fallback`` and ``length_aware``."""
 
 
 @drop_in
 class MelSpectrogramEncoder(Interface, stock.MelSpectrogramEncoder):
-    """Stock's, with ``fallback`` and ``length_aware``."""
+    """SpeechBrain's ``MelSpectrogramEncoder``, with ``fallback`` and ``length_aware``."""
 
     _in_hparams = ("normalizer", "embedding_model")
 

@@ -25,7 +25,7 @@ class _Enhancer(Interface):
 
 @drop_in
 class SpectralMaskEnhancement(_Enhancer, stock.SpectralMaskEnhancement):
-    """Stock's, but digital silence stays silent, where stock scales its epsilon to full level."""
+    """Enhancement that keeps digital silence silent. Stock scales its epsilon to full level."""
 
     _in_hparams = ("compute_stft",)
 
@@ -39,11 +39,11 @@ class SpectralMaskEnhancement(_Enhancer, stock.SpectralMaskEnhancement):
 
 @drop_in
 class WaveformEnhancement(_Enhancer, stock.WaveformEnhancement):
-    """Stock's, with ``fallback`` and ``length_aware``."""
+    """SpeechBrain's ``WaveformEnhancement``, with ``fallback`` and ``length_aware``."""
 
 
 if hasattr(stock, "SGMSEEnhancement"):
 
     @drop_in
     class SGMSEEnhancement(_Enhancer, stock.SGMSEEnhancement):
-        """Stock's, with ``fallback`` and ``length_aware``."""
+        """SpeechBrain's ``SGMSEEnhancement``, with ``fallback`` and ``length_aware``."""

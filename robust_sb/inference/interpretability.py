@@ -12,7 +12,7 @@ from robust_sb.swap.registry import drop_in
 
 @drop_in
 class PIQAudioInterpreter(Interface, stock.PIQAudioInterpreter):
-    """Stock's. If ``length_aware`` it runs row by row, since stock takes the batch's peak."""
+    """An interpreter. If ``length_aware`` it runs row by row, as stock takes the batch's peak."""
 
     def interpret_batch(
         self, wavs: Tensor, wav_lens: Lengths | None = None

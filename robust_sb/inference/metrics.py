@@ -12,7 +12,7 @@ from robust_sb.swap.registry import drop_in
 
 @drop_in
 class SNREstimator(Interface, stock.SNREstimator):
-    """Stock's. If ``length_aware`` it runs row by row: stock pairs sources with other mixtures."""
+    """Blind SNR. If ``length_aware`` it runs row by row: stock pairs sources with other rows."""
 
     _in_hparams = ("stat_pooling",)
 

@@ -14,7 +14,7 @@ from robust_sb.swap.registry import drop_in
 
 @drop_in
 class SepformerSeparation(Interface, stock.SepformerSeparation):
-    """Stock's, for any length. If ``length_aware``, a padded batch runs row by row."""
+    """Source separation at any length. If ``length_aware``, a padded batch runs row by row."""
 
     def separate_batch(self, mix: Tensor, lengths: Lengths | None = None) -> Tensor:
         """As stock. Relative ``lengths`` may be passed, or carried on ``mix``."""

@@ -8,4 +8,4 @@ from robust_sb.swap.registry import drop_in
 
 @drop_in
 class SpeakerRecognition(EncoderClassifier, stock.SpeakerRecognition):
-    """Stock's, with ``fallback`` and ``length_aware``."""
+    """SpeechBrain's ``SpeakerRecognition``, with ``fallback`` and ``length_aware``."""

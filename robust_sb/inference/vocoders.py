@@ -34,7 +34,7 @@ class _MelVocoder(Interface):
 
 @drop_in
 class HIFIGAN(_MelVocoder, stock.HIFIGAN):
-    """Stock's, with ``fallback`` and ``length_aware``."""
+    """SpeechBrain's ``HIFIGAN``, with ``fallback`` and ``length_aware``."""
 
     _in_hparams = ("generator",)
 
@@ -47,7 +47,7 @@ class HIFIGAN(_MelVocoder, stock.HIFIGAN):
 
 @drop_in
 class DiffWaveVocoder(_MelVocoder, stock.DiffWaveVocoder):
-    """Stock's, with ``fallback`` and ``length_aware``."""
+    """SpeechBrain's ``DiffWaveVocoder``, with ``fallback`` and ``length_aware``."""
 
     _in_hparams = ("diffwave",)
 
@@ -63,7 +63,7 @@ class DiffWaveVocoder(_MelVocoder, stock.DiffWaveVocoder):
 
 @drop_in
 class UnitHIFIGAN(Interface, stock.UnitHIFIGAN):
-    """Stock's, from one unit up and in batches. It leaves the caller's units unchanged."""
+    """A vocoder from one unit up and in batches. It leaves the caller's units unchanged."""
 
     _in_hparams = ("generator",)
 

@@ -10,7 +10,7 @@ from robust_sb.swap.registry import drop_in
 
 @drop_in
 class ConvTasNet(Robust, stock.ConvTasNet):
-    """Stock's pads only if the length is no multiple of its stride, and rows differ in that."""
+    """torchaudio's pads only a length that is no multiple of its stride, and rows differ there."""
 
     def forward(self, input: Tensor) -> Tensor:
         """As stock, but each row is brought to such a multiple first, without a branch."""

@@ -11,7 +11,7 @@ from robust_sb.compat.torch_internals import is_watched
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import is_plain_cpu
 from robust_sb.processing.features import STFT
-from robust_sb.swap.following import answer, bind
+from robust_sb.swap.following import bind, for_caller
 from robust_sb.swap.layer import Composite
 from robust_sb.swap.packed import in_groups
 from robust_sb.swap.registry import drop_in
@@ -36,7 +36,7 @@ class _Extractor(Composite):
         if samples is None:
             return self._stock_forward(wav, **kwargs)
         y = in_groups(self, partial(self._run, **kwargs), wav, samples, WORK)
-        return answer(y, num_frames)
+        return for_caller(y, num_frames)
 
     def _run(self, wav: Tensor, samples: Frames, **kwargs: Any) -> Tensor:  # type: ignore[override]
         frames = samples.map(self.output_frames)
@@ -66,9 +66,9 @@ class _Extractor(Composite):
 
 @drop_in
 class Fbank(_Extractor, stock.Fbank):
-    """Stock's. If ``length_aware``, ``top_db``, deltas and context do not read the padding."""
+    """Filterbank features. If ``length_aware``, ``top_db``, deltas and context read no padding."""
 
 
 @drop_in
 class MFCC(_Extractor, stock.MFCC):
-    """Stock's. If ``length_aware``, ``top_db``, deltas and context do not read the padding."""
+    """Cepstral features. If ``length_aware``, ``top_db``, deltas and context read no padding."""

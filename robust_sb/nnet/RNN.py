@@ -54,17 +54,17 @@ class _Packed(_Recurrent):
 
 @drop_in
 class RNN(_Packed, stock.RNN):
-    """Stock's, with exact lengths and empty rows."""
+    """SpeechBrain's ``RNN``, with exact lengths and empty rows."""
 
 
 @drop_in
 class LSTM(_Packed, stock.LSTM):
-    """Stock's, with exact lengths and empty rows."""
+    """SpeechBrain's ``LSTM``, with exact lengths and empty rows."""
 
 
 @drop_in
 class GRU(_Packed, stock.GRU):
-    """Stock's, with exact lengths and empty rows."""
+    """SpeechBrain's ``GRU``, with exact lengths and empty rows."""
 
 
 def _reverse(x: Tensor, frames: Frames) -> Tensor:
@@ -137,17 +137,17 @@ class _Light(_Recurrent, Composite):
 
 @drop_in
 class LiGRU(_Light, stock.LiGRU):
-    """Stock's, and it takes lengths."""
+    """SpeechBrain's ``LiGRU``, with a ``lengths`` argument."""
 
 
 @drop_in
 class SLiGRU(_Light, stock.SLiGRU):
-    """Stock's, and it takes lengths."""
+    """SpeechBrain's ``SLiGRU``, with a ``lengths`` argument."""
 
 
 @drop_in
 class AttentionalRNNDecoder(Robust, stock.AttentionalRNNDecoder):
-    """Stock's. Its attention masks by ``wav_len``, so it stays batched."""
+    """The recurrent decoder. Its attention masks by ``wav_len``, so it stays batched."""
 
     _unwraps_ragged = True
 

@@ -47,7 +47,7 @@ def _leaves_a_key_on_cpu(mask: Tensor) -> bool:
 
 @drop_in
 class MultiheadAttention(Robust, stock.MultiheadAttention):
-    """Stock's, but a query whose keys are all masked gives zeros instead of NaN.
+    """Attention in which a query whose keys are all masked gives zeros instead of NaN.
 
     That is every query of an empty row, and with dynamic chunks those deep in a row's padding.
     """
@@ -120,7 +120,7 @@ class MultiheadAttention(Robust, stock.MultiheadAttention):
 
 @drop_in
 class RelPosEncXL(Robust, stock.RelPosEncXL):
-    """Stock's, in a form that ``torch.export`` can keep valid down to one frame."""
+    """Relative positions, in a form that ``torch.export`` can keep valid down to one frame."""
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.compiler.is_compiling():
@@ -234,7 +234,7 @@ if hasattr(stock, "RoPEMHA"):
 
     @drop_in
     class RoPEMHA(Robust, stock.RoPEMHA):
-        """Stock's, which would spread its masks over every head and pair of frames."""
+        """Rotary attention. On long input, no mask is spread over every head and pair of frames."""
 
         def forward(
             self,
@@ -286,14 +286,14 @@ class _DecoderAttention(Robust):
 
 @drop_in
 class ContentBasedAttention(_DecoderAttention, stock.ContentBasedAttention):
-    """Stock's, finite on an empty row."""
+    """SpeechBrain's ``ContentBasedAttention``, finite on an empty row."""
 
 
 @drop_in
 class LocationAwareAttention(_DecoderAttention, stock.LocationAwareAttention):
-    """Stock's, finite on an empty row."""
+    """SpeechBrain's ``LocationAwareAttention``, finite on an empty row."""
 
 
 @drop_in
 class KeyValueAttention(_DecoderAttention, stock.KeyValueAttention):
-    """Stock's, finite on an empty row."""
+    """SpeechBrain's ``KeyValueAttention``, finite on an empty row."""

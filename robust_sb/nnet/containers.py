@@ -15,7 +15,7 @@ from robust_sb.ragged.tensor import holds_ragged
 from robust_sb.swap import routes
 from robust_sb.swap.conversion import apply_options
 from robust_sb.swap.defaults import ON, choice_of
-from robust_sb.swap.following import answer, attach_frames, follow_all, output_frames
+from robust_sb.swap.following import attach_frames, follow_all, for_caller, output_frames
 from robust_sb.swap.layer import Composite
 from robust_sb.swap.packed import in_groups
 from robust_sb.swap.registry import drop_in
@@ -58,7 +58,7 @@ class Chain(BuiltByRunning):
 
 @drop_in
 class LengthsCapableSequential(Chain, stock.LengthsCapableSequential):
-    """Stock's container, which also tells the exact lengths of its output.
+    """SpeechBrain's container, which also tells the exact lengths of its output.
 
     Its layers are converted in place. If ``length_aware`` is not given, it is on when it is on in
     one of them. Time is axis 1 of the input. With ``length_aware="carry"``, the output also
@@ -116,9 +116,9 @@ class LengthsCapableSequential(Chain, stock.LengthsCapableSequential):
         if ways[:1] != [routes.OURS]:
             x = frames.fill(x)  # NaN in the padding would reach the gradient of a first Linear.
         if is_capturing() or set(ways) - {routes.OURS, routes.FRAME_WISE}:
-            return answer(self._run(x, frames), num_frames)
+            return for_caller(self._run(x, frames), num_frames)
         # Its layers skip padding by themselves, but would hand one another a batch of mostly that.
-        return answer(in_groups(self, self._run, x, frames), num_frames)
+        return for_caller(in_groups(self, self._run, x, frames), num_frames)
 
     def _takes_frames(self) -> bool:
         return hasattr(self, "_site") and any(map(routes.uses_lengths, (self, *self.values())))

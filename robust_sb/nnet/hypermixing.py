@@ -13,7 +13,7 @@ from robust_sb.swap.registry import drop_in
 
 @drop_in
 class HyperMixing(Robust, stock.HyperMixing):
-    """Stock's. On long input, the zeros that stand in for attention weights take no memory."""
+    """HyperMixing. On long input, the zeros that it gives as attention weights take no memory."""
 
     def forward(self, query: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not is_long(self, query):

@@ -240,12 +240,12 @@ def kldiv_loss(
 
 
 def get_si_snr_with_pitwrapper(source: Tensor, estimate_source: Tensor) -> Tensor:
-    """Stock's. If either argument carries lengths, each row is scored on its own samples."""
+    """SI-SNR. If either argument carries lengths, each row is scored on its own samples."""
     return _on_own_samples(stock.get_si_snr_with_pitwrapper, source, estimate_source)
 
 
 def get_snr_with_pitwrapper(source: Tensor, estimate_source: Tensor) -> Tensor:
-    """Stock's. If either argument carries lengths, each row is scored on its own samples."""
+    """SNR. If either argument carries lengths, each row is scored on its own samples."""
     return _on_own_samples(stock.get_snr_with_pitwrapper, source, estimate_source)
 
 

@@ -60,7 +60,7 @@ class _BatchNorm(Layer):
 
 @drop_in
 class BatchNorm1d(_BatchNorm, stock.BatchNorm1d):
-    """Stock's. If ``length_aware``, its statistics come from the rows' own frames.
+    """A batch norm whose statistics come from the rows' own frames, if it is ``length_aware``.
 
     Example
     -------
@@ -73,4 +73,4 @@ class BatchNorm1d(_BatchNorm, stock.BatchNorm1d):
 
 @drop_in
 class BatchNorm2d(_BatchNorm, stock.BatchNorm2d):
-    """Stock's. If ``length_aware``, its statistics come from the rows' own frames."""
+    """A batch norm whose statistics come from the rows' own frames, if it is ``length_aware``."""

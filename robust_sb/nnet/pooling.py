@@ -109,7 +109,7 @@ class _WindowPooling(Layer):
 
 @drop_in
 class Pooling1d(_WindowPooling, stock.Pooling1d):
-    """Stock's, from one frame up.
+    """SpeechBrain's ``Pooling1d``, from one frame up.
 
     Example
     -------
@@ -123,7 +123,7 @@ class Pooling1d(_WindowPooling, stock.Pooling1d):
 
 @drop_in
 class Pooling2d(_WindowPooling, stock.Pooling2d):
-    """Stock's, from one frame up."""
+    """SpeechBrain's ``Pooling2d``, from one frame up."""
 
     def _axis_and_entry(self) -> tuple[int, int]:
         entry = 1 if self.pool_axis[1] == 1 else 0
@@ -138,7 +138,7 @@ def safe_sqrt(variance: Tensor, at_zero: float) -> Tensor:
 
 @drop_in
 class StatisticsPooling(Layer, stock.StatisticsPooling):
-    """Stock's, with a deviation of 0 for a row of one frame or none.
+    """SpeechBrain's ``StatisticsPooling``, with a deviation of 0 for a row of one frame or none.
 
     Stock adds random noise of 1e-5 to 9e-5 to the mean. If ``length_aware``, eval mode adds the
     middle of that range instead, so that an embedding is the same every time.

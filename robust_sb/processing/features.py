@@ -21,7 +21,7 @@ _STATISTICS = ("count", "glob_mean", "glob_std")
 
 @drop_in
 class STFT(Layer, stock.STFT):
-    """Stock's, from one sample up in every ``pad_mode``."""
+    """SpeechBrain's ``STFT``, from one sample up in every ``pad_mode``."""
 
     def _route(self, x: Tensor, frames: Frames | None) -> Tensor:
         geometry = self._geometry()
@@ -42,7 +42,7 @@ class STFT(Layer, stock.STFT):
 
 @drop_in
 class Filterbank(Layer, stock.Filterbank):
-    """Stock's. If ``length_aware``, ``top_db`` counts from the peak of the row's own frames."""
+    """Mel filters. If ``length_aware``, ``top_db`` counts from the peak of a row's own frames."""
 
     def forward(
         self, spectrogram: Tensor, lengths: Tensor | None = None, num_frames: Counts | None = None
@@ -62,7 +62,7 @@ class Filterbank(Layer, stock.Filterbank):
 
 @drop_in
 class Deltas(Layer, stock.Deltas):
-    """Stock's. If ``length_aware``, each row is continued by its own last frame."""
+    """SpeechBrain's Deltas. If ``length_aware``, each row is continued by its own last frame."""
 
     def _run(self, x: Tensor, frames: Frames) -> Tensor:
         return self._stock_forward(frames.hold_last(frames.fill(x)))
@@ -70,7 +70,7 @@ class Deltas(Layer, stock.Deltas):
 
 @drop_in
 class ContextWindow(Layer, stock.ContextWindow):
-    """Stock's. If ``length_aware``, the context past a row's end is zero."""
+    """SpeechBrain's ContextWindow. If ``length_aware``, the context past a row's end is zero."""
 
     def _run(self, x: Tensor, frames: Frames) -> Tensor:
         return self._stock_forward(frames.fill(x))
@@ -78,7 +78,7 @@ class ContextWindow(Layer, stock.ContextWindow):
 
 @drop_in
 class InputNormalization(KnowsItsOriginal, Layer, stock.InputNormalization):
-    """Stock's, finite for rows of one frame or none. ``length_aware`` makes the counts exact.
+    """Normalisation that is finite for rows of one frame or none, and exact if ``length_aware``.
 
     Global statistics follow the input to its device, and leave out rows that are not finite.
     """

@@ -110,8 +110,8 @@ class Padded:
         if isinstance(other, Padded) or is_remainder or self.number != number:
             pairs = zip(self.counts, for_rows(other, self.rows), strict=True)
             is_split = any(function(count, limit) != result for count, limit in pairs)
-            is_heard = self.kind is int or self.scope.is_audited  # A recipe compares durations.
-            if is_split and is_heard and not is_inner(sys._getframe(2)):  # torch only checks.
+            is_reported = self.kind is int or self.scope.is_audited  # A recipe compares durations.
+            if is_split and is_reported and not is_inner(sys._getframe(2)):  # torch only checks.
                 reason = "a branch on the padded size would go the other way for some rows"
                 self.scope.doubt(reason, advice := _DO_NOT_BRANCH if is_remainder else "")
                 self.scope.hint(reason, advice)

@@ -182,7 +182,7 @@ class SkipBadAudioMixin(Screen, sb.Brain):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        SCREENING.go_beneath(cls)
+        SCREENING.install_in(cls)
 
 
 def bad_rows(batch: PaddedBatch, keys: Collection[str] | None = None) -> dict[int, str]:

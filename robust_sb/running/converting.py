@@ -47,10 +47,10 @@ class Converter:
         )
 
     @contextmanager
-    def beneath_all(self) -> Iterator[None]:
+    def installed(self) -> Iterator[None]:
         """Within this, every Brain and every inference interface is converted."""
         with (
-            self.layer.beneath_all(),
+            self.layer.installed(),
             settled_by(self.convert),
             seeing_interfaces(self._convert_interface),
         ):
@@ -165,7 +165,7 @@ def seeing_interfaces(on_built: Callable[[Any], None]) -> Iterator[None]:
             return
 
         @wraps(build)
-        def build_and_tell(interface: Any, *args: Any, **kwargs: Any) -> None:
+        def build_and_report(interface: Any, *args: Any, **kwargs: Any) -> None:
             if id(interface) in building:
                 return build(interface, *args, **kwargs)
             building.add(id(interface))
@@ -175,7 +175,7 @@ def seeing_interfaces(on_built: Callable[[Any], None]) -> Iterator[None]:
                 building.remove(id(interface))
             return on_built(interface)
 
-        patches.enter_context(patched(kind, __init__=build_and_tell))
+        patches.enter_context(patched(kind, __init__=build_and_report))
 
     def watch_a_new_class(kind: type, **kwargs: Any) -> None:
         super(Pretrained, kind).__init_subclass__(**kwargs)  # type: ignore[misc]

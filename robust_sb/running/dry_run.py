@@ -50,10 +50,8 @@ def dry_run(script: Path, arguments: Sequence[str], flags: Policy) -> None:
         run, converter = _DryRun(box), Converter(flags, arguments)
         with (
             resuming.suspended(),
-            BrainHooks(
-                **{m: partial(run.instead_of, m) for m in ("fit", "evaluate")}
-            ).beneath_all(),
-            converter.beneath_all(),
+            BrainHooks(**{m: partial(run.instead_of, m) for m in ("fit", "evaluate")}).installed(),
+            converter.installed(),
             register_optimizer_step_pre_hook(run.before_a_step),
         ):
             try:

@@ -31,13 +31,13 @@ class BrainHooks:
         self.hooks = hooks
         self.base: Any = type("BrainHooks", (Brain,), {name: self._method(name) for name in hooks})
 
-    def go_beneath(self, kind: type) -> None:
+    def install_in(self, kind: type) -> None:
         """Give ``kind`` the hooks for good, as its last base before ``Brain``."""
         bases = [base for base in kind.__bases__ if base not in (self.base, Brain)]
         kind.__bases__ = (*bases, self.base)
 
     @contextmanager
-    def beneath_all(self) -> Iterator[None]:
+    def installed(self) -> Iterator[None]:
         """Within this, ``Brain``'s own methods have the hooks. The Brains keep their classes."""
         check_names(Brain)
         with ExitStack() as patches:

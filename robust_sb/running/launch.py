@@ -30,10 +30,10 @@ def launch(
 
     with (
         resuming.counting_fits() as fits,
-        resuming.RESUMING.beneath_all(),
-        SCREENING.beneath_all(),
-        BrainHooks(**{"fit": _preflight_first} if with_preflight else {}).beneath_all(),
-        converter.beneath_all(),
+        resuming.RESUMING.installed(),
+        SCREENING.installed(),
+        BrainHooks(**{"fit": _preflight_first} if with_preflight else {}).installed(),
+        converter.installed(),
     ):
         try:
             run_script(script, arguments, on_built)

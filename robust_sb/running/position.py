@@ -101,13 +101,13 @@ def recall_the_count(loader: Any, file: Path) -> None:
         loader._speechbrain_iterator = SimpleNamespace(_num_yielded=int(count))
 
 
-def return_to_place(looped: Any, tell_epoch: bool) -> None:
+def return_to_place(looped: Any, sets_epoch: bool) -> None:
     """Take up a ``LoopedLoader``'s pass. Stock restores the counts, and starts the data over."""
     if not isinstance(looped, LoopedLoader) or looped.iterator is not None:
         return
     inner = looped.loader
     if isinstance(inner, SaveableDataLoader) and (done := looped.total_steps % len(inner)):
-        if tell_epoch:
+        if sets_epoch:
             set_epoch(inner, (looped.total_steps - done) // looped.epoch_length + 1)
         inner._speechbrain_recovery_skip_to = done
         looped.iterator = iter(inner)

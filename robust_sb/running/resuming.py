@@ -65,7 +65,7 @@ class _Fit:
         def load_in_place_of_batches() -> Iterator[Any]:
             self.epochs.load(epoch)
             position.forget_place(loader)
-            position.return_to_place(loader, self._is_told_the_epoch)
+            position.return_to_place(loader, self._sets_epoch)
             return iter(())
 
         with self.epochs.stage():
@@ -89,7 +89,7 @@ class _Fit:
             self.checkpointer.end_fit()
 
     @property
-    def _is_told_the_epoch(self) -> bool:
+    def _sets_epoch(self) -> bool:
         return self.has_mixin or self.brain.train_sampler is not None
 
     def _take_up(self, loader: Any) -> None:
@@ -108,7 +108,7 @@ class _Fit:
             parts = position.unsaved_parts(loader, checkpointer.recoverables)
             position.save_from_now_on(checkpointer, parts, checkpoint, not keeps_place)
             if checkpoint and keeps_place == is_under_way and not self.epochs.is_resuming:
-                position.return_to_place(loader, self._is_told_the_epoch)
+                position.return_to_place(loader, self._sets_epoch)
         if keeps_place:
             position.warn_if_placeless(checkpoint, loader, checkpointer.recoverables)
         elif is_under_way:
@@ -238,7 +238,7 @@ class ResumableMixin(SkipBadAudioMixin):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        RESUMING.go_beneath(cls)
+        RESUMING.install_in(cls)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         check_names(sb.Brain)

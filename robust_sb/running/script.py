@@ -54,7 +54,7 @@ def run_script(script: Path, arguments: Sequence[str], on_built: Callable[[Brain
     caller, sys.modules["__main__"] = sys.modules["__main__"], main
     try:
         with (
-            BrainHooks(__init__=build).beneath_all(),
+            BrainHooks(__init__=build).installed(),
             patched(sys, argv=[str(script), *arguments]),
             patched(sys, path=[str(script.resolve().parent), *sys.path]),
         ):

@@ -51,7 +51,7 @@ class Recogniser:
         return self
 
 
-class _HearsSpeechOnly(Recogniser):
+class _SkipsSilence(Recogniser):
     """Whisper writes words for silence, and costs the same for any clip up to its window."""
 
     window, context, fills_window, batch_seconds = LONGEST_PASS, 0, True, 8 * LONGEST_PASS
@@ -92,7 +92,7 @@ class SpeechBrain(Recogniser):
         return [(" ".join(text) if isinstance(text, list) else text).strip() for text in texts]
 
 
-class SpeechBrainsWhisper(_HearsSpeechOnly, SpeechBrain):
+class SpeechBrainsWhisper(_SkipsSilence, SpeechBrain):
     """Its language is the YAML's."""
 
 
@@ -127,7 +127,7 @@ class CTC(_Transformers):
         return [self.tokenizer.decode(row.argmax(-1).tolist()) for row in rows]
 
 
-class Whisper(_HearsSpeechOnly, _Transformers):
+class Whisper(_SkipsSilence, _Transformers):
     joiner = ""  # Its text starts with a space in the languages that have them.
     language: str | None = None
 

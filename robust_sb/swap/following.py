@@ -80,7 +80,7 @@ def attach_frames(output: Any, frames: Frames) -> Any:
     return output if is_capturing() else with_first(output, lambda y: with_frames(y, frames))
 
 
-def answer(output: Any, num_frames: Any) -> Any:
+def for_caller(output: Any, num_frames: Any) -> Any:
     """The output for ``forward`` to return. It keeps its frames only if the caller passed some."""
     return output if isinstance(num_frames, Frames) or is_capturing() else plain(output)
 

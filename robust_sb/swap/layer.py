@@ -17,7 +17,7 @@ from robust_sb.ragged.notices import Site
 from robust_sb.ragged.tensor import holds_ragged, layout_of
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.entry import enter, output_and_lengths
-from robust_sb.swap.following import answer, attach_frames, bind, follow
+from robust_sb.swap.following import attach_frames, bind, follow, for_caller
 from robust_sb.swap.packed import packed
 from robust_sb.swap.plan import foreign_modules
 from robust_sb.swap.proxy import Proxy
@@ -115,7 +115,7 @@ class Layer(TakesFrames, Robust):
         else:
             frames = self._frames(x, lengths, num_frames)
             y = self._route(x, frames)
-            return y if frames is None else answer(y, num_frames)
+            return y if frames is None else for_caller(y, num_frames)
 
     def _route(self, x: Tensor, frames: Frames | None) -> Any:
         """``forward`` outside TorchScript, for a layer that has work to do without lengths too."""

@@ -15,7 +15,7 @@ from robust_sb.integrations.huggingface.steps import standardise
 from robust_sb.ragged.given import parameters
 from robust_sb.ragged.tensor import holds_ragged, layout_of, plain
 from robust_sb.swap.entry import enter
-from robust_sb.swap.following import answer, attach_frames, follow
+from robust_sb.swap.following import attach_frames, follow, for_caller
 from robust_sb.swap.layer import Layer
 from robust_sb.swap.packed import in_groups
 from robust_sb.swap.proxy import Proxy
@@ -36,8 +36,8 @@ class WaveformWrapper(Layer):
         if samples is None:
             return self._stock.forward(self, wav, as_tensor(wav_lens, wav))
         if self.training:  # A step draws once which layers to drop.
-            return answer(self._run(wav, samples), num_frames)
-        return answer(in_groups(self, self._run, wav, samples), num_frames)
+            return for_caller(self._run(wav, samples), num_frames)
+        return for_caller(in_groups(self, self._run, wav, samples), num_frames)
 
     def _run(self, wav: Tensor, samples: Frames) -> Tensor:
         return self._stock.forward(self._stand_in(samples), wav)
@@ -83,7 +83,7 @@ class NormalisingWrapper(WaveformWrapper):
         samples = self._frames(wav, wav_lens, num_frames)
         if samples is None:
             return self._stock.extract_features(self, wav, as_tensor(wav_lens, wav))
-        return answer(self._extract(samples, wav), num_frames)
+        return for_caller(self._extract(samples, wav), num_frames)
 
     def _returns_layers(self) -> bool:
         return self.output_all_hiddens
@@ -139,7 +139,7 @@ class WhisperWrapper(Layer):
         output = self._stock.forward(model, samples.fill(wav), decoder_input_ids)
         if self.output_all_hiddens:  # The layers come first.
             output = attach_frames(output, samples.map(self.output_frames).along(2, batch_dim=1))
-        return answer(output, num_frames)
+        return for_caller(output, num_frames)
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
         """The whole window, for any number of samples."""

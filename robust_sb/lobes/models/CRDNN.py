@@ -13,7 +13,7 @@ from robust_sb.swap.registry import drop_in
 
 @drop_in
 class CRDNN(Chain, stock.CRDNN):
-    """Stock's, with ``fallback`` and ``length_aware``. ``forward`` also takes ``lengths``."""
+    """SpeechBrain's ``CRDNN``, from one frame up and with a ``lengths`` argument."""
 
     def _run(self, x: Tensor, frames: Frames) -> Tensor:  # type: ignore[override]
         return in_groups(self, self._run_group, x, frames)

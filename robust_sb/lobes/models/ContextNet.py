@@ -41,7 +41,7 @@ class ContextNetBlock(BuiltByRunning, stock.ContextNetBlock):
 
 @drop_in
 class ContextNet(Chain, stock.ContextNet):
-    """Stock's, with ``fallback`` and ``length_aware``. ``forward`` also takes ``lengths``."""
+    """SpeechBrain's ``ContextNet``, from one frame up and with a ``lengths`` argument."""
 
     def _run(self, x: Tensor, frames: Frames) -> Tensor:  # type: ignore[override]
         return in_groups(self, super()._run, x, frames)

@@ -12,7 +12,7 @@ from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import as_tensor, frame_mask, full_frames, is_capturing, upload
 from robust_sb.nnet import CNN, normalization
 from robust_sb.swap import routes
-from robust_sb.swap.following import answer
+from robust_sb.swap.following import for_caller
 from robust_sb.swap.layer import Composite
 from robust_sb.swap.packed import can_skip_padding, in_groups
 from robust_sb.swap.proxy import Proxy
@@ -165,7 +165,7 @@ class _TakesLengths(Composite):
         frames = self._frames(x, lengths, num_frames)
         if frames is None:
             return self._stock_forward(x, as_tensor(lengths, x))
-        return answer(self._run_padded(x, frames), num_frames)
+        return for_caller(self._run_padded(x, frames), num_frames)
 
     def _run_padded(self, x: Tensor, frames: Frames) -> Tensor:
         return self._run(*frames.clean(x))
@@ -178,7 +178,7 @@ class SERes2NetBlock(_ChannelsFirst, _TakesLengths, stock.SERes2NetBlock):
 
 @drop_in
 class ECAPA_TDNN(_TakesLengths, stock.ECAPA_TDNN):
-    """Stock's speaker embedding model, with ``fallback`` and ``length_aware``.
+    """SpeechBrain's speaker embedding model, with ``fallback`` and ``length_aware``.
 
     Example
     -------

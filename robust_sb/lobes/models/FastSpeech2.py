@@ -16,7 +16,7 @@ from robust_sb.core.frames import Counts, Frames
 from robust_sb.ragged.tensor import holds_ragged
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.entry import enter
-from robust_sb.swap.following import answer, attach_frames, bind
+from robust_sb.swap.following import attach_frames, bind, for_caller
 from robust_sb.swap.layer import Composite
 from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.registry import drop_in
@@ -26,12 +26,12 @@ _MEL_LENS = 7  # Their place among the outputs.
 
 @drop_in
 class PostNet(Composite, stock.PostNet):
-    """Stock's, with ``fallback`` and ``length_aware``."""
+    """SpeechBrain's ``PostNet``, with ``fallback`` and ``length_aware``."""
 
 
 @drop_in
 class DurationPredictor(Composite, stock.DurationPredictor):
-    """Stock's. If ``length_aware``, it predicts 0 for padding, which then gets no frames."""
+    """A predictor for each token. If ``length_aware``, padding gets 0, and so no frames."""
 
     def forward(  # type: ignore[override]
         self, x: Tensor, x_mask: Tensor, num_frames: Counts | None = None
@@ -61,7 +61,7 @@ class _Synthesiser(Robust):
         is_exact = self.length_aware or (self._is_unset and num_frames is not None)
         frames = Frames.from_mask(tokens != self.padding_idx) if is_exact else None
         output = self._stock.forward(Proxy(self, **self._children(frames)), tokens, *args, **kwargs)
-        return answer(attach_frames(output, Frames(output[_MEL_LENS])), num_frames)
+        return for_caller(attach_frames(output, Frames(output[_MEL_LENS])), num_frames)
 
     def _takes_frames(self) -> bool:
         return self.length_aware or self._is_unset
@@ -101,12 +101,12 @@ class _Synthesiser(Robust):
 
 @drop_in
 class FastSpeech2(_Synthesiser, stock.FastSpeech2):
-    """Stock's, with ``fallback`` and ``length_aware``."""
+    """SpeechBrain's ``FastSpeech2``, with ``fallback`` and ``length_aware``."""
 
 
 @drop_in
 class FastSpeech2WithAlignment(_Synthesiser, stock.FastSpeech2WithAlignment):
-    """Stock's, with ``fallback`` and ``length_aware``."""
+    """SpeechBrain's ``FastSpeech2WithAlignment``, with ``fallback`` and ``length_aware``."""
 
     def _children(self, tokens: Frames | None) -> dict[str, Any]:
         children = super()._children(tokens)
@@ -128,4 +128,4 @@ class FastSpeech2WithAlignment(_Synthesiser, stock.FastSpeech2WithAlignment):
 
 @drop_in
 class SPNPredictor(Robust, stock.SPNPredictor):
-    """Stock's, with ``fallback`` and ``length_aware``."""
+    """SpeechBrain's ``SPNPredictor``, with ``fallback`` and ``length_aware``."""

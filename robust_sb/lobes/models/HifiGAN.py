@@ -13,14 +13,14 @@ from robust_sb.swap.registry import drop_in
 
 @drop_in
 class HifiganGenerator(Robust, stock.HifiganGenerator):
-    """Stock's, with ``fallback``. Put the lengths on with ``carry(mel, lengths, dim=2)``."""
+    """HiFi-GAN's generator. Put the lengths on with ``carry(mel, lengths, dim=2)``."""
 
     _time_dim = 2
 
 
 @drop_in
 class UnitHifiganGenerator(Robust, stock.UnitHifiganGenerator):
-    """Stock's, with ``fallback``. For a padded batch, use ``inference.vocoders.UnitHIFIGAN``."""
+    """HiFi-GAN's generator for units. For padded batches, use the ``UnitHIFIGAN`` interface."""
 
 
 @drop_in
@@ -40,4 +40,4 @@ class DiscriminatorP(Layer, stock.DiscriminatorP):
 
 @drop_in
 class HifiganDiscriminator(Robust, stock.HifiganDiscriminator):
-    """Stock's, with ``fallback``."""
+    """SpeechBrain's ``HifiganDiscriminator``, with ``fallback``."""

@@ -27,7 +27,7 @@ USUAL_PARTS = (torch.nn.Identity, LayerNorm, Conv1d, torch.nn.Dropout)
 
 @drop_in
 class ConvolutionalSpatialGatingUnit(Composite, stock.ConvolutionalSpatialGatingUnit):
-    """Stock's, which needs 16 frames at kernel 31, from one frame up.
+    """Branchformer's gating unit from one frame up. SpeechBrain's needs 16 frames at kernel 31.
 
     Example
     -------
@@ -101,7 +101,7 @@ class ConvBlock(BuiltByRunning, stock.ConvBlock):
 
 @drop_in
 class ConvolutionFrontEnd(Chain, stock.ConvolutionFrontEnd):
-    """Stock's, from one frame up. ``forward_with_lengths`` gives the subsampled lengths."""
+    """The front end from one frame up. ``forward_with_lengths`` gives the subsampled lengths."""
 
     def _run(self, x: Tensor, frames: Frames) -> Tensor:  # type: ignore[override]
         return in_groups(self, super()._run, x, frames, FRONT_END_WORK * x.shape[2:].numel())

@@ -13,7 +13,7 @@ from robust_sb.swap.registry import drop_in
 
 @drop_in
 class Encoder(Convolution, stock.Encoder):
-    """Stock's, but a waveform shorter than the kernel is extended to one window."""
+    """SpeechBrain's Encoder, but a waveform shorter than the kernel is extended to one window."""
 
     def _configure(self, fallback: str, length_aware: bool) -> None:
         super()._configure(fallback, length_aware)
@@ -36,7 +36,7 @@ class Encoder(Convolution, stock.Encoder):
 
 @drop_in
 class PyTorchPositionalEncoding(Robust, stock.PyTorchPositionalEncoding):
-    """Stock's, for any length. ``max_len`` sets only the size of the table in a checkpoint."""
+    """Positions for any length. ``max_len`` sets only the size of the table in a checkpoint."""
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript must see this test alone)
@@ -47,9 +47,9 @@ class PyTorchPositionalEncoding(Robust, stock.PyTorchPositionalEncoding):
 
 @drop_in
 class Dual_Path_Model(Robust, stock.Dual_Path_Model):
-    """Stock's mask network, with no maximum length."""
+    """SpeechBrain's mask network, with no maximum length."""
 
 
 @drop_in
 class SepformerWrapper(Robust, stock.SepformerWrapper):
-    """Stock's, with ``fallback``. The output is as long as the input."""
+    """SpeechBrain's ``SepformerWrapper``, with ``fallback``. The output is as long as the input."""

@@ -10,12 +10,12 @@ from robust_sb.swap.registry import drop_in
 
 @drop_in
 class CConv1d(Convolution, stock.CConv1d):
-    """Stock's, with the ``fallback`` and ``length_aware`` of ``Conv1d``."""
+    """SpeechBrain's ``CConv1d``, with the ``fallback`` and ``length_aware`` of ``Conv1d``."""
 
 
 @drop_in
 class CConv2d(Convolution2d, stock.CConv2d):
-    """Stock's, with the ``fallback`` and ``length_aware`` of ``Conv2d``."""
+    """SpeechBrain's ``CConv2d``, with the ``fallback`` and ``length_aware`` of ``Conv2d``."""
 
     def forward(  # type: ignore[override]
         self,

@@ -8,9 +8,9 @@ from robust_sb.swap.registry import drop_in
 
 @drop_in
 class QConv1d(Convolution, stock.QConv1d):
-    """Stock's, with the ``fallback`` and ``length_aware`` of ``Conv1d``."""
+    """SpeechBrain's ``QConv1d``, with the ``fallback`` and ``length_aware`` of ``Conv1d``."""
 
 
 @drop_in
 class QConv2d(Convolution2d, stock.QConv2d):
-    """Stock's, with the ``fallback`` and ``length_aware`` of ``Conv2d``."""
+    """SpeechBrain's ``QConv2d``, with the ``fallback`` and ``length_aware`` of ``Conv2d``."""

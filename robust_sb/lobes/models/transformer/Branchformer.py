@@ -66,7 +66,7 @@ class BranchformerEncoderLayer(EncoderLayer, stock.BranchformerEncoderLayer):
 
 @drop_in
 class BranchformerEncoder(Encoder, stock.BranchformerEncoder):
-    """Stock's, with ``fallback`` and ``length_aware``.
+    """SpeechBrain's ``BranchformerEncoder``, with ``fallback`` and ``length_aware``.
 
     Example
     -------

@@ -23,7 +23,7 @@ from robust_sb.swap.registry import drop_in
 
 @drop_in
 class ConvolutionModule(Composite, stock.ConvolutionModule):
-    """Stock's. If ``length_aware``, it masks before the depthwise convolution as well as after."""
+    """Conformer's convolution. If ``length_aware``, it masks its input as well as its output."""
 
     _bound = ("layer_norm", "bottleneck", "after_conv")
 
@@ -80,4 +80,4 @@ class ConformerEncoderLayer(EncoderLayer, stock.ConformerEncoderLayer):
 
 @drop_in
 class ConformerEncoder(Encoder, stock.ConformerEncoder):
-    """Stock's, with ``length_aware``."""
+    """SpeechBrain's ``ConformerEncoder``, with ``length_aware``."""

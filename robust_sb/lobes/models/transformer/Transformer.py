@@ -15,7 +15,7 @@ from robust_sb.swap.registry import drop_in
 
 @drop_in
 class PositionalEncoding(Robust, stock.PositionalEncoding):
-    """Stock's, for any length. ``max_len`` sets only the size of the table in a checkpoint.
+    """Positions for any length. ``max_len`` sets only the size of the table in a checkpoint.
 
     Example
     -------
@@ -37,7 +37,7 @@ class TransformerEncoderLayer(EncoderLayer, stock.TransformerEncoderLayer):
 
 @drop_in
 class TransformerEncoder(Encoder, stock.TransformerEncoder):
-    """Stock's, with ``fallback`` and ``length_aware``."""
+    """SpeechBrain's ``TransformerEncoder``, with ``fallback`` and ``length_aware``."""
 
 
 def first_positions(table: Tensor, size: int) -> Tensor:

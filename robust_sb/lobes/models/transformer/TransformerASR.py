@@ -28,7 +28,7 @@ _MASK_SPANS_BATCH = (
 
 @drop_in
 class TransformerASR(Composite, stock.TransformerASR):
-    """Stock's, with any encoder, from one frame up and finite on empty rows.
+    """SpeechBrain's TransformerASR, with any encoder, from one frame up and finite on empty rows.
 
     If ``length_aware``, ``wav_len`` must be exact for ``src``: carry the lengths on ``src``, or
     take them from the front end's ``forward_with_lengths``. The waveform's are often a frame off.
@@ -147,7 +147,7 @@ class TransformerASR(Composite, stock.TransformerASR):
 
 @drop_in
 class EncoderWrapper(Composite, stock.EncoderWrapper):
-    """Stock's wrapper, which converts the model that it is given and keeps its settings."""
+    """SpeechBrain's wrapper, which converts the model that it is given and keeps its settings."""
 
     def __init__(self, transformer: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
         if getattr(transformer, "length_aware", False):

@@ -15,7 +15,7 @@ from robust_sb.swap.registry import drop_in
 
 @drop_in
 class TransformerLM(Robust, stock.TransformerLM):
-    """Stock's. It looks only backwards, so its mask is not taken for lengths."""
+    """The language model. It looks only backwards, so its mask is not taken for lengths."""
 
     def forward(self, src: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         model: Any = self
