@@ -33,7 +33,9 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.launches
 
 bench-all: bench
-	$(BIN)/python -m benchmarks.cliffs --device $(DEVICE) --shapes 8x100 8x1000 128x100
+	$(BIN)/python -m benchmarks.cliffs --device $(DEVICE) --shapes 8x100 0x1000 128x50 --rounds 3
+	$(BIN)/python -m benchmarks.cliffs --device $(DEVICE) --bf16
+	$(BIN)/python -m benchmarks.models --device $(DEVICE) --only whole encoders --brief --bf16
 	$(BIN)/python -m benchmarks.models --device $(DEVICE) --only encoders skewed
 	$(BIN)/python -m benchmarks.foreign
 	$(BIN)/python -m benchmarks.long_audio

@@ -34,14 +34,16 @@ def batches(family: Family, rows: int, frames: int, device: torch.device) -> lis
     return [Batch.even(rows, size, SPEECH, *family.step).tensors(device) for size in sizes]
 
 
-def step_of(family: Family, model: Any, inputs: list[Any], is_ours: bool, train: bool) -> Step:
+def step_of(
+    family: Family, model: Any, inputs: list[Any], is_ours: bool, train: bool, bf16: bool = False
+) -> Step:
     """One step on the next batch, which carries its lengths as it does under ``run``."""
     turns: Iterator[tuple[Tensor, Tensor]] = itertools.cycle(inputs)
 
     def step() -> None:
         x, lengths = next(turns)
         model.train(train)
-        with torch.set_grad_enabled(train):
+        with torch.set_grad_enabled(train), torch.autocast(x.device.type, torch.bfloat16, bf16):
             output = family.run(model, *(carry_both(x, lengths) if is_ours else (x, lengths)))
         if train:
             y = next(tensors_in(output))
@@ -63,9 +65,12 @@ def measure(name: str, rows: int, frames: int, args: argparse.Namespace) -> list
     family = FAMILIES[name]
     stock = family.build().to(args.device)
     models = {"stock": stock, "ours": length_aware(stock)}
-    inputs, cells = batches(family, (rows or family.rows) * args.scale, frames, args.device), []
+    rows = min(rows or family.rows, family.most_rows) * args.scale
+    inputs, cells = batches(family, rows, frames, args.device), []
     for train in True, False:
-        steps = {k: step_of(family, m, inputs, k == "ours", train) for k, m in models.items()}
+        steps = {
+            k: step_of(family, m, inputs, k == "ours", train, args.bf16) for k, m in models.items()
+        }
         theirs, ours = race(steps, args.device, args.seconds, args.rounds, warm_up=1).values()
         cells += [f"{theirs.seconds * 1e3:.0f}"] * train + [f"{1 / ours.ratio:.2f}"]
         if train:
@@ -77,7 +82,9 @@ def measure(name: str, rows: int, frames: int, args: argparse.Namespace) -> list
 def main() -> None:
     parser = make_parser(__doc__, FAMILIES, 1.0)
     parser.add_argument("--rounds", type=int, default=5, help="least rounds for each race")
-    parser.add_argument("--shapes", nargs="+", default=[f"0x{FRAMES}"], help="ROWSxFRAMES")
+    parser.add_argument(
+        "--shapes", nargs="+", default=[f"0x{FRAMES}"], help="ROWSxFRAMES, 0 for its own"
+    )
     args = parser.parse_args()
     set_up(args)
     head = ["", "stock's step, ms", "training", "its memory", "validation"]

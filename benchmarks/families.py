@@ -44,6 +44,7 @@ class Family(NamedTuple):
     run: Callable[..., Any] = lambda model, x, _: model(x)
     hop: float = 1
     rows: int = 16
+    most_rows: int = 128
 
 
 def with_lengths(model: Any, x: Tensor, lengths: Tensor) -> Any:
@@ -129,8 +130,9 @@ def diffuse(model: Any, x: Tensor, _: Tensor) -> Tensor:
 def whisper() -> nn.Module:
     """One layer of whisper-base's encoder, with random weights."""
     sizes = {"layers": 1, "attention_heads": 8, "ffn_dim": 2048}
-    halves = {f"{half}_{key}": n for half in ("encoder", "decoder") for key, n in sizes.items()}
+    halves: Any = {f"{part}_{k}": n for part in ("encoder", "decoder") for k, n in sizes.items()}
     with tempfile.TemporaryDirectory() as folder:
+        transformers.utils.logging.disable_progress_bar()
         config = transformers.WhisperConfig(d_model=512, **halves)
         transformers.WhisperModel(config).save_pretrained(folder)
         transformers.WhisperFeatureExtractor().save_pretrained(folder)
@@ -209,7 +211,7 @@ OF_RECIPES = {
         lambda: ContextNet.ContextNet((1, 200, 80), num_blocks=3, strides=[1, 2, 1]), (80,), rows=8
     ),
     "wav2vec 2.0": Family(lambda: workloads.Wav2Vec2(1), (), lambda m, *x: m(*x), 160, 2),
-    "Whisper": Family(whisper, (), hop=160, rows=2),
+    "Whisper": Family(whisper, (), hop=160, rows=2, most_rows=4),
     "ECAPA-TDNN": Family(lambda: ECAPA_TDNN.ECAPA_TDNN(80), (80,), with_lengths, rows=4),
     "X-vector": Family(lambda: Xvector.Xvector(in_channels=24), (24,), lambda m, *x: m(*x), rows=8),
     "ResNet": Family(lambda: ResNet.ResNet(80, block_sizes=[1] * 4), (80,), with_lengths, 1 / 3, 4),

@@ -101,7 +101,6 @@ def main() -> None:
     sections = {section.__name__: section for section in (whole, encoders, skewed)}
     parser = make_parser(__doc__, sections, 3.0)
     parser.add_argument("--rounds", type=int, default=4, help="least rounds for each race")
-    parser.add_argument("--bf16", action="store_true", help="under autocast, as on a GPU")
     parser.add_argument(
         "--brief", action="store_true", help="encoders at 60%%, against stock alone"
     )

@@ -16,6 +16,7 @@ def make_parser(
     parser.add_argument("--scale", type=int, default=1, help="times the rows, to fill a GPU")
     parser.add_argument("--seconds", type=float, default=seconds, help="least time for each race")
     parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--bf16", action="store_true", help="cliffs and models, under autocast")
     parser.add_argument("--no-compile", action="store_true", help="for a machine with no compiler")
     return parser
 

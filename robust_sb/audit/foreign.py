@@ -12,6 +12,7 @@ from torch.nn.parallel import DataParallel
 from robust_sb.audit.arguments import leading_layout
 from robust_sb.audit.explicit import with_given_lengths
 from robust_sb.audit.ladder import descend
+from robust_sb.audit.verdict import record_of
 from robust_sb.compat.torch_internals import (
     as_plain_tensors,
     call_directly,
@@ -39,6 +40,9 @@ def call_foreign(
 ) -> Any:
     """With no ragged argument, the result is plain too, and has zeros in its padding."""
     function, names = direct(module, method)
+    first = layout_of(args[0]) if args else None
+    if first and first.scope.is_audited and not _needs_its_own_way(module):
+        return function(*args, **kwargs)  # The usual case, which a decoder meets at every step.
     # In a container of another type, a ragged tensor goes in as it does into a recipe's own code.
     is_carried = _can_see_ragged((args, kwargs))
     if routes.rule_of(type(module)) == routes.AUGMENTER and method == "forward":
@@ -75,6 +79,14 @@ def direct(module: Any, method: str) -> tuple[Any, tuple[str, ...]]:
         return partial(getattr(type(module), method), module), parameters_of(module, method)
     is_module = isinstance(module, torch.nn.Module)
     return partial(call_directly, module) if is_module else module, parameters(module)
+
+
+def _needs_its_own_way(module: object) -> bool:
+    """Whether the audit of an outer module does not answer for this one."""
+    if not isinstance(module, torch.nn.Module) or record_of(module).is_suspect:
+        return True
+    is_wrapper = isinstance(module, DataParallel | torch.nn.SyncBatchNorm) or is_compiled(module)
+    return is_wrapper or routes.rule_of(type(module)) == routes.AUGMENTER
 
 
 def _can_see_ragged(call: Any) -> bool:

@@ -40,6 +40,7 @@ from robust_sb.ragged.joining import NotByRowError, flattened
 from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.means import PHASE
 from robust_sb.ragged.notices import LostLengths, Scope, Site, suppress_length_warnings
+from robust_sb.ragged.operation import finite_in_padding
 from robust_sb.ragged.relative import as_shares, lengths_of
 from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.ragged.tensor import adopt, layout_of, mark, plain
@@ -185,10 +186,11 @@ class _Call:
     def _as_it_is(self) -> Any:
         verdict, given = self.watch.verdict, self.arguments.leaves
         assert isinstance(verdict, Passed) and verdict.axes is not None
-        # Its mask may multiply, and NaN times 0 is NaN.
-        args, kwargs = plain(self.arguments.batch(junk=False))
-        filled = zip(given, self.arguments.spec.flatten_up_to((args, kwargs)), strict=True)
-        inputs = [(x, y, internals.edits_of(y)) for x, y in filled if layout_of(x)]
+        with internals.as_plain_tensors():  # Its mask may multiply, and NaN times 0 is NaN.
+            leaves = list(map(finite_in_padding, given))
+        args, kwargs = plain(internals.tree_unflatten(leaves, self.arguments.spec))
+        pairs = zip(given, leaves, strict=True)
+        inputs = [(x, y, internals.edits_of(y)) for x, y in pairs if y is not x]
         with suppress_length_warnings(), ignoring_given_lengths():
             output = self.function(*args, **kwargs)
         for x, y, edits in inputs:

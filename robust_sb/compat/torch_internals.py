@@ -17,21 +17,34 @@ from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
-__all__ = ["BatchNorm", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten"]
+__all__ = ["BatchNorm", "tree_flatten", "tree_map", "tree_unflatten"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Within this, operators take a tensor of any subclass for a plain one.
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 
+_ATOMS = (int, float, bool, str, type(None))
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _REPLICATE = "_replicate_for_data_parallel"
 _DDP_WRAPPERS: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
 _COMPILED = "_orig_mod"
 _CHECKPOINTED = "_checkpoint_wrapped_module"
 _ADAPTED = "adapted_model"  # In SpeechBrain's AdaptedModel, which holds a model with LoRA.
+
+
+def tree_leaves(value: Any) -> list[Any]:
+    """As torch's, which takes ten times as long on the usual arguments of a call."""
+    if isinstance(value, torch.Tensor) or (kind := type(value)) in _ATOMS:
+        return [value]
+    if kind not in (tuple, list, dict):
+        return tree_flatten(value)[0]
+    leaves: list[Any] = []
+    for item in value.values() if kind is dict else value:
+        leaves += [item] if isinstance(item, torch.Tensor) else tree_leaves(item)
+    return leaves
 
 
 def hashable(spec: Any) -> Any:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
-from robust_sb.compat.torch_internals import is_forward_mode
 from robust_sb.core import padding
 from robust_sb.core.lengths import (
     along,
@@ -165,7 +164,12 @@ class Frames:
     def spread(self, own: Tensor, size: int) -> Tensor:
         """A flattened ``[batch, size]`` with ``own`` at ``own_places``, and zeros elsewhere."""
         places = self.own_places(size, own.device)
-        return own.new_zeros(len(self) * size, *own.shape[1:]).index_copy_(0, places, own)
+        # Flat, since a CPU's batch norm goes wrong on some orders of a gradient with four axes.
+        flat = own.flatten(1)
+        y = flat.new_zeros(len(self) * size, flat.size(1))
+        # The second is faster, but autograd would keep `own` for it.
+        y = y.index_put_((places,), flat) if own.requires_grad else y.index_copy_(0, places, flat)
+        return y.unflatten(1, own.shape[1:])
 
     def fill(self, x: Tensor, value: float = 0.0) -> Tensor:
         """Replace what lies past each row's end. It selects, so NaN there cannot spread."""
@@ -189,6 +193,11 @@ class Frames:
         size, device = x.size(self.dim), x.device
         if self.are_all(size):
             return padding.pad(x, self.dim, geometry, fallback)
+        if self.is_known and type(x) is Tensor and self.dim > 0 and repays_slicing(x, len(self)):
+            how = size, geometry, fallback
+            edges = self.cached(("edges", *how), lambda: self._edges(*how))
+            tails = Tails(0, self.dim, [min(count, size) for count in self.tolist()])
+            return tails.padded(x, geometry.left, padding.padded_size(size, geometry), edges)
 
         def sources() -> "tuple[Tensor, Tensor | None]":  # torch 2.6 cannot compile a union.
             index, keep = padding.source_frames(self.counts, size, geometry, fallback)
@@ -201,12 +210,7 @@ class Frames:
         key = (size, geometry, fallback, device, self.is_clean)
         index, keep = self.cached(key, sources)
         y = padding.take_frames(x, self.dim, index)
-        if keep is None:
-            return y
-        if self.dim == 1 and _is_mere_data(y):  # It is a new tensor, so in place.
-            y.numpy()[~keep.numpy()] = 0
-            return y
-        return self._select(y, keep, 0.0, ("zeros", key))
+        return y if keep is None else self._select(y, keep, 0.0, ("zeros", key))
 
     def hold_last(self, x: Tensor) -> Tensor:
         """Repeat each row's last frame over its padding, along axis 1."""
@@ -220,18 +224,19 @@ class Frames:
         wide = torch.promote_types(x.dtype, torch.float32)  # A sum can pass fp16's range.
         return (self.fill(x).sum(self.dim, keepdim=True, dtype=wide) / count).to(x.dtype)
 
+    def _edges(self, size: int, geometry: Geometry, fallback: str) -> tuple[Tensor, ...]:
+        """The padded frames that repeat a row's own: their rows, their places and their sources."""
+        index, keep = padding.source_frames(self.counts, size, geometry, fallback)
+        is_own = index == torch.arange(index.size(1), device="cpu") - geometry.left
+        rows, places = (keep & ~is_own).nonzero(as_tuple=True)
+        return rows, places, index[rows, places]
+
     def _select(self, x: Tensor, keep: Tensor, value: float, key: Hashable) -> Tensor:
         # The CPU selects element by element, several times slower than it copies and fills frames.
         if is_plain_cpu(keep) and self.dim == 1 and x.dim() > 2 and x.is_contiguous():
             others = self.cached(key, lambda: (~keep).flatten().nonzero().squeeze(1))
             return x.flatten(0, 1).index_fill(0, others, value).view(x.shape)
         return torch.where(along(keep, x, self.dim), x, value)
-
-
-def _is_mere_data(x: Tensor) -> bool:
-    """Whether no derivative follows ``x``, so that NumPy, which is faster at it, may fill it."""
-    is_followed = x.requires_grad or is_forward_mode()
-    return is_plain_cpu(x) and x.dtype == torch.float32 and not is_followed
 
 
 # The type of a ``num_frames`` argument. TorchScript must read it as a tensor.

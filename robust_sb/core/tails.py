@@ -52,6 +52,13 @@ class Tails(NamedTuple):
         is_followed = x.requires_grad and torch.is_grad_enabled()
         return _Fill.apply(x, self, value) if is_followed else self.set_to(x.clone(), value)
 
+    def padded(self, x: Tensor, left: int, size: int, edges: Sequence[Tensor]) -> Tensor:
+        """The rows' own frames from place ``left`` of ``size``, with zeros or ``edges`` round them.
+
+        ``edges`` are the rows, places and source frames of what is copied, as by reflection.
+        """
+        return _Pad.apply(x, self, left, size, edges)
+
     def end_to_end(self, x: Tensor) -> Tensor:
         """The rows' own frames as one row."""
         return _join(x, self, None)
@@ -78,6 +85,28 @@ class _Fill(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         return without_padding(grad, ctx.tails), None, None
+
+
+class _Pad(torch.autograd.Function):
+    """One copy each way, where a gather and a mask make two and are slower at them."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, tails: Tails, left: int, size: int, edges: Any) -> Tensor:
+        ctx.plan, dim = (tails, left, x.size(tails.dim), edges), tails.dim
+        y = x.new_empty(*x.shape[:dim], size, *x.shape[dim + 1 :])
+        y.narrow(dim, 0, left).zero_()
+        y.narrow(dim, left, x.size(dim)).copy_(x)
+        tails.set_to(y.narrow(dim, left, size - left), 0)
+        y.movedim(dim, 1)[edges[0], edges[1]] = x.movedim(dim, 1)[edges[0], edges[2]]
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        tails, left, size, (rows, places, sources) = ctx.plan
+        own, dim = grad.narrow(tails.dim, left, size), tails.dim
+        own = tails.filled(own, 0) if has_memory(own) else without_padding(own, tails)
+        own.movedim(dim, 1).index_put_((rows, sources), grad.movedim(dim, 1)[rows, places], True)
+        return own, None, None, None, None
 
 
 def without_padding(grad: Tensor, tails: Tails) -> Tensor:

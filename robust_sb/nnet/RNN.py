@@ -7,10 +7,12 @@ import torch
 from speechbrain.nnet import RNN as stock
 from torch import Tensor
 
+from robust_sb.core.context import setting
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import as_tensor
 from robust_sb.core.padding import take_frames
 from robust_sb.ragged.relative import unwrap_ragged, with_frames
+from robust_sb.ragged.rules.recurrent import SAVES_MEMORY
 from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.ragged.tensor import holds_ragged, plain
 from robust_sb.swap.batch_norm import normalise, on_own_rows
@@ -42,9 +44,10 @@ class _Packed(_Recurrent):
         is_narrowed = isinstance(self.rnn, torch.nn.LSTM) and torch.is_autocast_enabled("cpu")
         if frames is not None and lengths is not None and is_narrowed:
             with torch.autocast("cpu", enabled=False):  # Stock packs these rows, and gives fp32.
-                return self.forward(x.to(self.rnn.weight_ih_l0.dtype), hx, None, frames)
+                return self.forward(x.to(self.rnn.weight_ih_l0.dtype), hx, lengths, frames)
         if frames is not None and not frames.are_all(x.size(1)):
-            y, state = self._stock_forward(with_frames(x, frames), hx)  # See rules/recurrent.py.
+            with setting(SAVES_MEMORY, lengths is not None):
+                y, state = self._stock_forward(with_frames(x, frames), hx)
             return frames.fill(plain(y)), plain(state)
         if frames is not None or lengths is None:
             return self._stock_forward(x, hx)

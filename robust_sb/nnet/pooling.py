@@ -162,8 +162,7 @@ class StatisticsPooling(Layer, stock.StatisticsPooling):
         elif self.return_mean:
             statistics.append(mean + self._get_gauss_noise(mean.size(), mean.device).to(mean.dtype))
         if self.return_std:
-            # The padding adds 0. A square and a sum would make more copies of the frames.
-            squares = frames.fill(wide - mean).var(1, correction=0, keepdim=True) * x.size(1)
+            squares = frames.fill(wide - mean).square().sum(1, keepdim=True)
             divisor = (frames.on(x.device) - 1).clamp(min=1).unsqueeze(1)
             statistics.append(safe_sqrt(squares / along(divisor, x, 1), 0.0) + self.eps)
         return torch.cat(statistics, dim=2).to(x.dtype)

@@ -135,20 +135,10 @@ class Operation:
         return Operation(self.function, *self._arguments(change))
 
     def _arguments(self, change: Callable[[Any], Any]) -> tuple[Sequence[Any], dict[str, Any]]:
-        changed: dict[int, Any] = {}
-
-        def visit(value: Any) -> Any:
-            if isinstance(value, Tensor | PaddedSize):
-                if id(value) not in changed:  # An argument that is given twice stays one object.
-                    changed[id(value)] = change(value)
-                return changed[id(value)]
-            if isinstance(value, slice):
-                return slice(*map(visit, (value.start, value.stop, value.step)))
-            if isinstance(value, tuple | list):
-                return (list if isinstance(value, list) else tuple)(map(visit, value))
-            return value
-
-        return tuple(map(visit, self.args)), {key: visit(v) for key, v in self.kwargs.items()}
+        # An argument that is given twice stays one object.
+        given = {id(value): value for value in (*self.tensors, *self.sizes)}
+        new = {key: change(value) for key, value in given.items()}
+        return _replaced(self.args, new), {k: _replaced(v, new) for k, v in self.kwargs.items()}
 
     def run_filled(self, value: Any = 0) -> Any:
         """``run`` with ``value`` in the padding of each ragged argument."""
@@ -234,6 +224,15 @@ class Operation:
                 self._collect(value)
             elif isinstance(value, slice):
                 self._collect((value.start, value.stop, value.step))
+
+
+def _replaced(value: Any, new: dict[int, Any]) -> Any:
+    """Not a closure, which would refer to itself and so keep tensors alive until a collection."""
+    if isinstance(value, slice):
+        return slice(*_replaced((value.start, value.stop, value.step), new))
+    if isinstance(value, tuple | list):
+        return (list if isinstance(value, list) else tuple)([_replaced(v, new) for v in value])
+    return new.get(id(value), value)
 
 
 def finite_in_padding(x: Any) -> Any:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from robust_sb.core.frames import Counts, Frames
-from robust_sb.core.lengths import is_capturing
+from robust_sb.core.lengths import is_capturing, is_plain_cpu
 from robust_sb.core.padding import Geometry, conv_geometry, frames_after, frames_for_stock, pad
 from robust_sb.swap.layer import Layer
 from robust_sb.swap.proxy import Proxy
@@ -44,7 +44,10 @@ class Convolution(Layer):
                 return self._convolve_tuned(self._pad(x, frames))
             if frames is None and self._stock_can_pad(x):
                 return self._stock_forward(x)
-            return self._convolve(self._pad(x, frames))
+            y = self._convolve(self._pad(x, frames))
+            # What follows copies own frames, and a CPU is slow on two orders in memory at once.
+            is_padded = frames is not None and not frames.are_all(x.size(frames.dim))
+            return y.contiguous() if is_padded and y.dim() == 3 and is_plain_cpu(y) else y
 
     def output_frames(self, num_frames: Tensor) -> Tensor:
         """How many frames rows of ``num_frames`` give."""

@@ -127,14 +127,16 @@ def in_groups(module: Any, run: Run, x: Tensor, frames: Frames, work: float | No
     """``run(x, frames)``, which is what ``module`` does, split as ``groups_for`` says."""
     if (groups := groups_for(module, x, frames, work)) is None:
         return run(x, frames)
-    outputs, counts = [], torch.zeros_like(frames.counts)
+    outputs: list[Any] = []
+    counts = torch.zeros_like(frames.counts)
     for rows in groups:  # The first keeps the batch's size, and so tells that of the output.
         size = max(frames.tolist()[rows[0]], 1) if outputs else x.size(frames.dim)
         index = torch.tensor(rows, device="cpu")
         part = x.narrow(frames.dim, 0, size).index_select(0, upload(index, x.device))
         own = Frames(frames.counts[index], frames.dim)
         output, after = detach_frames(run(part, own), module, own)
-        outputs, counts[index] = [*outputs, output], after.counts
+        outputs.append(output)
+        counts[index] = after.counts
     try:  # An interface's outputs may have their rows on any axis.
         batch_dim = None if isinstance(module, Pretrained) else after.batch_dim
         output = joined_groups(outputs, groups, batch_dim)

@@ -4,6 +4,7 @@ import copy
 import inspect
 import pickle
 import re
+from collections import OrderedDict
 from pathlib import Path
 from unittest import mock
 
@@ -304,3 +305,14 @@ def test_a_structure_with_keywords_is_a_key():
         return internals.hashable(internals.tree_flatten(((1,), kwargs))[1])
 
     assert len({key(a=1), key(a=2), key(b=1)}) == 2
+
+
+def test_the_leaves_are_torchs():
+    pair = torch.nn.utils.rnn.PackedSequence(X, torch.ones(1).long())
+    for value in (
+        X,
+        None,
+        (X, [1, {"a": (X, "b")}, []], pair, OrderedDict(c=2.0), X.shape, object()),
+    ):
+        found, wanted = internals.tree_leaves(value), torch.utils._pytree.tree_leaves(value)
+        assert list(map(id, found)) == list(map(id, wanted))

@@ -1,18 +1,24 @@
 """Recurrent layers, whose backward direction and final state start at each row's own end."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.utils.checkpoint import checkpoint
 
-from robust_sb.core.lengths import upload
+from robust_sb.core.lengths import is_eager, upload
 from robust_sb.ragged.layout import Axis, Layout
 from robust_sb.ragged.operation import Operation, only_time, require, rule
 
 _SHUT = 1e4  # Added to a gate's input, this opens or shuts it completely.
+# Set where stock would pack the rows. A CPU's fused LSTM keeps three times as much for its backward
+# pass as that does, so each direction is then computed again. That is still the faster way.
+SAVES_MEMORY = ContextVar("recomputes an LSTM", default=False)
 
 
 @rule("lstm gru rnn_tanh rnn_relu")
@@ -75,11 +81,13 @@ def _on_padded_rows(
         y, _, *cell = function(x, start, [first, *rest], has_biases, 1, 0.0, training, False, False)
         return [turned(y) if number % directions else y, y[counts - 1, rows].unsqueeze(0), *cell]
 
-    last = []
+    last, one_way = [], run
+    if is_lstm and SAVES_MEMORY.get() and torch.is_grad_enabled() and is_eager():
+        one_way = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
     for layer in range(layers):
         x = F.dropout(x, dropout, training and layer > 0)
         x = torch.cat([x, is_padding.unsqueeze(2).to(x.dtype)], 2) if is_lstm else x
-        results = [run(x, layer * directions + way) for way in range(directions)]
+        results = [one_way(x, layer * directions + way) for way in range(directions)]
         x = torch.cat([y for y, *_ in results], 2) if is_bidirectional else results[0][0]
         last += [states for _, *states in results]
     return [x, *map(torch.cat, zip(*last, strict=True))]
