@@ -215,7 +215,7 @@ OF_RECIPES = {
     "ECAPA-TDNN": Family(lambda: ECAPA_TDNN.ECAPA_TDNN(80), (80,), with_lengths, rows=4),
     "X-vector": Family(lambda: Xvector.Xvector(in_channels=24), (24,), lambda m, *x: m(*x), rows=8),
     "ResNet": Family(lambda: ResNet.ResNet(80, block_sizes=[1] * 4), (80,), with_lengths, 1 / 3, 4),
-    "CNN14": Family(lambda: Cnn14.Cnn14(80, 2048), (80,), hop=1 / 2, rows=4),
+    "CNN14": Family(lambda: Cnn14.Cnn14(80, 2048), (80,), hop=2 / 3, rows=4),
     "SepFormer": Family(
         lambda: dual(lambda: dual_path.SBTransformerBlock(1, 256, 8, 1024, norm_before=True)),
         (),

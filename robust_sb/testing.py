@@ -14,9 +14,9 @@ from robust_sb.audit.divergence import Divergence
 from robust_sb.audit.trial import Mode, UncopyableError, find_divergence
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import along, as_tensor, frame_mask, to_lengths, to_num_frames
-from robust_sb.ragged import given
 from robust_sb.ragged.relative import carry
 from robust_sb.ragged.tensor import plain
+from robust_sb.swap import given
 from robust_sb.swap.defaults import choices_in, is_any_on
 
 Run = Callable[[Any, Tensor, Tensor], Any]

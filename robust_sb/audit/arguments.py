@@ -15,13 +15,14 @@ import torch
 from torch import Tensor
 
 from robust_sb.compat.torch_internals import hashable, tree_flatten, tree_leaves, tree_unflatten
+from robust_sb.core.lengths import counts_in_mask
 from robust_sb.core.padding import extend
-from robust_sb.ragged.given import Call, counts_in_mask
 from robust_sb.ragged.layout import Axis, Layout
 from robust_sb.ragged.notices import Scope
 from robust_sb.ragged.relative import are_own
 from robust_sb.ragged.sizes import for_rows
 from robust_sb.ragged.tensor import holds_ragged, layout_of, mark, plain
+from robust_sb.swap.given import Call
 
 MAX_CHOICES = 12
 

@@ -13,11 +13,11 @@ from robust_sb.audit.verdict import record_of
 from robust_sb.core.context import setting
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import on_device, on_host, to_lengths
-from robust_sb.ragged.given import Call, Given, given_in
 from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.notices import UNOWNED, Scope, Site, are_length_warnings_off
 from robust_sb.ragged.relative import are_own, as_shares, layout_for
 from robust_sb.ragged.tensor import begin, layout_of, plain
+from robust_sb.swap.given import Call, Given, given_in
 
 _IS_IGNORING = ContextVar("ignores given lengths", default=False)
 _TRIES = 4  # After this many batches in which no row runs alone, the values are no lengths.

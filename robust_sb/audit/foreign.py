@@ -25,13 +25,13 @@ from robust_sb.compat.torch_internals import (
 )
 from robust_sb.core.frames import Frames
 from robust_sb.core.padding import extend
-from robust_sb.ragged.given import given_lengths, parameters, parameters_of, unwrap
 from robust_sb.ragged.layout import Axis, Layout
 from robust_sb.ragged.notices import Site, suppress_length_warnings
 from robust_sb.ragged.relative import as_shares, lengths_of
 from robust_sb.ragged.rules.norms import on_own_entries
 from robust_sb.ragged.tensor import adopt, holds_ragged, layout_of, mark, plain
 from robust_sb.swap import routes
+from robust_sb.swap.given import given_lengths, parameters, parameters_of, unwrap
 from robust_sb.swap.proxy import Proxy
 
 

@@ -35,15 +35,15 @@ from robust_sb.compat import torch_internals as internals
 from robust_sb.core.context import extending, is_extending, setting
 from robust_sb.core.diagnosis import InputTooShortError, brief, has_nan, is_too_short
 from robust_sb.ragged.constants import CONSTANTS, with_own_constants
-from robust_sb.ragged.given import parameters_of
 from robust_sb.ragged.joining import NotByRowError, flattened
 from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.means import PHASE
 from robust_sb.ragged.notices import LostLengths, Scope, Site, suppress_length_warnings
 from robust_sb.ragged.operation import finite_in_padding
 from robust_sb.ragged.relative import as_shares, lengths_of
-from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.ragged.tensor import adopt, layout_of, mark, plain
+from robust_sb.swap.given import parameters_of
+from robust_sb.swap.statistics import holds_batch_statistics
 
 
 def descend(

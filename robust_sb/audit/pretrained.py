@@ -27,11 +27,11 @@ from robust_sb.core.context import extending
 from robust_sb.core.ctc import NEVER
 from robust_sb.core.diagnosis import is_finite
 from robust_sb.core.frames import Frames
-from robust_sb.core.lengths import is_capturing
-from robust_sb.ragged.given import Call, counts_in_mask, given_in
+from robust_sb.core.lengths import counts_in_mask, is_capturing
 from robust_sb.ragged.notices import Site, suppress_length_warnings
 from robust_sb.ragged.relative import with_frames
 from robust_sb.ragged.tensor import holds_ragged, layout_of, plain
+from robust_sb.swap.given import Call, given_in
 
 _MOST_FRAMES = 256  # To which features are extended. Waveforms go up to MAX_SAMPLES.
 _NEVER_FINITE: "WeakSet[Any]" = WeakSet()  # Models whose output a longer input has failed to mend.

@@ -35,8 +35,8 @@ from robust_sb.compat.torch_internals import count_training, tree_leaves
 from robust_sb.core.diagnosis import brief, is_too_short
 from robust_sb.ragged.joining import flattened, is_opaque
 from robust_sb.ragged.notices import UNOWNED, Doubt, Notices, Scope
-from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.ragged.tensor import layout_of
+from robust_sb.swap.statistics import holds_batch_statistics
 
 ROWS_MEET = "mixes the rows of a batch, so a row's result depends on the others"
 _PART_IT = "Move the code at fault into a module of its own, which gives a result for each row."

@@ -75,7 +75,10 @@ class ByRow:
                     raise
                 # Libraries word it in many ways, so any error counts that less padding mends.
                 limit = self.most or max(limit * is_too_short(error), padded - 1)
-                if not (found := Extension.find(self.function, call_at, dim, count, limit)):
+                found = self.extended  # A search takes a dozen trials, so other rows share it.
+                if not (found and found.size > count and is_too_short(error)) or self.most:
+                    found = Extension.find(self.function, call_at, dim, count, limit)
+                if not found:
                     raise
             self.extended = found
             return found.run(self.function, call_at, count)

@@ -12,9 +12,9 @@ from robust_sb.audit.arguments import Arguments, Choice
 from robust_sb.audit.explicit import ignoring_given_lengths
 from robust_sb.audit.trial import Mode, must_pass, trial
 from robust_sb.core.snapshot import is_same_state, random_state
-from robust_sb.ragged.given import Call
 from robust_sb.ragged.notices import Notices, Scope
 from robust_sb.ragged.tensor import plain
+from robust_sb.swap.given import Call
 
 
 class Run(NamedTuple):

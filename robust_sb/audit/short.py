@@ -15,9 +15,9 @@ from robust_sb.compat import torch_internals as internals
 from robust_sb.core.context import extending
 from robust_sb.core.diagnosis import InputTooShortError, first_true, has_nan, is_too_short
 from robust_sb.core.padding import extend
-from robust_sb.ragged.given import Call, given_in, names_for_lengths
 from robust_sb.ragged.notices import Site, suppress_length_warnings
 from robust_sb.ragged.tensor import plain
+from robust_sb.swap.given import Call, given_in, names_for_lengths
 
 MAX_SAMPLES, MAX_FRAMES = 1 << 15, 1 << 10  # How far a waveform and other input are extended.
 _MAX_CHANNELS = 8  # Of a waveform.

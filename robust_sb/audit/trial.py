@@ -24,10 +24,10 @@ from robust_sb.core.diagnosis import brief, is_out_of_memory
 from robust_sb.core.indices import checking_indices
 from robust_sb.core.ranks import world_size
 from robust_sb.core.snapshot import GENERATORS, is_users, reachable, same_draws_after
-from robust_sb.ragged.given import Call
 from robust_sb.ragged.notices import InexactError, suppress_length_warnings
-from robust_sb.ragged.statistics import fill_in_statistics
 from robust_sb.ragged.tensor import Ragged, mark, plain
+from robust_sb.swap.given import Call
+from robust_sb.swap.statistics import fill_in_statistics
 
 # The random generators and TF32 belong to the process, so two threads' trials must not overlap.
 _TURN = threading.RLock()

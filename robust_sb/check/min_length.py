@@ -15,8 +15,8 @@ from robust_sb.core.diagnosis import (
     tensors_in,
 )
 from robust_sb.core.snapshot import preserved
-from robust_sb.ragged.given import start_tokens, with_lengths
-from robust_sb.ragged.statistics import fill_in_statistics
+from robust_sb.swap.given import start_tokens, with_lengths
+from robust_sb.swap.statistics import fill_in_statistics
 
 _MAX_ELEMENTS = 2**19
 _LOOK_BACK = 16

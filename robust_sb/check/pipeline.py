@@ -16,9 +16,9 @@ from robust_sb.check.min_length import call_with_lengths, run_at_length, search_
 from robust_sb.check.report import CheckError, ModelError
 from robust_sb.compat.torch_internals import children
 from robust_sb.core import diagnosis
-from robust_sb.ragged.given import encoder_of
-from robust_sb.ragged.statistics import fill_in_statistics
+from robust_sb.swap.given import encoder_of
 from robust_sb.swap.policy import USUAL_RATE
+from robust_sb.swap.statistics import fill_in_statistics
 
 _LATER_KEY = re.compile(
     r"(^|_)(lm|dec|decoder|classifier|searcher|scorer|aligner|tjoint|quantizer|mbart)(_|$)", re.I

@@ -28,9 +28,9 @@ from robust_sb.core.diagnosis import InputTooShortError
 from robust_sb.core.ranks import alone, gather
 from robust_sb.core.snapshot import preserved
 from robust_sb.corpus.loaders import is_loader
-from robust_sb.ragged.statistics import fill_in_statistics
 from robust_sb.swap.plan import hparams_of, plan_conversion
 from robust_sb.swap.policy import settled_by_the_command
+from robust_sb.swap.statistics import fill_in_statistics
 
 logger = logging.getLogger(__name__)
 

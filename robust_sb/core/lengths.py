@@ -138,6 +138,20 @@ def frame_mask(num_frames: Tensor, size: int) -> Tensor:
     return torch.arange(size, device=num_frames.device) < num_frames.unsqueeze(1)
 
 
+def counts_in_mask(mask: Tensor) -> list[int] | None:
+    """Each row's frames, if ``mask`` is ``[batch, time]`` and differs only past each row's end."""
+    shape = [size for size in mask.shape[1:] if size != 1] or [1]
+    if mask.dim() < 2 or len(shape) > 1 or not mask.numel() or mask.is_complex():
+        return None
+    rows = on_host(mask).detach().reshape(len(mask), -1)
+    own = rows == rows[:, 0].float().mode().values.to(rows.dtype)
+    counts = own.sum(1)
+    is_prefix = own.equal(torch.arange(own.size(1), device="cpu") < counts.unsqueeze(1))
+    is_causal = len(own) == own.size(1) > 2 and counts.tolist() == [*range(1, len(own) + 1)]
+    is_two_valued = len(rows[~own].unique()) <= 1
+    return counts.tolist() if is_prefix and is_two_valued and not is_causal else None
+
+
 def along(rows: Tensor, x: Tensor, dim: int) -> Tensor:
     """Reshape ``[batch, time]`` values to broadcast against ``x``, whose time axis is ``dim``."""
     for axis in range(1, x.dim()):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from robust_sb.core.lengths import Lengths
 from robust_sb.core.padding import extend
-from robust_sb.ragged.given import parameters
+from robust_sb.swap.given import parameters
 from robust_sb.swap.interface import Interface
 from robust_sb.swap.registry import drop_in
 

@@ -13,13 +13,13 @@ from robust_sb.core.lengths import as_tensor
 from robust_sb.core.padding import take_frames
 from robust_sb.ragged.relative import unwrap_ragged, with_frames
 from robust_sb.ragged.rules.recurrent import SAVES_MEMORY
-from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.ragged.tensor import holds_ragged, plain
 from robust_sb.swap.batch_norm import normalise, on_own_rows
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.layer import Composite, Layer
 from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.registry import drop_in
+from robust_sb.swap.statistics import holds_batch_statistics
 
 
 class _Recurrent(Layer):

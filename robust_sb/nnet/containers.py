@@ -8,7 +8,6 @@ from torch import Tensor
 from robust_sb.compat.torch_internals import children
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import as_tensor, is_capturing
-from robust_sb.ragged.given import given_lengths
 from robust_sb.ragged.notices import suppress_length_warnings
 from robust_sb.ragged.relative import carry_both
 from robust_sb.ragged.tensor import holds_ragged
@@ -16,6 +15,7 @@ from robust_sb.swap import routes
 from robust_sb.swap.conversion import apply_options
 from robust_sb.swap.defaults import ON, choice_of
 from robust_sb.swap.following import attach_frames, follow_all, for_caller, output_frames
+from robust_sb.swap.given import given_lengths
 from robust_sb.swap.layer import Composite
 from robust_sb.swap.packed import in_groups
 from robust_sb.swap.registry import drop_in

@@ -9,12 +9,12 @@ from torch import Tensor
 from robust_sb.compat.torch_internals import is_watched
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import is_plain_cpu
-from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.swap import routes
 from robust_sb.swap.batch_norm import lacks_statistics, normalise
 from robust_sb.swap.following import follow_norm
 from robust_sb.swap.layer import Layer
 from robust_sb.swap.registry import drop_in
+from robust_sb.swap.statistics import holds_batch_statistics
 
 
 class _BatchNorm(Layer):

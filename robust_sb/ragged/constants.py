@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from robust_sb.compat.torch_internals import as_plain_tensors, tree_leaves
 from robust_sb.core.context import setting
 from robust_sb.core.frames import Frames
-from robust_sb.ragged.given import counts_in_mask
+from robust_sb.core.lengths import counts_in_mask
 from robust_sb.ragged.joining import NotByRowError, joined_along
 from robust_sb.ragged.layout import Axis, Layout
 from robust_sb.ragged.operation import RULES, Operation, rule_for

@@ -24,7 +24,6 @@ from robust_sb.core.context import muted, patched
 from robust_sb.core.diagnosis import brief, describe
 from robust_sb.core.ranks import alone
 from robust_sb.corpus.loaders import innermost
-from robust_sb.ragged.statistics import fill_in_statistics
 from robust_sb.running import resuming
 from robust_sb.running.bad_audio import screen_of
 from robust_sb.running.converting import Converter
@@ -33,6 +32,7 @@ from robust_sb.running.sandbox import Sandbox, sandbox
 from robust_sb.running.script import RecipeError, Stop, run_script, say, stop
 from robust_sb.swap.plan import walk
 from robust_sb.swap.policy import Policy
+from robust_sb.swap.statistics import fill_in_statistics
 
 
 def dry_run(script: Path, arguments: Sequence[str], flags: Policy) -> None:

@@ -18,9 +18,9 @@ from robust_sb.core.padding import extend
 from robust_sb.ragged.means import PHASE, Phase
 from robust_sb.ragged.notices import UNOWNED, Notices
 from robust_sb.ragged.relative import carry_both
-from robust_sb.ragged.statistics import statistics_frozen
 from robust_sb.ragged.tensor import Ragged, plain
 from robust_sb.swap.plan import hparams_of
+from robust_sb.swap.statistics import statistics_frozen
 
 # What recipes call their waveforms: sig, mix_sig, signal, noisy_wav, mixture.
 _WAVEFORM = re.compile(

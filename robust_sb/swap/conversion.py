@@ -11,13 +11,13 @@ from speechbrain import Brain
 from speechbrain.inference.interfaces import Pretrained
 
 from robust_sb.compat import stored
-from robust_sb.compat.torch_internals import intercept_calls, release_calls
+from robust_sb.compat.torch_internals import intercept_calls, interceptor_of, release_calls
 from robust_sb.compat.upstream import check_class
-from robust_sb.ragged.given import names_for_lengths, parameters
 from robust_sb.ragged.notices import Notices, Site
 from robust_sb.swap import auditing, defaults
 from robust_sb.swap.brain import PreparesBatches, mix_in
-from robust_sb.swap.entry import intercepted, intercepted_method, site_of
+from robust_sb.swap.entry import intercepted, intercepted_method
+from robust_sb.swap.given import names_for_lengths, parameters
 from robust_sb.swap.plan import foreign_modules, hparams_of, is_pipeline, plan_conversion, walk
 from robust_sb.swap.registry import OPTIONS, REGISTRY, load_twins, robust_function
 
@@ -203,8 +203,9 @@ def _convert_brain(brain: Any, options: dict[str, Any], notices: Notices) -> Non
 
 
 def _notices_of(part: Any) -> Notices | None:
-    site = site_of(part)
-    return site.notices if site else getattr(part, "__dict__", {}).get("_robust_sb_notices")
+    state = getattr(part, "__dict__", {})
+    site = state.get("_site") or next(iter(getattr(interceptor_of(part), "args", ())), None)
+    return site.notices if isinstance(site, Site) else state.get("_robust_sb_notices")
 
 
 def _is_in_stock_code(path: str, parts: dict[str, Any]) -> bool:

@@ -16,10 +16,10 @@ from robust_sb.fast.attention import LONG
 from robust_sb.fast.deferred import Deferred, corner_of
 from robust_sb.fast.packing import Group, Packing
 from robust_sb.ragged.joining import one_batch
-from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.swap.layer import Composite
 from robust_sb.swap.packed import can_skip_padding, repays_packing
 from robust_sb.swap.registry import REGISTRY
+from robust_sb.swap.statistics import holds_batch_statistics
 
 MIXERS = ("mha_layer", "self_att")
 # What a layer spends on one more group of rows, on a frame besides its weights, and on attention

@@ -11,23 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robust_sb.compat.torch_internals import (
-    call_directly,
-    interceptor_of,
-    is_intercepted,
-    never_compiled,
-)
+from robust_sb.compat.torch_internals import call_directly, is_intercepted, never_compiled
 from robust_sb.core.context import is_extending
 from robust_sb.core.frames import Frames
-from robust_sb.core.lengths import Lengths, as_tensor, is_capturing
-from robust_sb.ragged import given
+from robust_sb.core.lengths import Lengths, as_tensor, counts_in_mask, is_capturing
 from robust_sb.ragged.layout import Layout
-from robust_sb.ragged.notices import UNOWNED, LostLengths, Scope, Site, suppress_length_warnings
-from robust_sb.ragged.relative import are_own, layout_for
+from robust_sb.ragged.notices import LostLengths, Scope, Site, suppress_length_warnings
+from robust_sb.ragged.relative import are_own, carry, layout_for
 from robust_sb.ragged.tensor import begin, holds_ragged, layout_of, mark, plain
-from robust_sb.swap import auditing, routes
+from robust_sb.swap import auditing, given, routes
 from robust_sb.swap.defaults import CHOICE, OFF, UNSET, choice_of
-from robust_sb.swap.following import detach_frames, first_tensor, follow, with_first
+from robust_sb.swap.following import detach_frames, first_tensor, read_frames, with_first
 
 
 def forward_with_lengths(
@@ -47,8 +41,9 @@ def forward_with_lengths(
     """
     inner = given.unwrap(module)
     is_converted = any(is_intercepted(m) and choice_of(m) != OFF for m in (inner, module))
-    if routes.uses_lengths(inner) or is_converted:
-        return output_and_lengths(inner if is_capturing() else module, x, lengths)
+    if (is_ours := routes.uses_lengths(inner)) or is_converted:
+        # A graph holds no ragged tensor, so no wrapper could hand the lengths on.
+        return output_and_lengths(inner if is_ours and is_capturing() else module, x, lengths)
     y = module(x)
     return y[0] if isinstance(y, tuple) else y, as_tensor(lengths)
 
@@ -57,25 +52,24 @@ def output_and_lengths(
     module: Any, x: Tensor, lengths: Lengths, **kwargs: Any
 ) -> tuple[Tensor, Tensor]:
     """``forward_with_lengths`` of a converted module, as the function and as our layers' method."""
-    outer, inner = None if is_capturing() else layout_of(x), given.unwrap(module)
+    outer = None if is_capturing() else layout_of(x)
+    outer = outer if outer and outer.scope.is_audited else None  # Its output must keep its lengths.
     x, lengths = plain(x), plain(lengths)
     if hasattr(type(module), "_follow"):
         output, frames = module._follow(module._frames_of(x, lengths, None), x, **kwargs)
-    else:
-        frames = Frames.of(x, lengths, dim=getattr(inner, "_time_dim", 1))
-        output, frames = follow(module, site_of(inner) or Site("", UNOWNED, True), frames, x)
+    else:  # They are carried, since its own argument for lengths may take counts.
+        frames = Frames.of(x, lengths, dim=getattr(given.unwrap(module), "_time_dim", 1))
+        ragged = _within(outer, frames, x) if outer else carry(x, lengths, frames.dim)
+        output, frames = read_frames(module(ragged), x, frames)
     y = output[0] if isinstance(output, tuple) else output
-    after = frames.relative(y if is_capturing() else first_tensor(y))  # type: ignore[arg-type]
-    if outer and outer.scope.is_audited:  # The audited call's output must keep its lengths.
-        y = with_first(y, lambda y: begin(y, layout_for(y, frames, outer.scope, outer.rows)))
-    return y, after
+    first = y if is_capturing() else first_tensor(y)
+    if first is None or first.dim() <= frames.dim:
+        return y, as_tensor(lengths)
+    return with_first(y, partial(_within, outer, frames)) if outer else y, frames.relative(first)
 
 
-def site_of(part: object) -> Site | None:
-    """The place of a converted object in its model."""
-    site = getattr(part, "__dict__", {}).get("_site")
-    site = site or next(iter(getattr(interceptor_of(part), "args", ())), None)
-    return site if isinstance(site, Site) else None
+def _within(outer: Layout, frames: Frames, x: Tensor) -> Tensor:
+    return begin(x, layout_for(x, frames, outer.scope, outer.rows))
 
 
 def intercepted(site: Site, is_outermost: bool, module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -192,7 +186,7 @@ def _frames_of(
     for name in ("src_key_padding_mask", "attention_mask"):
         mask = plain(named.get(name))
         is_of_x = mask is not None and mask.shape == (len(x), x.size(dim))
-        counts = given.counts_in_mask(mask) if is_of_x else None
+        counts = counts_in_mask(mask) if is_of_x else None
         if counts and not (carried and counts == carried.tolist()):
             return Frames(torch.tensor(counts, device="cpu"), dim)
     return carried or (Frames.of(x, dim=dim) if is_known else None)

@@ -12,13 +12,13 @@ from robust_sb.compat import torch_internals as internals
 from robust_sb.core.diagnosis import tensors_in
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import is_capturing
-from robust_sb.ragged.given import unwrap, with_lengths
 from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.notices import Scope, Site
 from robust_sb.ragged.relative import layout_for, with_frames
 from robust_sb.ragged.tensor import begin, layout_of, plain
 from robust_sb.swap import auditing, routes
 from robust_sb.swap.batch_norm import on_own_frames
+from robust_sb.swap.given import unwrap, with_lengths
 from robust_sb.swap.routes import output_frames
 
 Followed = tuple[Any, Frames]
@@ -93,6 +93,17 @@ def detach_frames(output: Any, layer: Any, frames: Frames) -> Followed:
     return plain(output), _frames_in(plain(y), layout, frames)
 
 
+def read_frames(output: Any, x: Tensor, frames: Frames) -> Followed:
+    """The plain output of a call on ragged ``x``, and the frames that it has come to carry."""
+    if (y := first_tensor(output)) is None:
+        return output, frames
+    layout, y = layout_of(y), plain(y)
+    if layout and layout.loss and y.dim() > frames.dim and len(y) == len(frames):
+        # The loss of the lengths has been reported. Keep the relative ones, as stock does.
+        return plain(output), Frames.of(y, frames.relative(x), dim=frames.dim)
+    return plain(output), _frames_in(y, layout, frames)
+
+
 def first_tensor(output: Any) -> Tensor | None:
     """The tensor that stands for a module's output."""
     return next(tensors_in(output), None)
@@ -161,13 +172,7 @@ def _follow_ragged(layer: Any, site: Site, frames: Frames, args: Any, kwargs: An
         output = auditing.call_foreign(layer, site, args, kwargs, "forward", False)
     else:
         output = layer(*args, **kwargs)
-    if (y := first_tensor(output)) is None:
-        return output, frames
-    layout, y = layout_of(y), plain(y)
-    if layout and layout.loss and y.dim() > frames.dim and len(y) == len(frames):
-        # The loss of the lengths has been reported. Keep the relative ones, as stock does.
-        return plain(output), Frames.of(y, frames.relative(x), dim=frames.dim)
-    return plain(output), _frames_in(y, layout, frames)
+    return read_frames(output, x, frames)
 
 
 def _follow_as_stock(layer: Any, site: Site, frames: Frames, args: Any, kwargs: Any) -> Followed:

@@ -14,7 +14,6 @@ from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import as_tensor, is_capturing
 from robust_sb.core.padding import extend
 from robust_sb.ragged.relative import carry_both, own_frames, with_frames
-from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.ragged.tensor import Ragged, layout_of, plain
 from robust_sb.swap import auditing
 from robust_sb.swap.brain import extended
@@ -22,6 +21,7 @@ from robust_sb.swap.conversion import Robust
 from robust_sb.swap.packed import in_groups
 from robust_sb.swap.policy import Policy, recorded_with_weights
 from robust_sb.swap.registry import OPTIONS, robust_class
+from robust_sb.swap.statistics import holds_batch_statistics
 
 # Takes some rows of the input, and the slice that picks the same rows of its other arguments.
 RowMethod = Callable[[Tensor, slice], Any]

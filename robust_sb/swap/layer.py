@@ -12,12 +12,12 @@ from robust_sb.core.diagnosis import InputTooShortError
 from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import Lengths, check_rows, is_capturing, to_num_frames
 from robust_sb.fast.packing import Packing
-from robust_sb.ragged.given import forward_parameters, lengths_argument
 from robust_sb.ragged.notices import Site
 from robust_sb.ragged.tensor import holds_ragged, layout_of
 from robust_sb.swap.conversion import Robust
 from robust_sb.swap.entry import enter, output_and_lengths
 from robust_sb.swap.following import attach_frames, bind, follow, for_caller
+from robust_sb.swap.given import forward_parameters, lengths_argument
 from robust_sb.swap.packed import packed
 from robust_sb.swap.plan import foreign_modules
 from robust_sb.swap.proxy import Proxy

@@ -19,11 +19,11 @@ from robust_sb.fast.packing import Packing, group_rows
 from robust_sb.fast.products import linear
 from robust_sb.ragged.joining import Groups, NotByRowError, joined_groups
 from robust_sb.ragged.notices import Site
-from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.ragged.tensor import Ragged
 from robust_sb.swap import routes
 from robust_sb.swap.following import attach_frames, bind, detach_frames, follow
 from robust_sb.swap.proxy import Proxy
+from robust_sb.swap.statistics import holds_batch_statistics
 
 # Packing gives a GPU up to a fifth more operators to launch, so it must save as much of the work.
 LEAST_PADDING = 0.2

@@ -17,9 +17,9 @@ from speechbrain.processing.features import DCT
 from torch import Tensor, nn
 
 from robust_sb.compat.torch_internals import BatchNorm, children, constant_under_compile, wrapped_by
-from robust_sb.ragged.given import forward_parameters, unwrap
 from robust_sb.ragged.layout import Layout
-from robust_sb.ragged.statistics import holds_batch_statistics
+from robust_sb.swap.given import forward_parameters, unwrap
+from robust_sb.swap.statistics import holds_batch_statistics
 
 FRAME_WISE = "frame-wise"  # As it is.
 OURS = "ours"  # With the ``Frames``.

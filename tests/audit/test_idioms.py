@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 import robust_sb
 from robust_sb import carry
-from robust_sb.ragged.given import takes_lengths
 from robust_sb.ragged.tensor import plain
+from robust_sb.swap.given import takes_lengths
 from tests.audit import idioms
 from tests.audit.idioms import BATCHED, WIDTH
 from tests.swap.support import Apply, assert_rows_equal_alone, batch

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import robust_sb
 from robust_sb import carry
+from robust_sb.audit.short import Extension
 from robust_sb.ragged.tensor import plain
 from tests.audit import idioms
 from tests.swap.support import Apply, assert_rows_equal_alone, batch
@@ -135,3 +136,15 @@ def test_a_short_batch_trains_a_batch_norm_once():
     x = batch(4, sizes=[2, 1], fill=0)[0].mT
     assert plain(model(carry(x, num_frames=[2, 1], dim=2))).isfinite().all()
     assert model[1].num_batches_tracked == 1
+
+
+def test_the_short_rows_of_a_batch_share_one_search_for_the_least_length(monkeypatch):
+    stock, searches, find = nn.Conv1d(2, 2, 9), [], Extension.find
+    monkeypatch.setattr(Extension, "find", lambda *args: searches.append(1) or find(*args))
+    model, sizes = robust_sb.convert(nn.Sequential(stock), length_aware=True), (12, 3, 8, 1, 5)
+    x = torch.randn(5, 2, 12)
+    y = plain(model(robust_sb.carry(x, num_frames=sizes, dim=2)))
+    assert len(searches) == 1
+    for row, size in enumerate(sizes[1:], 1):
+        extended = nn.functional.pad(x[row, :, :size], (0, 9 - size))
+        assert_close(y[row, :, :1], nn.functional.conv1d(extended, stock.weight, stock.bias))

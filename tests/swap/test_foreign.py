@@ -220,3 +220,15 @@ def test_a_module_that_passes_the_lengths_on_by_itself_stays_batched(is_method, 
     assert_rows_equal_alone(y, model.conv, x)
     assert (after * 12).round().tolist() == counts_of(y) == [12, 5, 9, 5, 6]
     assert not caplog.messages
+
+
+def test_forward_with_lengths_leaves_a_modules_own_argument_alone():
+    class TakesCounts(torch.nn.Conv1d):
+        def forward(self, x, lengths=None):
+            assert lengths is None
+            return super().forward(x.mT).mT
+
+    model, (x, lengths) = robust_sb.convert(TakesCounts(4, 4, 3, 2), length_aware=True), batch(4)
+    y, after = robust_sb.forward_with_lengths(model, x, lengths)
+    assert_rows_equal_alone(y, model, x)
+    assert (after * y.size(1)).round().tolist() == [11, 4, 8, 4, 5]

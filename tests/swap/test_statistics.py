@@ -16,8 +16,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from robust_sb import carry, convert
-from robust_sb.ragged.statistics import holds_batch_statistics
 from robust_sb.ragged.tensor import plain
+from robust_sb.swap.statistics import holds_batch_statistics
 from tests.processes import in_two_processes
 from tests.swap.support import SIZES, batch
 from tests.sync_batch_norm import on_a_cpu

@@ -12,10 +12,10 @@ from robust_sb.core.frames import Counts, Frames
 from robust_sb.core.lengths import as_tensor, is_capturing
 from robust_sb.integrations.huggingface import steps
 from robust_sb.integrations.huggingface.steps import standardise
-from robust_sb.ragged.given import parameters
 from robust_sb.ragged.tensor import holds_ragged, layout_of, plain
 from robust_sb.swap.entry import enter
 from robust_sb.swap.following import attach_frames, follow, for_caller
+from robust_sb.swap.given import parameters
 from robust_sb.swap.layer import Layer
 from robust_sb.swap.packed import in_groups
 from robust_sb.swap.proxy import Proxy

@@ -7,8 +7,8 @@ from speechbrain.lobes.models.transformer import TransformerLM as stock
 from torch import Tensor
 
 from robust_sb.core.frames import Frames
-from robust_sb.ragged.given import parameters
 from robust_sb.swap.conversion import Robust
+from robust_sb.swap.given import parameters
 from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.registry import drop_in
 

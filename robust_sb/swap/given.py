@@ -15,7 +15,7 @@ from torch import Tensor
 
 from robust_sb.compat.torch_internals import constant_under_compile, wrapped_by
 from robust_sb.core.frames import Frames
-from robust_sb.core.lengths import on_host
+from robust_sb.core.lengths import counts_in_mask, on_host
 from robust_sb.ragged.tensor import layout_of, plain
 
 LENGTHS_ARGUMENTS = ("lengths", "wav_lens", "wav_len", "lens")
@@ -177,20 +177,6 @@ def given_in(names: Sequence[str], call: Call) -> list[Given]:
                 given = Given(name, value, owner)
                 found += [given] if any(True for _ in given.readings()) else []
     return found
-
-
-def counts_in_mask(mask: Tensor) -> list[int] | None:
-    """Each row's frames, if ``mask`` is ``[batch, time]`` and differs only past each row's end."""
-    shape = [size for size in mask.shape[1:] if size != 1] or [1]
-    if mask.dim() < 2 or len(shape) > 1 or not mask.numel() or mask.is_complex():
-        return None
-    rows = on_host(mask).detach().reshape(len(mask), -1)
-    own = rows == rows[:, 0].float().mode().values.to(rows.dtype)
-    counts = own.sum(1)
-    is_prefix = own.equal(torch.arange(own.size(1), device="cpu") < counts.unsqueeze(1))
-    is_causal = len(own) == own.size(1) > 2 and counts.tolist() == [*range(1, len(own) + 1)]
-    is_two_valued = len(rows[~own].unique()) <= 1
-    return counts.tolist() if is_prefix and is_two_valued and not is_causal else None
 
 
 def _is_padded_on_the_left(name: str, mask: Tensor) -> bool:
