@@ -44,7 +44,7 @@ class Family(NamedTuple):
     run: Callable[..., Any] = lambda model, x, _: model(x)
     hop: float = 1
     rows: int = 16
-    most_rows: int = 128
+    most_rows: int = 128  # Less where a row takes much memory, however short it is.
 
 
 def with_lengths(model: Any, x: Tensor, lengths: Tensor) -> Any:
@@ -222,8 +222,11 @@ OF_RECIPES = {
         separate,
         20,
         4,
+        16,
     ),
-    "DPRNN": Family(lambda: dual(lambda: dual_path.SBRNNBlock(256, 128, 1)), (), separate, 20, 4),
+    "DPRNN": Family(
+        lambda: dual(lambda: dual_path.SBRNNBlock(256, 128, 1)), (), separate, 20, 4, 16
+    ),
     "Conv-TasNet": Family(
         lambda: separator(conv_tasnet.MaskNet(256, 256, 512, 3, 4, 1, 2)), (), separate, 20, 4
     ),
