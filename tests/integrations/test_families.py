@@ -63,8 +63,13 @@ def test_a_codec_that_looks_ahead_decodes_each_row_as_alone(name):
     for module in stock.modules():
         if "Conv1d" in type(module).__name__ and hasattr(module, "causal"):
             module.causal = False
-    ours = robust_sb.convert(copy.deepcopy(stock))
     _, x, mask, _, sizes = families.example(stock, stock.encode)
+    if name == "MimiModel":  # Latents far outside the codebook would leave the codes to rounding.
+        latents = []
+        with stock.downsample.register_forward_hook(lambda *call: latents.append(call[-1])):
+            stock.encode(x, mask)
+        stock.downsample.conv.weight.div_(latents[0].std())
+    ours = robust_sb.convert(copy.deepcopy(stock))
 
     def round_trip(model, x, mask):
         codes = model.encode(x, mask)
