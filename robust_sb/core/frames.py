@@ -176,8 +176,7 @@ class Frames:
         size = x.size(self.dim)
         if self.are_all(size):
             return x
-        is_sliced = self.is_known and type(x) is Tensor and 0 < self.dim < x.dim()
-        if is_sliced and repays_slicing(x, len(self)):
+        if self._repays_slicing(x):
             return Tails(0, self.dim, self.tolist()).filled(x, value)
         return self._select(x, self.mask(x), value, ("padding frames", size))
 
@@ -193,7 +192,7 @@ class Frames:
         size, device = x.size(self.dim), x.device
         if self.are_all(size):
             return padding.pad(x, self.dim, geometry, fallback)
-        if self.is_known and type(x) is Tensor and self.dim > 0 and repays_slicing(x, len(self)):
+        if self._repays_slicing(x):
             how = size, geometry, fallback
             edges = self.cached(("edges", *how), lambda: self._edges(*how))
             tails = Tails(0, self.dim, [min(count, size) for count in self.tolist()])
@@ -223,6 +222,10 @@ class Frames:
         count = along(self.on(x.device).clamp(min=1).unsqueeze(1), x, self.dim)
         wide = torch.promote_types(x.dtype, torch.float32)  # A sum can pass fp16's range.
         return (self.fill(x).sum(self.dim, keepdim=True, dtype=wide) / count).to(x.dtype)
+
+    def _repays_slicing(self, x: Tensor) -> bool:
+        is_possible = self.is_known and type(x) is Tensor and 0 < self.dim < x.dim()
+        return is_possible and repays_slicing(x, len(self))
 
     def _edges(self, size: int, geometry: Geometry, fallback: str) -> tuple[Tensor, ...]:
         """The padded frames that repeat a row's own: their rows, their places and their sources."""

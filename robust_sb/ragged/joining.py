@@ -55,9 +55,12 @@ def joined_groups(outputs: list[Any], groups: Groups, batch_dim: int | None = No
     (columns, spec), sizes = _columns(outputs), list(map(len, groups))
 
     def join(parts: list[Any]) -> Any:
-        if parts[0] is None or _lists_rows(parts, sizes):
-            return parts[0] and _in_order(parts, groups)
-        axes = [list(seen) for seen in zip(*(getattr(x, "shape", ()) for x in parts), strict=True)]
+        if all(part is None for part in parts):
+            return None
+        if _lists_rows(parts, sizes):
+            return _in_order(parts, groups)
+        shapes = [part.shape if isinstance(part, Tensor) else () for part in parts]
+        axes = [list(seen) for seen in zip(*shapes, strict=True)]
         dims = [i for i, seen in enumerate(axes) if seen == sizes and batch_dim in (i, None)]
         if len(dims) != 1:
             raise NotByRowError("its result has no one axis for the rows")

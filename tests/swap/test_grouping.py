@@ -107,7 +107,14 @@ def test_outputs_are_joined_by_the_one_axis_that_follows_the_groups():
     assert found["layers"][1].tolist() == [[2, 0, 0], [1, 1, 1], [2, 0, 0]]
 
 
-@pytest.mark.parametrize("part", [torch.ones(()), torch.ones(2, 2), "text", ["a"]])
+@pytest.mark.parametrize(
+    "part", [torch.ones(()), torch.ones(2, 2), "text", ["a"], torch.ones(2).numpy()]
+)
 def test_an_output_that_does_not_show_its_rows_is_refused(part):
     with pytest.raises(NotByRowError):
         joined_groups([part, part], [[0, 1], [2, 3]])
+
+
+def test_an_output_that_only_the_first_group_lacks_is_refused():
+    with pytest.raises(NotByRowError):
+        joined_groups([None, ["a"]], [[0], [1]])

@@ -25,10 +25,13 @@ def test_stock_loads_a_checkpoint_that_was_cut_short(tmp_path):
         checkpointer.recover_if_possible()
 
 
+@pytest.mark.parametrize("name", ["model.ckpt", SEAL])
 @pytest.mark.parametrize("kept", [None, 0, 20])
-def test_a_missing_or_short_file_is_named_once_and_left_on_disk(checkpointer, caplog, kept):
+def test_a_missing_or_short_file_is_named_once_and_left_on_disk(checkpointer, caplog, name, kept):
     whole, cut = checkpointer.save_checkpoint(), checkpointer.save_checkpoint()
-    file = cut.paramfiles["model"]
+    if name == SEAL:
+        sealed_inside(cut.path)
+    file = cut.path / name
     file.unlink() if kept is None else file.write_bytes(file.read_bytes()[:kept])
     assert checkpointer.recover_if_possible().path == whole.path
     checkpointer.save_and_keep_only()
