@@ -21,13 +21,7 @@ def quick(layer: Any) -> Any:
 def _dropout(layer: Any, x: Tensor) -> Tensor:
     if not x.is_cpu:
         return layer(x)
-    return x * factors(x, layer.p)
-
-
-def factors(x: Tensor, p: float, generator: torch.Generator | None = None) -> Tensor:
-    """What dropout multiplies ``x`` by."""
-    dropped, words = round(p * LEVELS), x.new_empty(-(-x.numel() // 4), dtype=torch.int64)
-    draws = words.random_(-(1 << 63), None, generator=generator).view(torch.int16)
-    draws = draws[: x.numel()].view(x.shape)
+    dropped, words = round(layer.p * LEVELS), x.new_empty(-(-x.numel() // 4), dtype=torch.int64)
+    draws = words.random_(-(1 << 63), None).view(torch.int16)[: x.numel()].view(x.shape)
     kept = torch.ge(draws, dropped - LEVELS // 2, out=x.new_empty(x.shape))
-    return kept.mul_(LEVELS / (LEVELS - dropped))
+    return x * kept.mul_(LEVELS / (LEVELS - dropped))

@@ -127,15 +127,8 @@ class EncoderLayer(EncoderPart):
         return [self]
 
     def _on_packed(self, packing: Packing, with_weights: bool) -> Any:
-        def run(*args: Any, **kwargs: Any) -> Any:  # Made per call, to free joined weights.
-            steps = self._with_packing(packing, **self._packed_steps(packing, with_weights))
-            return self._stock.forward(steps, *args, **kwargs)
-
-        return run
-
-    def _packed_steps(self, packing: Packing, with_weights: bool) -> dict[str, Any]:
-        """What stands in for the children that ``packed`` does not serve."""
-        return dict.fromkeys(MIXERS, packed_attention(self._mixer(), packing, with_weights))
+        mixers = dict.fromkeys(MIXERS, _packed_attention(self._mixer(), packing, with_weights))
+        return partial(self._stock.forward, self._with_packing(packing, **mixers))
 
 
 class Encoder(EncoderPart):
@@ -153,7 +146,7 @@ class Encoder(EncoderPart):
         return layers[0]._mixer() if len(layers) and hasattr(layers[0], "_mixer") else None
 
 
-def packed_attention(mixer: Any, packing: Packing, with_weights: bool) -> Any:
+def _packed_attention(mixer: Any, packing: Packing, with_weights: bool) -> Any:
     """Stands in for ``mixer``, which an encoder layer calls with one tensor three times."""
 
     def attend(x: Tensor, *_: Any, attn_mask: Any = None, pos_embs: Any = None, **__: Any) -> Any:

@@ -1,7 +1,8 @@
 """Base classes for robust modules that have a time axis."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -218,3 +219,10 @@ class Composite(Layer):
         side = bind(getattr(self, shortcut), self._site.child(shortcut), frames)
         y = self._stock.forward(self._with_frames(after, **{main: lambda _: y, shortcut: side}), x)
         return attach_frames(y, after)
+
+
+class PacksChildren(Composite):
+    """A module whose own code treats each frame by itself, so it runs on packed frames."""
+
+    def _packed(self, packing: Packing) -> Callable[..., Tensor]:
+        return partial(self._stock.forward, self._with_packing(packing))

@@ -21,13 +21,12 @@ from robust_sb.ragged.joining import Groups, NotByRowError, joined_groups
 from robust_sb.ragged.notices import Site
 from robust_sb.ragged.tensor import Ragged
 from robust_sb.swap import routes
-from robust_sb.swap.following import attach_frames, bind, detach_frames, follow
+from robust_sb.swap.following import attach_frames, detach_frames, follow
 from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.statistics import holds_batch_statistics
 
 # Packing gives a GPU up to a fifth more operators to launch, so it must save as much of the work.
 LEAST_PADDING = 0.2
-LEAST_SAVED = 50_000_000  # Multiply-adds, to repay a CPU for copying own frames out and back.
 # One more group calls each module again and reads each weight again. These are the multiply-adds
 # that a CPU does in the time of either.
 CALL, READ = 3_000_000, 30
@@ -60,23 +59,6 @@ def packed(module: Any, site: Site, packing: Packing) -> Any:
     if route == routes.OURS and hasattr(module, "_packed"):
         return module._packed(packing)
     return by_group(module, site, packing)
-
-
-def skipping_padding(module: Any, site: Site, x: Tensor, frames: Frames) -> Any:
-    """``module`` bound to the frames of ``x``. A frame-wise one runs on own frames if that pays."""
-    size = x.size(1)
-    if not (x.is_cpu and routes.route(module) == routes.FRAME_WISE and frames.is_known):
-        return bind(module, site, frames)
-    saved = (len(x) * size - sum(frames.tolist())) * count_weights(module)
-    if saved < LEAST_SAVED or is_watched(module) or not can_skip_padding(module, x, frames):
-        return module
-
-    def run(x: Tensor) -> Tensor:
-        own = frames.own_places(size, x.device)
-        y = tuned(module)(x.flatten(0, 1).index_select(0, own).unsqueeze(0))[0]
-        return frames.spread(y, size).unflatten(0, (len(x), size))
-
-    return run
 
 
 def tuned(module: Any) -> Any:

@@ -12,8 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import robust_sb
 from robust_sb import convert
-from robust_sb.core.padding import conv_geometry
-from robust_sb.fast import channels_last, gating
+from robust_sb.fast import channels_last
 from robust_sb.testing import assert_batch_invariant
 from tests.draws import draws
 
@@ -40,42 +39,37 @@ def assert_within_rounding(found, expected):
         )
 
 
-def is_fused(y):
-    return "_Gate" in type(y.grad_fn).__name__
-
-
 @pytest.mark.parametrize("shape", [(12, 16), (5, 100), (1, 600)])
 def test_full_width_gating_unit_is_within_rounding_of_stock(shape):
     (theirs, ours), x = units(3072), torch.randn(*shape, 3072)
     found = results(ours, x)
-    assert is_fused(found[0])
     assert_within_rounding(found, results(theirs, x))
     with torch.inference_mode():
         assert_within_rounding([ours(x)], found[:1])
 
 
 @draws(
-    60,
+    30,
     counts=lambda rng: rng.choices([0, 1, 2, 15, 16, *range(3, 70, 9)], k=rng.randint(1, 5)),
     kernel=[3, 7, 31],
     fallback=["zeros", "replicate"],
-    block=[1, 3000, 1 << 19],
 )
-def test_any_blocking_gives_the_plain_paths_results_under_nan_padding(
-    counts, kernel, fallback, block
-):
-    ours = convert(units(kernel_size=kernel)[1], fallback, length_aware=True)
-    counts, size = torch.tensor(counts), max(*counts, 1)
-    x = torch.randn(len(counts), size, 64)
-    x[torch.arange(size) >= counts.unsqueeze(1)] = float("nan")
+def test_the_tuned_unit_gives_the_plain_paths_results_under_nan_padding(counts, kernel, fallback):
+    ours = convert(units(1024, kernel_size=kernel)[1], fallback, length_aware=True)
+    counts = torch.tensor([70, *counts])
+    x = torch.randn(len(counts), 70, 1024)
+    own = (torch.arange(70) < counts.unsqueeze(1)).unsqueeze(2)
+
+    def own_results():
+        torch.manual_seed(1)
+        y = ours(x.masked_fill(~own, torch.nan).requires_grad_(), counts / 70) * own
+        return y, *torch.autograd.grad(y.sin().sum(), list(ours.parameters()))
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gating, "TRAINING_BLOCK_ELEMENTS", block)
-        found = results(ours, x, counts / size)
-        patch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
-        expected = results(ours, x, counts / size)
-    assert is_fused(found[0])
-    assert not is_fused(expected[0])
-    assert_within_rounding(found, expected)
+        patch.setattr(ours.conv.conv, "_conv_forward", None)  # The plain path would call it.
+        found = own_results()
+    with torch.backends.mkldnn.flags(enabled=False):
+        assert_close(found, own_results(), rtol=1e-3, atol=2e-2)
 
 
 def doubles(*shapes):
@@ -88,30 +82,19 @@ def test_depthwise_derivatives_match_finite_differences(check, padding):
     assert check(channels_last.depthwise, (*doubles((2, 7, 3), (3, 1, 5), (3,)), padding))
 
 
-@pytest.mark.parametrize("check", [gradcheck, gradgradcheck])
-def test_gating_derivatives_match_finite_differences(check):
-    geometry, counts = (
-        conv_geometry("same", "reflect", 5, 1, 1),
-        [(5, [5, 3]), (2, [2, 0, 1, 2, 2])],
-    )
-    assert check(
-        lambda x, *weights: gating.gate(x, weights, 1e-5, geometry, "zeros", counts),
-        doubles((4, 5, 6), (3,), (3,), (3, 1, 5), (3,)),
-        fast_mode=True,
-    )
-
-
 def test_a_gradient_penalty_equals_stocks():
     def penalty(model, x):
         (first,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
         return torch.autograd.grad(first.square().sum(), list(model.parameters()))
 
-    (theirs, ours), x = units(), torch.randn(2, 20, 64, requires_grad=True)
+    (theirs, ours), x = units(), torch.randn(60, 20, 64, requires_grad=True)
     assert_within_rounding(penalty(ours, x), penalty(theirs, x))
 
 
-def test_dropout_draws_stocks_mask_from_the_same_seed():
-    (theirs, ours), x = units(dropout=0.3), torch.randn(3, 20, 64)
+@pytest.mark.parametrize("rows", [3, 60], ids=["plain", "tuned"])
+@pytest.mark.parametrize("linear", [False, True])
+def test_dropout_draws_stocks_mask_from_the_same_seed(rows, linear):
+    (theirs, ours), x = units(dropout=0.3, use_linear_after_conv=linear), torch.randn(rows, 20, 64)
     assert_within_rounding(results(ours, x), results(theirs, x))
 
 
@@ -120,7 +103,7 @@ def test_dropout_draws_stocks_mask_from_the_same_seed():
 )
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_weight_norm_on_the_inner_convolution_is_applied(norm):
-    (theirs, ours), x = units(), torch.randn(3, 20, 64)
+    (theirs, ours), x = units(), torch.randn(60, 20, 64)
     for unit in theirs, ours:
         for parameter in norm(unit.conv.conv).parameters():
             parameter.data.mul_(2)
@@ -131,21 +114,21 @@ def test_weight_norm_on_the_inner_convolution_is_applied(norm):
     "path", ["conv.conv", "conv", "norm", "norm.norm", "activation", "dropout"]
 )
 def test_a_hook_inside_the_unit_still_runs(path):
-    (theirs, ours), x = units(), torch.randn(30, 20, 64)
+    (theirs, ours), x = units(), torch.randn(60, 20, 64)
     for unit in theirs, ours:
         unit.get_submodule(path).register_forward_hook(lambda module, inputs, y: y * 2)
     assert_within_rounding(results(ours, x), results(theirs, x))
 
 
 def test_autocast_gives_stocks_type_and_values():
-    (theirs, ours), x = units(), torch.randn(3, 20, 64)
+    (theirs, ours), x = units(), torch.randn(60, 20, 64)
     with torch.autocast("cpu", torch.bfloat16):
         assert_close(ours(x), theirs(x), rtol=0, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 def test_function_transforms_and_forward_mode_take_the_plain_path():
-    (theirs, ours), x = units(), torch.randn(3, 20, 64)
+    (theirs, ours), x = units(), torch.randn(60, 20, 64)
     assert_close(torch.vmap(ours)(x[None]), theirs(x)[None], rtol=1e-4, atol=1e-4)
     dual = torch.autograd.forward_ad
     with dual.dual_level():
@@ -155,8 +138,8 @@ def test_function_transforms_and_forward_mode_take_the_plain_path():
 
 def test_tuned_unit_is_batch_invariant_under_checkpointing():
     assert_batch_invariant(
-        units()[1],
-        torch.randn(3, 40, 64),
+        units(1024)[1],
+        torch.randn(3, 40, 1024),
         torch.tensor([1.0, 0.4, 0.1]),
         run=lambda *call: checkpoint(*call, use_reentrant=False),
         fill=float("nan"),

@@ -32,7 +32,6 @@ ENCODERS = {
 @pytest.fixture(params=[0, 1_500_000, 10**12], ids=["no padding", "some groups", "one group"])
 def group_cost(request, monkeypatch):
     monkeypatch.setattr(packing_costs, "GROUP_COST", request.param)
-    monkeypatch.setattr("robust_sb.lobes.models.transformer.Branchformer.JOINING", request.param)
 
 
 def build(name, kind="RelPosMHAXL", **options):
@@ -89,30 +88,6 @@ def test_the_work_is_that_of_the_rows_alone(name, monkeypatch):
     alone = multiplications(lambda: [call(stock, x[:1, :n]) for n in sizes])
     assert 0.8 * alone < multiplications(lambda: call(ours, x, lengths)) < 1.2 * alone
     assert multiplications(lambda: call(stock, x, lengths)) > 2 * alone
-
-
-def test_the_input_projection_skips_the_padding_unless_it_is_watched(monkeypatch):
-    monkeypatch.setattr("robust_sb.swap.packed.LEAST_SAVED", 1)
-    options = {"encoder_module": "conformer", "attention_type": "RelPosMHAXL", "causal": False}
-    stock = enliven(TransformerASR(5, 512, 8, 2, 1, 0, 8, normalize_before=True, **options)).eval()
-    ours = robust_sb.convert(copy.deepcopy(stock), length_aware=True)
-    x, lengths = batch(512, sizes=SIZES)
-    y = ours.encode(x, lengths)
-    assert_rows_equal_alone(y, stock.encode, x, SIZES)
-    y.sin().sum().backward()
-    for row, n in enumerate(SIZES):
-        stock.encode(x[row : row + 1, :n]).sin().sum().backward()
-    grads = ([p.grad for p in model.custom_src_module.parameters()] for model in (ours, stock))
-    assert_close(*grads, rtol=1e-3, atol=1e-3)
-
-    own, shapes = multiplications(lambda: ours.encode(x, lengths)), []
-    hook = ours.custom_src_module.register_forward_hook(lambda m, args, y: shapes.append(y.shape))
-    ours.encode(x, lengths)
-    assert shapes == [y.shape]
-    hook.remove()
-    monkeypatch.setattr("robust_sb.swap.packed.LEAST_SAVED", 10**12)
-    padding = len(SIZES) * max(SIZES) - sum(SIZES)
-    assert multiplications(lambda: ours.encode(x, lengths)) == own + 2 * padding * 512 * 8
 
 
 def test_a_hook_sees_the_padded_batch_once():

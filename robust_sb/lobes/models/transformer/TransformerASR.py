@@ -15,7 +15,6 @@ from robust_sb.ragged.tensor import holds_ragged, layout_of, plain
 from robust_sb.swap.encoder import EncoderPart
 from robust_sb.swap.entry import enter
 from robust_sb.swap.layer import Composite
-from robust_sb.swap.packed import skipping_padding
 from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.registry import drop_in
 
@@ -122,9 +121,7 @@ class TransformerASR(Composite, stock.TransformerASR):
         frames, model = self._frames(src, wav_len, num_frames), self
         is_fork = hasattr(self, fork.SWITCH)
         if frames is not None:
-            src, name = frames.fill(src), "custom_src_module"
-            source = skipping_padding(getattr(self, name), self._site.child(name), src, frames)
-            model = self._with_frames(frames, custom_src_module=source)
+            src, model = frames.fill(src), self._with_frames(frames)
             if is_fork:
                 return model, src, frames.relative(src)
         elif wav_len is None or is_fork or (_MASK_SPANS_BATCH and not is_capturing()):
