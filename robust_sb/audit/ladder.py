@@ -237,6 +237,10 @@ class _Call:
                 return self._as_it_is()
             if not watch.split.obstacle:
                 return self._by_row()
+            if rung == Rung.RAGGED and not internals.count_training(self.module):
+                cause = f"a row is too short for it, and {watch.split.obstacle}"
+                message = f"may give a row another result than it gets alone, since {cause}."
+                self.site.warn_inexact(self.module, "short", message)
         if rung == Rung.AS_STOCK:
             self.site.notices.warn_inexact(self.label, self._why_as_stock())
         elif isinstance(watch.verdict, Passed):

@@ -1,7 +1,7 @@
 """What the calls of a pretrained model with no class of ours gain besides their lengths.
 
-A row that is too short is extended until its output is finite, a codec's mask ends its codes, the
-padding of a CTC model predicts the blank, and ``generate`` is audited.
+A codec's mask ends its codes, the padding of a CTC model predicts the blank, and ``generate`` is
+audited.
 """
 
 import math
@@ -9,32 +9,26 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from robust_sb.audit.arguments import Arguments
-from robust_sb.audit.foreign import direct, zeroed
+from robust_sb.audit.foreign import zeroed
 from robust_sb.audit.questions import Audit
 from robust_sb.audit.rows import ByRow
-from robust_sb.audit.short import MAX_SAMPLES
-from robust_sb.audit.trial import Mode, must_pass, trial
+from robust_sb.audit.trial import Mode, trial
 from robust_sb.audit.verdict import AuditState, Failed, NoVerdict, Passed, record_of
 from robust_sb.compat.torch_internals import tree_leaves, tree_map
-from robust_sb.core.context import extending
 from robust_sb.core.ctc import NEVER
-from robust_sb.core.diagnosis import is_finite
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import counts_in_mask, is_capturing
 from robust_sb.ragged.notices import Site, suppress_length_warnings
 from robust_sb.ragged.relative import with_frames
 from robust_sb.ragged.tensor import holds_ragged, layout_of, plain
-from robust_sb.swap.given import Call, given_in
+from robust_sb.swap.given import Call, given_in, parameters_of
 
-_MOST_FRAMES = 256  # To which features are extended. Waveforms go up to MAX_SAMPLES.
-_NEVER_FINITE: "WeakSet[Any]" = WeakSet()  # Models whose output a longer input has failed to mend.
 _FIRST_STEP = {
     **dict.fromkeys(("max_new_tokens", "num_beams", "num_return_sequences"), 1),
     **dict.fromkeys(("output_logits", "return_dict_in_generate"), True),
@@ -45,67 +39,16 @@ def call_pretrained(
     site: Site, method: str, run: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """``run(module, *args, **kwargs)``, which is the intercepted call of ``method``."""
-    layouts = [own for leaf in tree_leaves((args, kwargs)) if (own := layout_of(leaf))]
-    if is_capturing() or any(layout.scope.is_audited for layout in layouts):
+    if is_capturing() or any(map(layout_of, tree_leaves((args, kwargs)))):
         return run(module, *args, **kwargs)
-    function, names = direct(module, method)
-    if method == "decode" and not layouts:
+    if method == "decode":
+        names = parameters_of(module, method)
         args, kwargs = _with_lengths_on_codes(module, site, names, (args, kwargs))
-    is_carried = bool(layouts)
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    is_alone = not is_carried and [x.shape[:1] for x in tensors] == [(1,)]
-    try:
-        with extending(), suppress_length_warnings() if is_alone else nullcontext():
-            output = run(module, *args, **kwargs)
-    except Exception as error:
-        if must_pass(error):
-            raise
-        output = _extended(module, site, function, names, (args, kwargs))
-        if output is None:
-            raise
-    else:
-        is_checked = not (module.training or module in _NEVER_FINITE)
-        is_checked = is_checked and _short_rows(names, (args, kwargs)) is not None
-        if is_checked and not is_finite(tree_map(zeroed, output)):
-            mended = _extended(module, site, function, names, (args, kwargs))
-            if mended is None and is_finite(plain((args, kwargs))):
-                _NEVER_FINITE.add(module)
-            output = output if mended is None else mended
-    output = output if is_carried or not holds_ragged(output) else tree_map(zeroed, output)
-    return output if is_carried else _with_blanks(module, output)
-
-
-def _short_rows(names: tuple[str, ...], call: Call) -> tuple[Tensor, Frames, int] | None:
-    """The audio, its frames and how far they may be extended, if any row is shorter than that."""
-    x = call[0][0] if call[0] else call[1].get(next(iter(names), ""))
-    if not (isinstance(x, Tensor) and x.is_floating_point() and x.dim() in (2, 3) and len(x)):
-        return None
-    layout = layout_of(x)
-    is_waveform = x.dim() == 2 or plain(x).size(1) <= 2 < plain(x).size(2) // 128
-    frames = layout and layout.frames(plain(x))
-    for given in () if frames else given_in(names, call):
-        frames = next(given.readings()) if given.owner is x else frames
-    frames = frames or Frames.of(plain(x), dim=x.dim() - 1 if is_waveform else 1)
-    limit = MAX_SAMPLES if is_waveform else _MOST_FRAMES
-    return (x, frames, limit) if min(frames.tolist()) < limit else None
-
-
-def _extended(module: Any, site: Site, function: Any, names: tuple[str, ...], call: Call) -> Any:
-    """The rows' results alone, each as long as it has to be. ``None`` if that does not help."""
-    if (found := _short_rows(names, call)) is None:
-        return None
-    x, frames, limit = found
-    ragged = with_frames(plain(x), frames, site.notices)
-    args, kwargs = tree_map(lambda leaf: ragged if leaf is x else leaf, call)
-    arguments, rows = Arguments(args, kwargs, layout_of(ragged)), ByRow(function, limit)
-    try:
-        output = rows.run(arguments)
-    except Exception as error:
-        if must_pass(error):
-            raise
-        return None
-    rows.warn_if_extended(site, module)
-    return output if rows.extended else None
+    is_alone = [x.shape[:1] for x in tensors] == [(1,)]
+    with suppress_length_warnings() if is_alone else nullcontext():
+        output = run(module, *args, **kwargs)
+    return _with_blanks(module, tree_map(zeroed, output) if holds_ragged(output) else output)
 
 
 def _with_lengths_on_codes(module: Any, site: Site, names: tuple[str, ...], call: Call) -> Call:

@@ -10,7 +10,7 @@ from robust_sb.audit.arguments import Arguments, Choice
 from robust_sb.audit.short import MAX_SAMPLES, CallAt, Extension, limit_for
 from robust_sb.audit.trial import must_pass
 from robust_sb.core.context import extending
-from robust_sb.core.diagnosis import NotFiniteError, is_finite, is_too_short
+from robust_sb.core.diagnosis import is_too_short
 from robust_sb.core.frames import Frames
 from robust_sb.core.indices import checking_indices
 from robust_sb.core.padding import extend
@@ -24,12 +24,11 @@ class ByRow:
     """Runs ``function`` on single rows.
 
     Input that is too short for it is extended with zeros to the least that runs, which
-    ``extended`` then holds. Given the ``most`` to which it may be extended, any error counts as too
-    short, and so does an output that is not finite.
+    ``extended`` then holds.
     """
 
-    def __init__(self, function: Callable[..., Any], most: int = 0) -> None:
-        self.function, self.most = partial(_finite, function) if most else function, most
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
         self.extended: Extension | None = None
 
     def each(self, arguments: Arguments, choice: Choice = ()) -> list[Any]:
@@ -74,17 +73,11 @@ class ByRow:
                 if must_pass(error):
                     raise
                 # Libraries word it in many ways, so any error counts that less padding mends.
-                limit = self.most or max(limit * is_too_short(error), padded - 1)
+                limit = max(limit * is_too_short(error), padded - 1)
                 found = self.extended  # A search takes a dozen trials, so other rows share it.
-                if not (found and found.size > count and is_too_short(error)) or self.most:
+                if not (found and found.size > count and is_too_short(error)):
                     found = Extension.find(self.function, call_at, dim, count, limit)
                 if not found:
                     raise
             self.extended = found
             return found.run(self.function, call_at, count)
-
-
-def _finite(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not is_finite(output := function(*args, **kwargs)):
-        raise NotFiniteError("Its output is not finite.")
-    return output

@@ -186,12 +186,16 @@ def _mended(
 def _lengthened(names: tuple[str, ...], call: Call, x: Tensor, dim: int, size: int) -> Call:
     """``call`` with ``x`` extended, and so its lengths and the tensors that run along with it."""
     count, given = x.size(dim), given_in(names, call)
+    if size <= count:  # Its rows keep their own lengths.
+        return call
 
     def is_along(y: Any) -> bool:
         is_alike = isinstance(y, Tensor) and y.dim() > dim and y.size(dim) == count
         return is_alike and len(y) == len(x) and (y.shape == x.shape or count > 1)
 
-    lengths = {each.name for each in given if is_along(each.owner)}
+    # A mask has no part in a trial of another axis than its own.
+    fitting = (each for each in given if each.lengths.dim() == 1 or count in each.lengths.shape[1:])
+    lengths = {each.name for each in fitting if is_along(each.owner)}
 
     def grown(name: str, value: Any) -> Any:
         if name in lengths:

@@ -18,7 +18,7 @@ _TOO_SHORT = re.compile(
     r"|Expected more than 1 (value per channel|spatial element)|maximum size for tensor at dim"
     r"|cannot reshape tensor of 0 elements|non-zero (size|dim)|expected 0 < n_fft"
     r"|Length of all samples has to be greater than 0|sequence length to be larger than 0"
-    r"|choose a window size|too short|array of sliding blocks"
+    r"|choose a window size|too short|array of sliding blocks|negative dimensions"
 )
 # cuBLAS, cuDNN and cuFFT say ALLOC_FAILED or ALLOCATION_FAILED.
 _OUT_OF_MEMORY = re.compile(r"out.of.memory|allocate|alloc(ation)?_failed|bad_alloc", re.IGNORECASE)

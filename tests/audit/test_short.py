@@ -148,3 +148,35 @@ def test_the_short_rows_of_a_batch_share_one_search_for_the_least_length(monkeyp
     for row, size in enumerate(sizes[1:], 1):
         extended = nn.functional.pad(x[row, :, :size], (0, 9 - size))
         assert_close(y[row, :, :1], nn.functional.conv1d(extended, stock.weight, stock.bias))
+
+
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+@pytest.mark.parametrize("length_aware", [False, True])
+def test_a_row_of_one_frame_does_not_make_the_padding_count(length_aware):
+    class Pooling(nn.Module):
+        def forward(self, x, lens):
+            rows = [x[row, :count] for row, count in enumerate(lens)]
+            return torch.stack([torch.cat([row.mean(0), row.std(0)]) for row in rows])
+
+    x, lens = torch.randn(3, 9, 2), torch.tensor([9, 1, 4])
+    assert_close(converted(Pooling(), length_aware)(x, lens), Pooling()(x, lens).nan_to_num())
+
+
+def test_a_mask_does_not_hide_an_error_that_no_length_mends():
+    class Masked(nn.Module):
+        def forward(self, x, mask):
+            raise ValueError("Mine.")
+
+    with pytest.raises(ValueError, match="Mine"):
+        converted(Masked())(torch.randn(1, 3, 5), torch.ones(1, 3).bool())
+
+
+def test_a_short_row_that_cannot_run_by_itself_is_named():
+    class Cached(nn.Conv1d):
+        def forward(self, x):
+            return super().forward(x), object()
+
+    model = robust_sb.convert(Cached(2, 2, 5).eval(), length_aware=True, strict=True)
+    model(carry(torch.randn(2, 2, 9), num_frames=[9, 6], dim=2))
+    with pytest.raises(robust_sb.InexactError, match="a row is too short for it"):
+        model(carry(torch.randn(2, 2, 9), num_frames=[9, 3], dim=2))

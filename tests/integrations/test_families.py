@@ -123,15 +123,15 @@ def test_a_mask_that_is_padded_on_the_left_is_not_taken_for_lengths():
 
 @pytest.mark.parametrize("size", [3000, 200])
 @torch.no_grad()
-def test_a_row_is_extended_until_its_output_is_finite(size):
+def test_a_short_row_is_finite_and_what_it_is_alone(size):
     layers = {"tdnn_dim": (6, 6), "tdnn_kernel": (5, 5), "tdnn_dilation": (1, 1)}
     stock = tiny.model("WavLMForXVector", xvector_output_dim=4, **layers)
     ours, sizes = robust_sb.convert(copy.deepcopy(stock)), (8000, size)
     x, mask = tiny.batch(sizes)[0], tiny.mask(sizes)
     assert not stock(x[1:, :3000]).embeddings.isfinite().all()
-    expected = torch.cat([stock(x[:1]).embeddings, stock(x[1:, :3280]).embeddings])  # 10 frames.
+    expected = torch.cat([stock(x[:1]).embeddings, ours(x[1:, :size]).embeddings])
+    assert expected.isfinite().all()
     assert_close(ours(x, attention_mask=mask).embeddings, expected, rtol=1e-4, atol=1e-4)
-    assert_close(ours(x[1:, :size]).embeddings, expected[1:], rtol=1e-4, atol=1e-4)
 
 
 @torch.no_grad()
