@@ -12,7 +12,6 @@ from torch.nn.parallel import DataParallel
 from robust_sb.audit.arguments import leading_layout
 from robust_sb.audit.explicit import with_given_lengths
 from robust_sb.audit.ladder import descend
-from robust_sb.audit.verdict import record_of
 from robust_sb.compat.torch_internals import (
     as_plain_tensors,
     call_directly,
@@ -40,12 +39,13 @@ def call_foreign(
 ) -> Any:
     """With no ragged argument, the result is plain too, and has zeros in its padding."""
     function, names = direct(module, method)
+    is_augmenter = routes.rule_of(type(module)) == routes.AUGMENTER and method == "forward"
     first = layout_of(args[0]) if args else None
-    if first and first.scope.is_audited and not _needs_its_own_way(module):
-        return function(*args, **kwargs)  # The usual case, which a decoder meets at every step.
+    if first and first.scope.is_audited and not is_augmenter:  # As in each step of a decoder.
+        return _call_ragged(module, site, function, args, kwargs, method)
     # In a container of another type, a ragged tensor goes in as it does into a recipe's own code.
     is_carried = _can_see_ragged((args, kwargs))
-    if routes.rule_of(type(module)) == routes.AUGMENTER and method == "forward":
+    if is_augmenter:
         is_ours = type(module).__module__.startswith("robust_sb.")  # These read the lengths.
         return _augment(module, function, args, kwargs, is_ours)
     if not is_carried and _has_a_cache(kwargs):  # No audit could deal it out or put it back.
@@ -61,6 +61,12 @@ def call_foreign(
                 site.warn_no_lengths(module, args[0])
             with suppress_length_warnings() if is_unpadded else nullcontext():
                 return function(*given[0], **given[1])
+    return _call_ragged(module, site, function, args, kwargs, method)
+
+
+def _call_ragged(
+    module: Any, site: Site, function: Any, args: Any, kwargs: Any, method: str
+) -> Any:
     if isinstance(module, DataParallel):
         return across_replicas(module, args, kwargs)
     if isinstance(module, torch.nn.Module) and is_compiled(module):
@@ -79,14 +85,6 @@ def direct(module: Any, method: str) -> tuple[Any, tuple[str, ...]]:
         return partial(getattr(type(module), method), module), parameters_of(module, method)
     is_module = isinstance(module, torch.nn.Module)
     return partial(call_directly, module) if is_module else module, parameters(module)
-
-
-def _needs_its_own_way(module: object) -> bool:
-    """Whether the audit of an outer module does not answer for this one."""
-    if not isinstance(module, torch.nn.Module) or record_of(module).is_suspect:
-        return True
-    is_wrapper = isinstance(module, DataParallel | torch.nn.SyncBatchNorm) or is_compiled(module)
-    return is_wrapper or routes.rule_of(type(module)) == routes.AUGMENTER
 
 
 def _can_see_ragged(call: Any) -> bool:

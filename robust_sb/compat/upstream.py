@@ -64,7 +64,7 @@ RELIED_ON = {
     "SaveableDataLoader": "_speechbrain_recovery_skip_to _speechbrain_iterator",
     "LoopedLoader": "step total_steps iterator",
     "Checkpointer": "_list_checkpoint_dirs _construct_checkpoint_objects _save_checkpoint_metafile",
-    "DynamicBatchSampler": """_generate_batches _permute_batches _batches _batch_ordering _epoch
+    "DynamicBatchSampler": """_generate_batches _dataset _ex_lengths _batches _batch_ordering _epoch
         _bucket_boundaries _bucket_lens _drop_last _max_batch_ex _max_batch_length _seed
         _shuffle_ex""",
 }

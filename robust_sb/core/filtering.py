@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from speechbrain.utils.checkpoints import mark_as_loader, mark_as_saver, register_checkpoint_hooks
 from torch.utils.data import Subset
 
@@ -154,12 +153,6 @@ class Filtering:
         )
         level = logging.WARNING if self.report.dropped_ids else logging.DEBUG
         logger.log(level, "%s: %s", type(self).__name__, self.report)
-
-    def _order(self, shuffle: bool) -> np.ndarray:
-        if not shuffle:
-            return self._kept
-        generator = torch.Generator().manual_seed(self._seed + self._epoch)
-        return self._kept[torch.randperm(len(self._kept), generator=generator).numpy()]
 
     def _settings(self) -> dict[str, Any]:
         """Everything besides the data, the threshold and the epoch that decides the order."""

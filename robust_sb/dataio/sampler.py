@@ -1,12 +1,11 @@
 """Samplers that leave out short utterances, say which, and resume where they stopped."""
 
 import inspect
-import logging
 from collections.abc import Sized
 from operator import itemgetter
 from typing import Any
 
-import numpy as np
+import torch
 from speechbrain.dataio import sampler as stock
 from speechbrain.dataio.dataset import DynamicItemDataset
 from torch.utils.data import Sampler, Subset
@@ -19,10 +18,9 @@ from robust_sb.core.filtering import (
     read_lengths,
     unit_of,
 )
+from robust_sb.swap.proxy import Proxy
 
 __all__ = ["DynamicBatchSampler", "FilterReport", "MinLengthSampler"]
-
-logger = logging.getLogger(__name__)
 
 
 class MinLengthSampler(Filtering, Sampler[int]):
@@ -73,7 +71,10 @@ class MinLengthSampler(Filtering, Sampler[int]):
         return {"shuffle": self._shuffle, "seed": self._seed if self._shuffle else None}
 
     def _items(self) -> list[int]:
-        return self._order(self._shuffle).tolist()
+        if not self._shuffle:
+            return self._kept.tolist()
+        generator = torch.Generator().manual_seed(self._seed + self._epoch)
+        return self._kept[torch.randperm(len(self._kept), generator=generator).numpy()].tolist()
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -127,32 +128,15 @@ class DynamicBatchSampler(Filtering, stock.DynamicBatchSampler):
         super().__init__(**given | {"lengths_list": lengths.tolist(), "seed": int(given["seed"])})
 
     def _generate_batches(self) -> None:
-        order = self._order(self._shuffle_ex)
-        buckets = np.searchsorted(self._bucket_boundaries, self._lengths[order])
-        full: list[list[int]] = []
-        filled_at: list[np.ndarray] = []
-        rest: list[list[int]] = []
-        for bucket, size in enumerate(self._batch_sizes()):
-            places = np.flatnonzero(buckets == bucket)
-            end = len(places) - len(places) % size
-            full += order[places[:end]].reshape(-1, size).tolist()
-            filled_at.append(places[size - 1 : end : size])
-            if end < len(places) and not self._drop_last:
-                rest.append(order[places[end:]].tolist())
-        # Stock lists the batches in the order in which they fill up.
-        self._batches = [full[i] for i in np.concatenate(filled_at).argsort().tolist()] + rest
+        lengths = {str(i): length for i, length in enumerate(self._lengths[self._kept].tolist())}
+        kept = Proxy(self, _dataset=self._kept, _ex_lengths=lengths)
+        stock.DynamicBatchSampler._generate_batches(kept)
+        self._batches: list[list[int]] = [self._kept[batch].tolist() for batch in self._batches]
         if not self._batches:
             raise ValueError(
-                f"No bucket of these {len(order)} utterances fills a batch, so drop_last=True "
+                f"No bucket of these {len(lengths)} utterances fills a batch, so drop_last=True "
                 "drops them all. Turn it off, or lower max_batch_length."
             )
-        self._permute_batches()
-        if self.verbose:
-            for number, batch in enumerate(self._batches):
-                lengths = self._lengths[batch]
-                padding = (lengths.max() - lengths).sum()
-                message = "Batch %d: %d utterances, length %.1f, padding %.1f"
-                logger.debug(message, number, len(batch), lengths.sum(), padding)
 
     def _batch_sizes(self) -> list[int]:
         return [int(min(size, self._max_batch_ex)) for size in self._bucket_lens]

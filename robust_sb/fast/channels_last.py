@@ -14,7 +14,7 @@ def depthwise(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int = 0) 
     """Convolve ``[batch, time, channels]`` with ``[channels, 1, taps]``, zero-padded both sides."""
     if torch.is_grad_enabled():
         return _Depthwise.apply(x, weight, bias, padding)
-    return correlate(x, weight, bias, padding)
+    return _correlate(x, weight, bias, padding)
 
 
 def conv2d(x: Tensor, conv: Any, swap: bool) -> Tensor:
@@ -28,7 +28,7 @@ def conv2d(x: Tensor, conv: Any, swap: bool) -> Tensor:
     return y.permute(0, 2, 3, 1)
 
 
-def correlate(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
+def _correlate(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
     """``depthwise`` without its own backward pass."""
     y = torch.conv2d(_as_image(x), weight.unsqueeze(2), bias, 1, (0, padding), 1, x.size(2))
     return y.squeeze(2).transpose(1, 2)
@@ -42,7 +42,7 @@ def _as_image(x: Tensor, tall: bool = False) -> Tensor:
     return x.contiguous().as_strided((batch, channels, height, width), strides)
 
 
-def weight_gradients(
+def _weight_gradients(
     x: Tensor, grad: Tensor, weight: Tensor, padding: int
 ) -> tuple[Tensor, Tensor]:
     """The gradients of ``depthwise`` for its weight and its bias.
@@ -66,7 +66,7 @@ class _Depthwise(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.padding = padding
-        return correlate(x, weight, bias, padding).detach()  # Not a view: callers may write to it.
+        return _correlate(x, weight, bias, padding).detach()  # Not a view: callers may write to it.
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -78,5 +78,5 @@ class _Depthwise(torch.autograd.Function):
             grad_x = depthwise(grad, weight.flip(2), None, overhang) if needs_x else None
             if not (needs_weight or needs_bias):
                 return grad_x, None, None, None
-            grad_weight, grad_bias = weight_gradients(x, grad, weight, ctx.padding)
+            grad_weight, grad_bias = _weight_gradients(x, grad, weight, ctx.padding)
         return grad_x, grad_weight, grad_bias if needs_bias else None, None

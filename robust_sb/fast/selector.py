@@ -90,14 +90,6 @@ def is_dense(conv: Any) -> bool:
     )
 
 
-def is_one_product(conv: Any, x: Tensor) -> bool:
-    """Whether a dense ``conv`` on ``[rows, channels, time]`` is faster as its weight times a row.
-
-    ECAPA-TDNN's joined rows are such. With narrow BLAS, torch's convolution is the faster one.
-    """
-    return conv.kernel_size == (1,) and len(x) == 1 and not has_narrow_blas()
-
-
 def is_front_end(conv: Any) -> bool:
     """Whether ``conv`` is a ``Conv2d`` that ``conv2d`` computes.
 

@@ -19,13 +19,7 @@ from robust_sb.core.frames import Frames
 from robust_sb.core.padding import Geometry, conv_geometry
 from robust_sb.fast.channels_last import conv2d, depthwise
 from robust_sb.fast.products import convolve_windows
-from robust_sb.fast.selector import (
-    can_replace,
-    is_dense,
-    is_depthwise,
-    is_front_end,
-    is_one_product,
-)
+from robust_sb.fast.selector import can_replace, is_dense, is_depthwise, is_front_end
 from robust_sb.swap.convolving import Convolution, Convolution2d
 from robust_sb.swap.following import attach_frames, follow_all, output_frames
 from robust_sb.swap.layer import Composite
@@ -62,18 +56,13 @@ class Conv1d(Convolution, stock.Conv1d):
 
     def _as_product(self, x: Tensor, frames: Frames) -> Tensor | None:
         conv = self.conv
-        if not (x.dim() == 3 and can_replace(conv, x) and is_dense(conv) and frames.is_known):
+        if self.skip_transpose or self.unsqueeze or x.dim() != 3 or not frames.is_known:
             return None
         g = self._geometry()
-        if g.left + g.right + 1 != g.window or self.unsqueeze:
+        if not (can_replace(conv, x) and is_dense(conv) and g.left + g.right + 1 == g.window):
             return None
-        if not self.skip_transpose:
-            self._check(x, frames, g)
-            return convolve_windows(x, conv, frames, g, self.fallback)
-        if not (is_one_product(conv, x) and frames.are_all(x.size(2))):
-            return None
-        y = (conv.weight.squeeze(2) @ x[0]).unsqueeze(0)
-        return y if conv.bias is None else y.add_(conv.bias.unsqueeze(1))
+        self._check(x, frames, g)
+        return convolve_windows(x, conv, frames, g, self.fallback)
 
     def _is_tuned_for(self, x: Tensor) -> bool:
         conv = self.conv

@@ -23,7 +23,6 @@ from speechbrain.nnet.CNN import Conv1d, Conv2d
 
 import robust_sb
 from robust_sb.fast import selector
-from robust_sb.nnet import CNN
 from robust_sb.swap.packed import tuned
 
 ROOT = Path(__file__).parents[2]
@@ -143,7 +142,6 @@ def compare_all(cases, seed):
     kinds = [image_convolution] * 2 + [sequence_convolution, gating_unit, conformer_convolution]
     kinds += [product, dense_convolution]
     selector.has_narrow_blas = lambda: True  # On any CPU.
-    CNN.has_narrow_blas = lambda: False
     for case, kind in enumerate([documented_front_end, *rng.choices(kinds, k=cases)]):
         theirs, shape = kind(rng)
         print(case, shape, " ".join(repr(theirs).split()), file=sys.stderr, flush=True)
