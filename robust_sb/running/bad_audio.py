@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import chain, cycle, islice
@@ -21,7 +21,7 @@ from robust_sb.core.snapshot import preserved
 from robust_sb.corpus.audio import bad_samples
 from robust_sb.corpus.loaders import LoaderProxy, innermost, is_loader, samplers, second_pass
 from robust_sb.ragged.tensor import plain
-from robust_sb.running.hooks import BrainHooks, arguments_of, notes_on
+from robust_sb.running.hooks import BrainHooks, Method, arguments_of, notes_on
 from robust_sb.swap.brain import carrying_lengths, is_waveform, names_waveform_last
 
 logger = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ def screen_of(brain: sb.Brain) -> Screen:
     return screen
 
 
-def _evaluate(stock: Callable[..., Any], brain: sb.Brain, *args: Any, **kwargs: Any) -> Any:
+def _evaluate(stock: Method, brain: sb.Brain, *args: Any, **kwargs: Any) -> Any:
     given = arguments_of("evaluate", args, kwargs)
     if not is_loader(test_set := given.pop("test_set")):
         options = {} if given.get("test_loader_kwargs") is None else given["test_loader_kwargs"]
@@ -87,9 +87,7 @@ def _evaluate(stock: Callable[..., Any], brain: sb.Brain, *args: Any, **kwargs: 
     return _run_stage(sb.Stage.TEST, stock, brain, test_set, **given)
 
 
-def _run_stage(
-    stage: sb.Stage, stock: Callable[..., Any], brain: sb.Brain, *args: Any, **kwargs: Any
-) -> Any:
+def _run_stage(stage: sb.Stage, stock: Method, brain: sb.Brain, *args: Any, **kwargs: Any) -> Any:
     loader = args[0] if args else kwargs.pop(f"{stage.name.lower()}_set")
     check_names(PaddedBatch)
     left_out = screen_of(brain).left_out[stage] = {}

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial, wraps
+from functools import wraps
 from typing import Any
 
 from speechbrain import Brain
@@ -16,7 +16,7 @@ from torch.nn import Module
 from robust_sb.core.context import patched
 from robust_sb.corpus.loaders import LoaderProxy
 from robust_sb.running import remembering, resuming
-from robust_sb.running.hooks import BrainHooks, notes_on
+from robust_sb.running.hooks import BrainHooks, Method, notes_on
 from robust_sb.running.script import RecipeError, say
 from robust_sb.swap import defaults
 from robust_sb.swap.brain import waveform_names
@@ -71,11 +71,11 @@ class Converter:
     def on_built(self, brain: Brain) -> None:
         """Convert at the first ``compute_forward``, for a script that has a loop of its own."""
         if "compute_forward" not in vars(brain):
-            brain.compute_forward = partial(_convert_and_forward, self, brain)
+            vars(brain).update(BrainHooks(compute_forward=self._convert_once).above(brain))
 
     def convert(self, brain: Brain) -> Policy:
         """Convert, unless that has been done and no module added since. Returns the policy."""
-        if getattr(vars(brain).get("compute_forward"), "func", None) is _convert_and_forward:
+        if getattr(vars(brain).get("compute_forward"), "func", None) == self._convert_once:
             del brain.compute_forward
         notes, parts = notes_on(brain), [p for _, p in walk(brain) if isinstance(p, Module)]
         is_first = "converted" not in notes
@@ -101,21 +101,22 @@ class Converter:
                 say(f"Waveforms under {samples} samples are extended with silence.")
         return policy
 
-    def _convert_first(
-        self, stock: Callable[..., Any], brain: Brain, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _convert_first(self, stock: Method, brain: Brain, *args: Any, **kwargs: Any) -> Any:
         self.convert(brain)
         return stock(*args, **kwargs)
 
-    def _on_fit_start(self, stock: Callable[..., Any], brain: Brain) -> Any:
+    def _convert_once(self, own: Method, brain: Brain, *args: Any, **kwargs: Any) -> Any:
+        if "converted" not in notes_on(brain):
+            self.convert(brain)
+        return own(*args, **kwargs)
+
+    def _on_fit_start(self, stock: Method, brain: Brain) -> Any:
         result = self._convert_first(stock, brain)
         # Stock may have wrapped the modules. A wrapper is no reason to convert again.
         notes_on(brain)["converted"] = {id(part) for _, part in walk(brain)}
         return result
 
-    def _on_evaluate_start(
-        self, stock: Callable[..., Any], brain: Brain, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _on_evaluate_start(self, stock: Method, brain: Brain, *args: Any, **kwargs: Any) -> Any:
         result = self._convert_first(stock, brain, *args, **kwargs)
         if notes_on(brain)["policy"].length_aware:
             brain.step = 0  # Stock counts a checkpoint's steps as test batches with a loss of 0.
@@ -129,14 +130,8 @@ def _summary(model: Any, report: ConversionReport) -> Iterator[str]:
     yield from report.advice().splitlines()
 
 
-def _convert_and_forward(converter: Converter, brain: Brain, *args: Any, **kwargs: Any) -> Any:
-    if "converted" not in notes_on(brain):
-        converter.convert(brain)
-    return type(brain).compute_forward(brain, *args, **kwargs)
-
-
 def _require_waveforms(
-    stock: Callable[..., Any], brain: Brain, train_set: Any, *args: Any, **kwargs: Any
+    stock: Method, brain: Brain, train_set: Any, *args: Any, **kwargs: Any
 ) -> Any:
     def batches() -> Iterator[Any]:
         for batch in train_set:

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -27,7 +27,7 @@ from robust_sb.corpus.loaders import innermost
 from robust_sb.running import resuming
 from robust_sb.running.bad_audio import screen_of
 from robust_sb.running.converting import Converter
-from robust_sb.running.hooks import BrainHooks, splits_of
+from robust_sb.running.hooks import BrainHooks, Method, splits_of
 from robust_sb.running.sandbox import Sandbox, sandbox
 from robust_sb.running.script import RecipeError, Stop, run_script, say, stop
 from robust_sb.swap.plan import walk
@@ -92,7 +92,7 @@ class _DryRun:
         self.gaps: list[str] = []
 
     def instead_of(
-        self, method: str, stock: Callable[..., Any], brain: Brain, *args: Any, **kwargs: Any
+        self, method: str, stock: Method, brain: Brain, *args: Any, **kwargs: Any
     ) -> Any:
         """The hook for ``fit`` and ``evaluate``."""
         if self.is_rehearsing:  # Some GAN recipes call them from within an epoch.
@@ -162,13 +162,13 @@ def _gap(brain: Any, stage: Stage, collate: Any, examples: list[Any]) -> str:
         module.training = False
     fill_in_statistics(paths, brain.device)
 
-    def forward(*args: Any, **kwargs: Any) -> None:
+    def forward(own: Method, _: Brain, *args: Any, **kwargs: Any) -> None:
         with without_rounding({"cpu", torch.device(brain.device).type}):
-            raise _Forwarded(type(brain).compute_forward(brain, *args, **kwargs))
+            raise _Forwarded(own(*args, **kwargs))
 
     def run(rows: list[Any]) -> Any:
         try:
-            with patched(brain, compute_forward=forward):
+            with patched(brain, **BrainHooks(compute_forward=forward).above(brain)):
                 brain.evaluate_batch(collate(copy.deepcopy(rows)), stage=stage)
         except _Forwarded as stop:
             return stop.args[0]

@@ -1,14 +1,14 @@
-"""Put our behaviour between a recipe's Brain and SpeechBrain's.
+"""The commands' one way into a Brain.
 
-There it meets only stock's signatures, and the recipe's overrides, return values and names stay as
-they are. Hooks go by the name of the ``Brain`` method that each surrounds. A hook
-is called with the method beneath it, the Brain and the method's arguments.
+A hook goes by the name of the ``Brain`` method that it surrounds, and is called with that method,
+the Brain and the method's arguments. Most hooks lie between the recipe's class and SpeechBrain's.
+There they meet only stock's signatures, and the recipe's overrides and names stay as they are.
 """
 
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial, wraps
+from functools import cached_property, partial, wraps
 from typing import Any
 
 from speechbrain import Brain, Stage
@@ -18,18 +18,21 @@ from robust_sb.check.preflight import Split
 from robust_sb.compat.upstream import check_names
 from robust_sb.core.context import patched
 
-Hook = Callable[..., Any]
+Method = Callable[..., Any]
 
 _NOTES = WeakIdKeyDictionary()
 _SIGNATURES = {name: inspect.signature(getattr(Brain, name)) for name in ("fit", "evaluate")}
 
 
 class BrainHooks:
-    """Hooks round ``Brain``'s methods: in one subclass for good, or in every Brain for a while."""
+    """Hooks round a Brain's methods: in one subclass, in every Brain, or in one object."""
 
-    def __init__(self, **hooks: Hook) -> None:
+    def __init__(self, **hooks: Callable[..., Any]) -> None:
         self.hooks = hooks
-        self.base: Any = type("BrainHooks", (Brain,), {name: self._method(name) for name in hooks})
+
+    @cached_property
+    def base(self) -> type[Brain]:
+        return type("BrainHooks", (Brain,), {name: self._method(name) for name in self.hooks})
 
     def install_in(self, kind: type) -> None:
         """Give ``kind`` the hooks for good, as its last base before ``Brain``."""
@@ -45,14 +48,21 @@ class BrainHooks:
                 patches.enter_context(patched(Brain, **{name: self._patched(name)}))
             yield
 
-    def _method(self, name: str) -> Callable[..., Any]:
+    def above(self, brain: Brain) -> dict[str, Method]:
+        """Attributes for ``brain`` that put the hooks round the recipe's own overrides too."""
+        return {
+            name: partial(hook, partial(_call_by_class, brain, name), brain)
+            for name, hook in self.hooks.items()
+        }
+
+    def _method(self, name: str) -> Method:
         def method(brain: Brain, *args: Any, **kwargs: Any) -> Any:
             check_names(Brain)
             return self.hooks[name](getattr(super(self.base, brain), name), brain, *args, **kwargs)
 
         return method
 
-    def _patched(self, name: str) -> Callable[..., Any]:
+    def _patched(self, name: str) -> Method:
         stock = getattr(Brain, name)
 
         @wraps(stock)
@@ -62,6 +72,11 @@ class BrainHooks:
             return self.hooks[name](partial(stock, brain), brain, *args, **kwargs)
 
         return method
+
+
+def _call_by_class(brain: Brain, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Look the method up at each call, since ``convert`` gives a Brain another class."""
+    return getattr(type(brain), name)(brain, *args, **kwargs)
 
 
 def notes_on(brain: Brain) -> dict[str, Any]:

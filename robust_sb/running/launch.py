@@ -2,7 +2,7 @@
 
 import logging
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from robust_sb.check.preflight import PreflightError, rehearse
 from robust_sb.running import resuming
 from robust_sb.running.bad_audio import SCREENING, screen_of
 from robust_sb.running.converting import Converter
-from robust_sb.running.hooks import BrainHooks, splits_of
+from robust_sb.running.hooks import BrainHooks, Method, splits_of
 from robust_sb.running.script import NoBrainError, run_script, say
 from robust_sb.swap.policy import Policy
 
@@ -45,7 +45,7 @@ def launch(
         say(f"To make a recogniser or a classifier into a model that you can ship: {command}")
 
 
-def _preflight_first(stock: Callable[..., Any], brain: Brain, *args: Any, **kwargs: Any) -> Any:
+def _preflight_first(stock: Method, brain: Brain, *args: Any, **kwargs: Any) -> Any:
     if not (brain.test_only or resuming.is_within_an_epoch()):
         try:
             with resuming.suspended():

@@ -1,7 +1,7 @@
 """A layer beneath ``Brain.fit`` with which a stop in validation costs no epoch."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Iterator, Sized
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -21,7 +21,7 @@ from robust_sb.corpus.loaders import LoaderProxy, set_epoch
 from robust_sb.running import position
 from robust_sb.running.bad_audio import SkipBadAudioMixin
 from robust_sb.running.epochs import Epochs, newest_checkpoint
-from robust_sb.running.hooks import BrainHooks
+from robust_sb.running.hooks import BrainHooks, Method
 from robust_sb.running.position import batch_settings, data_settings
 from robust_sb.utils.checkpoints import RUN, SETTINGS, Checkpointer
 from robust_sb.utils.checkpoints.private import PRIVATE, PrivateCheckpoint, remove
@@ -53,7 +53,7 @@ class _Fit:
         if isinstance(self.checkpointer, Checkpointer):
             self.checkpointer.settings = self.settings
 
-    def train(self, stock: Callable[..., None], train_set: Any, epoch: int, enable: bool) -> None:
+    def train(self, stock: Method, train_set: Any, epoch: int, enable: bool) -> None:
         loader = train_set
         while isinstance(loader, LoaderProxy):
             loader = loader.loader
@@ -75,7 +75,7 @@ class _Fit:
                 batches = partial(self.epochs.batches, train_set, epoch)
                 stock(LoaderProxy(train_set, batches), epoch, enable)
 
-    def validate(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def validate(self, stock: Method, *args: Any, **kwargs: Any) -> None:
         if not self.epochs.is_abandoned:
             with self.epochs.stage():
                 stock(*args, **kwargs)
@@ -177,7 +177,7 @@ def _make_private(checkpointer: Any, even_if_alone: bool) -> None:
 
 
 def _fit(
-    stock: Any, brain: sb.Brain, epoch_counter: Any, train_set: Any, *args: Any, **kwargs: Any
+    stock: Method, brain: sb.Brain, epoch_counter: Any, train_set: Any, *args: Any, **kwargs: Any
 ) -> Any:
     verify_checkpoints(brain)
     fit = None
@@ -193,13 +193,13 @@ def _fit(
     return result
 
 
-def _stage(name: str, stock: Callable[..., Any], brain: sb.Brain, *args: Any, **kwargs: Any) -> Any:
+def _stage(name: str, stock: Method, brain: sb.Brain, *args: Any, **kwargs: Any) -> Any:
     fit = _running.get()[-1] if _running.get() else None
     is_ours = fit is not None and fit.brain is brain
     return getattr(fit, name)(stock, *args, **kwargs) if is_ours else stock(*args, **kwargs)
 
 
-def _evaluate(stock: Callable[..., Any], brain: sb.Brain, *args: Any, **kwargs: Any) -> Any:
+def _evaluate(stock: Method, brain: sb.Brain, *args: Any, **kwargs: Any) -> Any:
     verify_checkpoints(brain)
     # Not every process need evaluate, so several cannot wait for each other here.
     if _has_folder(brain) and world_size() == 1 and not _running.get():

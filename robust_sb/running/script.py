@@ -13,7 +13,7 @@ from speechbrain.utils.distributed import if_main_process
 
 from robust_sb.core.context import patched
 from robust_sb.core.ranks import prepare_to_exit
-from robust_sb.running.hooks import BrainHooks
+from robust_sb.running.hooks import BrainHooks, Method
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def run_script(script: Path, arguments: Sequence[str], on_built: Callable[[Brain
     """
     built = []
 
-    def build(stock: Callable[..., None], brain: Brain, *args: Any, **kwargs: Any) -> None:
+    def build(stock: Method, brain: Brain, *args: Any, **kwargs: Any) -> None:
         stock(*args, **kwargs)
         on_built(brain)
         built.append(type(brain))

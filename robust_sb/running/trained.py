@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,7 +16,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from robust_sb.check.preflight import loader_for, search_in_every_epoch, without_checkpoints
 from robust_sb.core.context import patched
 from robust_sb.corpus.loaders import innermost
-from robust_sb.running.hooks import splits_of
+from robust_sb.running.hooks import BrainHooks, Method, splits_of
 from robust_sb.running.remembering import recorded_for
 from robust_sb.running.sandbox import sandbox
 from robust_sb.running.script import RecipeError, Stop, run_script, stop
@@ -59,16 +58,16 @@ def with_trained_brain(
         with _loaded(brain, keys, box.shown):
             results.append(work(Trained(brain, loader, keys, box.arguments)))
 
-    def fit(brain: Any, *args: Any, **kwargs: Any) -> None:
+    def fit(own: Method, brain: sb.Brain, *args: Any, **kwargs: Any) -> None:
         if (split := splits_of("fit", args, kwargs)[-1])[0] != sb.Stage.VALID:
             raise RecipeError(f"{script} gives fit no validation set, so none can be decoded.")
         fitted.append((brain, innermost(loader_for(brain, *split))))
         if not as_tested:
-            evaluate(brain)
+            evaluate(own, brain)
         guards.enter_context(box.sealed())
         guards.enter_context(register_module_forward_pre_hook(stop))
 
-    def evaluate(brain: Any, *_: Any, **kwargs: Any) -> None:
+    def evaluate(own: Method, brain: sb.Brain, *_: Any, **kwargs: Any) -> None:
         if given := {key: kwargs[key] for key in _KEYS if kwargs.get(key)}:
             keys.clear()
             keys.update(given)
@@ -77,7 +76,7 @@ def with_trained_brain(
         raise Stop
 
     def on_built(brain: Any) -> None:
-        brain.fit, brain.evaluate = partial(fit, brain), partial(evaluate, brain)
+        vars(brain).update(BrainHooks(fit=fit, evaluate=evaluate).above(brain))
 
     # The caller gives the Brain a policy.
     with sandbox(arguments) as box, settled_by(lambda _: Policy()), guards:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from sentencepiece import SentencePieceProcessor
-from speechbrain import Stage
+from speechbrain import Brain, Stage
 from speechbrain.dataio.encoder import CategoricalEncoder
 from speechbrain.decoders.ctc import CTCBaseSearcher, ctc_greedy_decode
 from speechbrain.decoders.seq2seq import S2SBaseSearcher
@@ -24,6 +24,7 @@ from robust_sb.compat.torch_internals import tree_map
 from robust_sb.core.context import patched
 from robust_sb.core.diagnosis import describe
 from robust_sb.ragged.tensor import plain
+from robust_sb.running.hooks import BrainHooks, Method
 from robust_sb.running.script import RecipeError
 
 SEARCHERS = (S2SBaseSearcher, TransducerBeamSearcher, CTCBaseSearcher)
@@ -57,23 +58,21 @@ def trace(brain: Any, loader: Any, index: int, known: Container[int]) -> Trace:
     """Load an utterance and test on it, in fp32. ``known`` holds the IDs of the YAML's modules."""
     watcher, outputs = _Watcher(known), []
 
-    def compute_forward(*args: Any, **kwargs: Any) -> Any:
+    def in_fp32(own: Method, _: Brain, *args: Any, **kwargs: Any) -> Any:
         with without_rounding({"cpu", torch.device(brain.device).type}):
-            output = type(brain).compute_forward(brain, *args, **kwargs)
+            output = own(*args, **kwargs)
         outputs.append(_copied(output))
         return output
 
     with _profiling(watcher.on_loading):
         example = loader.dataset[index]
     batch = loader.collate_fn([_copied(example)])
-    with patched(brain, compute_forward=compute_forward), torch.no_grad():  # noqa: SIM117
-        with watcher, _profiling(watcher.on_testing):
-            try:
-                brain.evaluate_batch(batch, stage=Stage.TEST)
-            except Exception as error:
-                raise RecipeError(
-                    f"The recipe's own test stage fails. {describe(error)}"
-                ) from error
+    hooks = BrainHooks(compute_forward=in_fp32).above(brain)
+    with patched(brain, **hooks), torch.no_grad(), watcher, _profiling(watcher.on_testing):
+        try:
+            brain.evaluate_batch(batch, stage=Stage.TEST)
+        except Exception as error:
+            raise RecipeError(f"The recipe's own test stage fails. {describe(error)}") from error
     return Trace(example, watcher.audio, watcher.events, outputs[:1])
 
 

@@ -125,7 +125,7 @@ def test_a_checkpointer_is_refused_if_it_could_not_hide_damaged_folders(monkeypa
     [
         (sb.Brain, "_fit_valid", lambda: Screened({}, run_opts=CPU).evaluate([])),
         (PaddedBatch, "__init__", lambda: Screened({}, run_opts=CPU).evaluate([])),
-        (DynamicBatchSampler, "_permute_batches", lambda: sampler.DynamicBatchSampler([], 1)),
+        (DynamicBatchSampler, "_generate_batches", lambda: sampler.DynamicBatchSampler([], 1)),
         (CTCPrefixScore, "forward_step", lambda: CTCScorer(None, 0, 1)),
     ],
 )

@@ -7,7 +7,7 @@ import random
 from typing import Any
 
 import torch
-from speechbrain import Stage
+from speechbrain import Brain, Stage
 from speechbrain.dataio.batch import PaddedBatch
 from torch.utils.data import IterableDataset
 from tqdm import tqdm
@@ -24,6 +24,7 @@ from robust_sb.running.compare.metrics import (
     fingerprint,
     name_of,
 )
+from robust_sb.running.hooks import BrainHooks, Method
 from robust_sb.running.script import RecipeError
 from robust_sb.swap.brain import is_waveform, waveform_names
 from robust_sb.swap.conversion import revert
@@ -173,7 +174,7 @@ class Decoder:
         self.metric = Metric()
         self._shapes: dict[int, torch.Size] = {}
         self._output: Any = None
-        brain.compute_forward = self._watched_forward
+        vars(brain).update(BrainHooks(compute_forward=self._keep_output).above(brain))
 
     def min_samples(self) -> int:
         """The shortest waveform that the recipe runs as it is now, or 1 if it runs none."""
@@ -247,6 +248,6 @@ class Decoder:
         loss = self.brain.evaluate_batch(batch, stage=Stage.VALID)
         return float(next(tensors_in(loss), torch.tensor(math.nan)).float().mean())
 
-    def _watched_forward(self, *args: Any, **kwargs: Any) -> Any:
-        self._output = type(self.brain).compute_forward(self.brain, *args, **kwargs)
+    def _keep_output(self, own: Method, _: Brain, *args: Any, **kwargs: Any) -> Any:
+        self._output = own(*args, **kwargs)
         return self._output
