@@ -1,7 +1,7 @@
 """A call's arguments, and what they would be for one row alone.
 
 A ragged tensor knows its rows. For a plain argument, a size that matches the batch or the padded
-time is only a possibility, since sizes coincide. Each possibility is a ``Choice``, and the audit
+time is only a possibility, since sizes coincide. Each possibility is a ``Slicing``, and the audit
 finds the one under which a row alone runs and agrees with the batch.
 """
 
@@ -27,18 +27,18 @@ from robust_sb.swap.given import Call
 MAX_CHOICES = 12
 
 
-class Way(NamedTuple):
-    """How a plain argument is dealt out: the dimension of its rows, and those that are cut."""
+class Slicing(NamedTuple):
+    """How to slice one row out of a plain argument: its batch dimension and its time dimensions."""
 
     batch_dim: int | None = None
     time_dims: tuple[int, ...] = ()
 
 
-Choice = tuple[Way, ...]  # One for each leaf of the arguments.
+Slicings = tuple[Slicing, ...]  # One for each leaf of the arguments.
 
 
 def leading_layout(value: Any) -> Layout:
-    """The layout that speaks for all the ragged tensors in ``value``: one with padding, if any."""
+    """The main layout among the ragged tensors in ``value``: one with padding, if any."""
     layouts = filter(None, map(layout_of, tree_leaves(value)))
     return min(
         layouts, key=lambda own: (not own.is_padded, not own.loss, not own.axes, not own.rows)
@@ -75,7 +75,7 @@ class Arguments:
 
     @cached_property
     def form(self) -> Hashable:
-        """What may send a call through other code: its kinds of arguments, and its switches."""
+        """A key for the call's branches: its arguments' types and ranks, and its flags."""
 
         def of(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
@@ -91,15 +91,15 @@ class Arguments:
         return next((t.size for t in self.layout.times if t.counts is self.counts), 1)
 
     @cached_property
-    def ways(self) -> tuple[tuple[Way, ...], ...]:
-        """For each leaf, the ways in which it may be dealt out, the likeliest first."""
-        return tuple(self._ways_of(leaf) for leaf in self.leaves)
+    def slicings(self) -> tuple[tuple[Slicing, ...], ...]:
+        """For each leaf, the ways to slice a row out of it, the likeliest first."""
+        return tuple(self._slicings_of(leaf) for leaf in self.leaves)
 
-    def choices(self) -> Iterator[Choice]:
-        """The likeliest combinations of those ways, starting with the fewest departures."""
-        places = islice(product(*(range(len(ways)) for ways in self.ways)), 4096)
+    def choices(self) -> Iterator[Slicings]:
+        """Combinations of ``slicings``, starting with the nearest to the likeliest."""
+        places = islice(product(*(range(len(slicings)) for slicings in self.slicings)), 4096)
         for picks in sorted(places, key=lambda picks: sum(map(bool, picks)))[:MAX_CHOICES]:
-            yield tuple(ways[pick] for ways, pick in zip(self.ways, picks, strict=True))
+            yield tuple(slicings[pick] for slicings, pick in zip(self.slicings, picks, strict=True))
 
     def batch(
         self, scope: Scope | None = None, junk: bool | None = None, only_row: int | None = None
@@ -126,7 +126,7 @@ class Arguments:
 
         return tree_unflatten(list(map(changed, self.leaves)), self.spec)
 
-    def row(self, row: int, choice: Choice = (), size: int = 0, is_cut: bool = True) -> Call:
+    def row(self, row: int, choice: Slicings = (), size: int = 0, is_cut: bool = True) -> Call:
         """Plain copies of the arguments for one row, extended with zeros to at least ``size``.
 
         The default ``choice`` is the likeliest. A row that is not cut keeps its padding, as zeros.
@@ -135,19 +135,19 @@ class Arguments:
         leaves = [self._alone(*p, row, size) if is_cut else self._uncut(*p, row) for p in pairs]
         return tree_unflatten(leaves, self.spec)
 
-    def _ways_of(self, leaf: Any) -> tuple[Way, ...]:
+    def _slicings_of(self, leaf: Any) -> tuple[Slicing, ...]:
         if isinstance(leaf, list):
-            return (Way(0), Way()) if len(leaf) == len(self) else (Way(),)
+            return (Slicing(0), Slicing()) if len(leaf) == len(self) else (Slicing(),)
         if not isinstance(leaf, Tensor) or self._knows_its_rows(leaf) or self._is_lengths(leaf):
-            return (Way(),)
-        shape, ways = plain(leaf).shape, []
+            return (Slicing(),)
+        shape, slicings = plain(leaf).shape, []
         for batch_dim in [*(dim for dim, n in enumerate(shape) if n == len(self)), None]:
             timed = tuple(d for d, n in enumerate(shape) if n == self.size and d != batch_dim)
             cuts = [(), timed, *((dim,) for dim in timed)]
             if batch_dim == 0 and counts_in_mask(plain(leaf)) == self.counts:
                 cuts = [(len(shape) - 1,)] if shape[-1] == self.size else [timed]
-            ways += [Way(batch_dim, cut) for cut in dict.fromkeys(cuts)]
-        return tuple(ways)
+            slicings += [Slicing(batch_dim, cut) for cut in dict.fromkeys(cuts)]
+        return tuple(slicings)
 
     def _knows_its_rows(self, leaf: Tensor) -> bool:
         layout = layout_of(leaf)
@@ -168,36 +168,36 @@ class Arguments:
         values = leaf.tolist() if is_vector else leaf if isinstance(leaf, list) else []
         return all(type(value) in (int, float) for value in values) and values == self.counts
 
-    def _uncut(self, leaf: Any, way: Way, row: int) -> Any:
+    def _uncut(self, leaf: Any, slicing: Slicing, row: int) -> Any:
         if not isinstance(leaf, Tensor):
-            return self._alone(leaf, way, row, 0) if isinstance(leaf, list) else leaf
+            return self._alone(leaf, slicing, row, 0) if isinstance(leaf, list) else leaf
         layout, x = layout_of(leaf), plain(leaf)
         if layout and self._knows_its_rows(leaf):
             return layout.with_times(()).split(layout.fill(x))[row]
-        dim = 0 if self._is_lengths(leaf) else way.batch_dim
+        dim = 0 if self._is_lengths(leaf) else slicing.batch_dim
         return x if dim is None else x.narrow(dim, row, 1)
 
-    def _alone(self, leaf: Any, way: Way, row: int, size: int) -> Any:
+    def _alone(self, leaf: Any, slicing: Slicing, row: int, size: int) -> Any:
         if size and self._is_counts(leaf):  # The zeros are to count as the row's own.
             count = max(size, self.counts[row])
             return plain(leaf).new_full((1,), count) if isinstance(leaf, Tensor) else [count]
         if isinstance(leaf, list):
-            return leaf if way.batch_dim is None else [leaf[row]]
+            return leaf if slicing.batch_dim is None else [leaf[row]]
         if not isinstance(leaf, Tensor):
             return for_rows(leaf, self.layout.rows)[row]
         if self._is_lengths(leaf):
             return plain(leaf).new_ones(1)
-        x, dims = plain(leaf), way.time_dims
+        x, dims = plain(leaf), slicing.time_dims
         if (layout := layout_of(leaf)) and self._knows_its_rows(leaf):
             if (key := (id(leaf), torch.is_grad_enabled())) not in self._rows:
                 self._rows[key] = layout.split(x)
             x = self._rows[key][row]
             dims = tuple(axis.dim for axis in layout.times if axis.counts == self.counts)
-        elif way == Way():
+        elif slicing == Slicing():
             return x
-        elif way.batch_dim is not None:
-            x = x.narrow(way.batch_dim, row, 1)
-        for dim in way.time_dims:
+        elif slicing.batch_dim is not None:
+            x = x.narrow(slicing.batch_dim, row, 1)
+        for dim in slicing.time_dims:
             x = x.narrow(dim, 0, self.counts[row])
         is_mask = size and self.counts[row] and counts_in_mask(plain(leaf)) == self.counts
         for dim in dims if size else ():

@@ -14,7 +14,7 @@ from robust_sb.compat.torch_internals import tree_map
 from robust_sb.ragged.joining import SQUEEZED, is_opaque
 from robust_sb.ragged.layout import Axis, Layout
 from robust_sb.ragged.notices import LostLengths, Scope
-from robust_sb.ragged.tensor import begin, layout_of, plain
+from robust_sb.ragged.tensor import layout_of, mark_input, plain
 
 # Relative to the largest value. Audits run in fp32 or wider, so this serves every device.
 TOLERANCE, TOLERANCE_IN_FP64 = 2e-4, 1e-6
@@ -203,7 +203,7 @@ def with_lengths(
             place = f"{label}, whose output has changed its shape"
             message = f"The lengths were lost at {place}. Put them on again with robust_sb.carry."
             layouts[id(y)] = layout or Layout(scope, loss=LostLengths(place, message, False))
-    return tree_map(lambda y: begin(y, layouts[id(y)]) if id(y) in layouts else y, output)
+    return tree_map(lambda y: mark_input(y, layouts[id(y)]) if id(y) in layouts else y, output)
 
 
 def _layout(

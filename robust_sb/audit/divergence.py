@@ -55,16 +55,18 @@ class Divergence(TorchFunctionMode):
             x = next(iter(by_path(values[-1], Tensor).values()), None)
             if layout := layout_of(x):  # A hint holds within one module's own code.
                 layout.scope.last_hint = None
-            if x is not None and self._has_parted((id(module), is_input), x, self.differs):
+            if x is not None and self._has_diverged((id(module), is_input), x, self.differs):
                 outer = running[-2] if len(running) > 1 else None
                 self.module, self.before = (outer, module) if is_input else (module, None)
                 self.end_with(x)
 
         with ExitStack() as hooks:
-            for module, twin in modules:
-                if not isinstance(twin, torch.jit.ScriptModule):
-                    hooks.enter_context(twin.register_forward_pre_hook(partial(note, module, True)))
-                    hooks.enter_context(twin.register_forward_hook(partial(note, module, False)))
+            for module, clone in modules:
+                if not isinstance(clone, torch.jit.ScriptModule):
+                    hooks.enter_context(
+                        clone.register_forward_pre_hook(partial(note, module, True))
+                    )
+                    hooks.enter_context(clone.register_forward_hook(partial(note, module, False)))
             yield
 
     def end_with(self, output: Any) -> None:
@@ -84,17 +86,17 @@ class Divergence(TorchFunctionMode):
         if not isinstance(x, Tensor) or self._is_found:
             return y
         line, layout = line_of(frame), layout_of(x)
-        has_parted = None if is_ours else self._has_parted((line, op.name), x, _differs)
+        has_diverged = None if is_ours else self._has_diverged((line, op.name), x, _differs)
         cause = next(filter(None, map(self._causes.get, op.tensors)), None)
-        if not cause and (has_parted or (layout and layout.loss)):
+        if not cause and (has_diverged or (layout and layout.loss)):
             doubt = hint or (scope.doubts or {}).get(line)
             cause = doubt or Doubt(f"{line}, where `{op.name}` first gives it another result")
-        if has_parted is False and layout and layout.axes:  # What differed was in the padding.
+        if has_diverged is False and layout and layout.axes:  # What differed was in the padding.
             cause = None
         self._causes[x] = cause
         return y
 
-    def _has_parted(self, step: Hashable, x: Tensor, differs: Differs) -> bool | None:
+    def _has_diverged(self, step: Hashable, x: Tensor, differs: Differs) -> bool | None:
         """Whether the row's part of ``x`` is not what this step gave it alone. None if unknown."""
         self._calls[step] += 1
         key = step, self._calls[step]

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from robust_sb.audit.arguments import Arguments
-from robust_sb.audit.trial import Mode, UncopyableError, must_pass, trial
+from robust_sb.audit.trial import Mode, UncopyableError, must_propagate, trial
 from robust_sb.audit.verdict import record_of
 from robust_sb.core.context import setting
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import on_device, on_host, to_lengths
 from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.notices import UNOWNED, Scope, Site, are_length_warnings_off
-from robust_sb.ragged.relative import are_own, as_shares, layout_for
-from robust_sb.ragged.tensor import begin, layout_of, plain
+from robust_sb.ragged.relative import are_own, layout_for, mark_lengths
+from robust_sb.ragged.tensor import layout_of, mark_input, plain
 from robust_sb.swap.given import Call, Given, given_in
 
 _IS_IGNORING = ContextVar("ignores given lengths", default=False)
@@ -61,11 +61,13 @@ def with_given_lengths(
 
 def _marked(names: Any, call: Call, given: Given, layout: Layout, frames: Frames) -> Call:
     """The arguments with a ragged tensor in them. Relative lengths are marked as its own."""
-    x = begin(given.owner, layout)
+    x = mark_input(given.owner, layout)
     lengths = None
     if given.is_relative and layout.times and on_host(plain(given.lengths)).max() <= 1 + 1e-6:
         exact = to_lengths(frames.counts, plain(x).size(frames.dim))
-        lengths = as_shares(on_device(exact.to(given.lengths.dtype), given.lengths.device), layout)
+        lengths = mark_lengths(
+            on_device(exact.to(given.lengths.dtype), given.lengths.device), layout
+        )
 
     def new(name: str | None, value: Any) -> Any:
         if name == given.name and lengths is not None and value is given.lengths:
@@ -79,7 +81,7 @@ def _marked(names: Any, call: Call, given: Given, layout: Layout, frames: Frames
 def _reading_that_runs(
     module: Any, function: Any, names: Any, call: Call, given: Given, readings: Any
 ) -> Frames | None:
-    """Time is the axis along which a row can be cut, and still run. That is tried only once."""
+    """Find the time axis as the one along which a row can be cut and still run. It is cached."""
     x = plain(given.owner)
     if readings[0].are_all(x.size(readings[0].dim)):
         return readings[0]
@@ -101,10 +103,10 @@ def _runs(function: Any, names: Any, call: Call, given: Given, frames: Frames) -
     # The row may be too short to run. It is then extended, but not to the padded size.
     for size, choice in product((0, x.size(frames.dim) - 1), arguments.choices()):
         try:
-            with trial(function, arguments.row(max(padded)[1], choice, size), Mode.EVAL) as twin:
-                twin.call()
+            with trial(function, arguments.row(max(padded)[1], choice, size), Mode.EVAL) as clone:
+                clone.call()
         except Exception as error:
-            if must_pass(error):
+            if must_propagate(error):
                 raise
             if not isinstance(error, UncopyableError):  # The ladder will say so.
                 continue

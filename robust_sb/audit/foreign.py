@@ -11,7 +11,7 @@ from torch.nn.parallel import DataParallel
 
 from robust_sb.audit.arguments import leading_layout
 from robust_sb.audit.explicit import with_given_lengths
-from robust_sb.audit.ladder import descend
+from robust_sb.audit.ladder import call_on_ladder
 from robust_sb.compat.torch_internals import (
     as_plain_tensors,
     call_directly,
@@ -26,9 +26,9 @@ from robust_sb.core.frames import Frames
 from robust_sb.core.padding import extend
 from robust_sb.ragged.layout import Axis, Layout
 from robust_sb.ragged.notices import Site, suppress_length_warnings
-from robust_sb.ragged.relative import as_shares, lengths_of
+from robust_sb.ragged.relative import lengths_of, mark_lengths
 from robust_sb.ragged.rules.norms import on_own_entries
-from robust_sb.ragged.tensor import adopt, holds_ragged, layout_of, mark, plain
+from robust_sb.ragged.tensor import holds_ragged, layout_of, mark, mark_in_place, plain
 from robust_sb.swap import routes
 from robust_sb.swap.given import given_lengths, parameters, parameters_of, unwrap
 from robust_sb.swap.proxy import Proxy
@@ -37,8 +37,8 @@ from robust_sb.swap.proxy import Proxy
 def call_foreign(
     module: Any, site: Site, args: Any, kwargs: Any, method: str, is_outermost: bool
 ) -> Any:
-    """With no ragged argument, the result is plain too, and has zeros in its padding."""
-    function, names = direct(module, method)
+    """Call a module that has no class of ours. Plain input gives plain, zero-padded output."""
+    function, names = unintercepted(module, method)
     is_augmenter = routes.rule_of(type(module)) == routes.AUGMENTER and method == "forward"
     first = layout_of(args[0]) if args else None
     if first and first.scope.is_audited and not is_augmenter:  # As in each step of a decoder.
@@ -55,7 +55,9 @@ def call_foreign(
         args, kwargs = with_given_lengths(module, site, function, names, given)
         if not is_carried:
             if _can_see_ragged((args, kwargs)) and leading_layout((args, kwargs)).is_padded:
-                return tree_map(zeroed, call_foreign(module, site, args, kwargs, method, False))
+                return tree_map(
+                    zero_padded, call_foreign(module, site, args, kwargs, method, False)
+                )
             is_unpadded = holds_ragged((args, kwargs))
             if is_outermost and args and not is_unpadded and _is_signal(args[0]):
                 site.warn_no_lengths(module, args[0])
@@ -74,13 +76,13 @@ def _call_ragged(
     if isinstance(module, torch.nn.SyncBatchNorm) and module.training:
         if (layout := layout_of(args[0])) and layout.is_padded:
             with as_plain_tensors():
-                return adopt(on_own_entries(function, args[0], layout), layout)
+                return mark_in_place(on_own_entries(function, args[0], layout), layout)
         return mark(function(plain(args[0])), layout)
-    return descend(module, site, function, args, kwargs, method)
+    return call_on_ladder(module, site, function, args, kwargs, method)
 
 
-def direct(module: Any, method: str) -> tuple[Any, tuple[str, ...]]:
-    """The function that ``method`` is without us, and the names of its arguments."""
+def unintercepted(module: Any, method: str) -> tuple[Any, tuple[str, ...]]:
+    """A module's ``method`` as it was before ``convert``, and the names of its arguments."""
     if method != "forward":
         return partial(getattr(type(module), method), module), parameters_of(module, method)
     is_module = isinstance(module, torch.nn.Module)
@@ -101,7 +103,7 @@ def _is_signal(x: Any) -> bool:
     return isinstance(x, Tensor) and x.is_floating_point()
 
 
-def zeroed(leaf: Any) -> Any:
+def zero_padded(leaf: Any) -> Any:
     """A ragged tensor as a plain one, with zeros in the padding of floats."""
     if (layout := layout_of(leaf)) is None:
         return leaf
@@ -123,7 +125,7 @@ def _augment(module: Any, function: Any, args: Any, kwargs: Any, is_ours: bool) 
         is_same = before is not None and y.shape == plain(x).shape and lengths.equal(plain(before))
         if not is_same or layout.loss:
             layout = Layout.of(y, Frames.of(y, lengths.clamp(max=1)), layout.scope, layout.rows)
-        return mark(y, layout), as_shares(lengths, layout)
+        return mark(y, layout), mark_lengths(lengths, layout)
     if layout.times and y.shape != plain(x).shape:
         frames = frames and Frames.of(y, lengths_of(x), dim=frames.dim)
         layout = Layout.of(y, frames, layout.scope, layout.rows) if frames else Layout(layout.scope)

@@ -20,7 +20,7 @@ from robust_sb.audit.explicit import ignoring_given_lengths
 from robust_sb.audit.questions import ROWS_MEET, Audit
 from robust_sb.audit.rows import ByRow
 from robust_sb.audit.short import at_any_length, finite_on_one_frame
-from robust_sb.audit.trial import must_pass
+from robust_sb.audit.trial import must_propagate
 from robust_sb.audit.verdict import (
     AuditState,
     Failed,
@@ -40,13 +40,13 @@ from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.means import PHASE
 from robust_sb.ragged.notices import LostLengths, Scope, Site, suppress_length_warnings
 from robust_sb.ragged.operation import finite_in_padding
-from robust_sb.ragged.relative import as_shares, lengths_of
-from robust_sb.ragged.tensor import adopt, layout_of, mark, plain
+from robust_sb.ragged.relative import lengths_of, mark_lengths
+from robust_sb.ragged.tensor import layout_of, mark, mark_in_place, plain
 from robust_sb.swap.given import parameters_of
 from robust_sb.swap.statistics import holds_batch_statistics
 
 
-def descend(
+def call_on_ladder(
     module: Any, site: Site, function: Any, args: Any, kwargs: Any, method: str = "forward"
 ) -> Any:
     """``function(*args, **kwargs)``, which is a ``method`` of ``module``, on ragged arguments."""
@@ -54,12 +54,12 @@ def descend(
     if layout.scope.is_audited:
         if not record_of(module).is_suspect:
             return function(*args, **kwargs)  # The audit of an outer module answers for this one.
-        layout.scope.is_sensitive = True
+        layout.scope.may_read_padding = True
     call = _Call(module, site, function, Arguments(args, kwargs, layout), method)
     with extending(), setting(CONSTANTS, None):
         if layout.loss:
             site.warn_lost(layout.scope, layout.loss)
-            return call.plainly(layout)
+            return call.on_plain_tensors(layout)
         return call.padded() if layout.is_padded else call.unpadded()
 
 
@@ -73,31 +73,31 @@ class _Call:
         self.scope, self.label = arguments.layout.scope, site.label(module)
         # Inside another module's call, the outermost decides whether to run as it is.
         kind = method, (self.scope.is_audited, internals.count_training(module), arguments.form)
-        watches = record_of(module).watches
-        self.watch = watches.get(kind) or watches.setdefault(kind, AuditState())
+        audits = record_of(module).audits
+        self.state = audits.get(kind) or audits.setdefault(kind, AuditState())
 
     @property
     def function(self) -> Any:
-        is_needed = self.watch.needs_constants
+        is_needed = self.state.needs_constants
         return partial(with_own_constants, self._function) if is_needed else self._function
 
     def padded(self) -> Any:
         """Make a padded call on its rung, after an audit if one is due."""
-        watch, lengths = self.watch, self.arguments.padded_lengths
-        with watch.lock:
-            if not internals.is_in_backward() and watch.count_call(lengths):
-                self._audit(watch.lengths_to_try(lengths))
-        if (rung := watch.rung) not in (Rung.AS_IT_IS, Rung.RAGGED):
+        state, lengths = self.state, self.arguments.padded_lengths
+        with state.lock:
+            if not internals.is_in_backward() and state.count_call(lengths):
+                self._audit(state.lengths_to_try(lengths))
+        if (rung := state.rung) not in (Rung.AS_IT_IS, Rung.RAGGED):
             return self._on(rung)
         try:
             output, scope = self._ragged() if rung == Rung.RAGGED else (self._on(rung), None)
         except Exception as error:
-            if must_pass(error) or internals.is_in_backward():
+            if must_propagate(error) or internals.is_in_backward():
                 raise
             self._audit(lengths)  # What runs on stock must run here.
-            if watch.rung == rung:
+            if state.rung == rung:
                 raise
-            return self._on(watch.rung)
+            return self._on(state.rung)
         return self._checked(output, scope) if scope else output
 
     def unpadded(self) -> Any:
@@ -106,11 +106,11 @@ class _Call:
             try:
                 return self._ragged()[0]
             except Exception as error:  # What runs on stock must run here.
-                if must_pass(error):
+                if must_propagate(error):
                     raise
-        return self.plainly(Layout(self.scope))
+        return self.on_plain_tensors(Layout(self.scope))
 
-    def plainly(self, layout: Layout) -> Any:
+    def on_plain_tensors(self, layout: Layout) -> Any:
         """Make the call on plain tensors, and give ``layout`` to what it returns."""
         module, call = self.module, plain(self.arguments.batch())
         with suppress_length_warnings():
@@ -124,37 +124,37 @@ class _Call:
 
     def _audit(self, lengths: list[int]) -> None:
         """Get a verdict. While a module inside may be at fault, have it audited, and try again."""
-        with (watch := self.watch).lock:
+        with (state := self.state).lock:
             while True:
                 audit = Audit(self.function, self.module, self.arguments, lengths)
                 verdict = audit.of_ragged()
-                if watch.may_run_as_it_is and (not self.scope.is_audited or audit.drops_lengths):
+                if state.may_run_as_it_is and (not self.scope.is_audited or audit.drops_lengths):
                     on_plain = audit.of_plain(verdict)
-                    watch.may_run_as_it_is = not isinstance(on_plain, Failed)
+                    state.may_run_as_it_is = not isinstance(on_plain, Failed)
                     if isinstance(on_plain, Passed):
                         verdict = on_plain
                         break
-                if not self._suspect_a_part(audit, verdict):
+                if not self._audit_a_child(audit, verdict):
                     break
             if (
                 isinstance(verdict, Failed)
-                and not watch.needs_constants
+                and not state.needs_constants
                 and verdict.row is not None
             ):
                 function = partial(with_own_constants, self._function)
                 again = Audit(function, self.module, self.arguments, lengths).of_ragged()
                 if isinstance(again, Passed):
-                    verdict, watch.needs_constants = again, True
+                    verdict, state.needs_constants = again, True
             if isinstance(verdict, Failed):
                 verdict = audit.explained(verdict)
             if not isinstance(verdict, Passed):
-                watch.split = audit.split()
-            elif isinstance(watch.verdict, Passed):
-                verdict = replace(verdict, doubts=verdict.doubts | watch.verdict.doubts)
-            watch.verdict = verdict
-            watch.lengths.update(audit.lengths)
+                state.split = audit.split()
+            elif isinstance(state.verdict, Passed):
+                verdict = replace(verdict, doubts=verdict.doubts | state.verdict.doubts)
+            state.verdict = verdict
+            state.lengths.update(audit.lengths)
 
-    def _suspect_a_part(self, audit: Audit, verdict: Verdict) -> bool:
+    def _audit_a_child(self, audit: Audit, verdict: Verdict) -> bool:
         """Have modules inside this one audited by themselves. Returns whether any is new."""
         parts = list(self.module.modules())[1:] if isinstance(self.module, Module) else []
         if isinstance(verdict, Failed) and verdict.row is not None:
@@ -163,7 +163,7 @@ class _Call:
             outer = [part for part in parts if any(m is culprit for m in part.modules())]
             kind = next((type(m) for m in outer[::-1] if not record_of(m).is_suspect), None)
             suspects = [part for part in parts if type(part) is kind]
-        elif isinstance(verdict, Passed) and not self.watch.may_run_as_it_is:
+        elif isinstance(verdict, Passed) and not self.state.may_run_as_it_is:
             # No row of its output could be compared, as in a loss. Its children's may be.
             suspects = (
                 [] if audit.covered or verdict.is_provisional else _children_called(self.module)
@@ -184,7 +184,7 @@ class _Call:
         return self._by_row() if rung == Rung.BY_ROW else self._as_stock()
 
     def _as_it_is(self) -> Any:
-        verdict, given = self.watch.verdict, self.arguments.leaves
+        verdict, given = self.state.verdict, self.arguments.leaves
         assert isinstance(verdict, Passed) and verdict.axes is not None
         with internals.as_plain_tensors():  # Its mask may multiply, and NaN times 0 is NaN.
             leaves = list(map(finite_in_padding, given))
@@ -210,46 +210,46 @@ class _Call:
             if (layout := layout_of(leaf)) and layout.scope is scope:
                 # The audit has shown that an output whose lengths were lost has no padding.
                 is_whole = layout.loss and not layout.loss.was_said
-                adopt(leaf, Layout(outer) if is_whole else layout.within(outer))
+                mark_in_place(leaf, Layout(outer) if is_whole else layout.within(outer))
         if isinstance(output, Tensor) and not layout_of(output):
             output = _marked(output, Layout(outer))
         return output, scope
 
     def _checked(self, output: Any, scope: Scope) -> Any:
-        """A ragged call's output, unless it met a short row, or a doubt that proves true."""
-        watch, lengths = self.watch, self.arguments.padded_lengths
-        cleared = watch.verdict.doubts if isinstance(watch.verdict, Passed) else frozenset()
+        """A ragged call's output, or a lower rung's if a row was too short or a new audit fails."""
+        state, lengths = self.state, self.arguments.padded_lengths
+        cleared = state.verdict.doubts if isinstance(state.verdict, Passed) else frozenset()
         is_short = scope.short_rows or (scope.has_one_frame and has_nan(_own_part(output)))
         doubts = {(line, bool(scope.short_rows)) for line in scope.doubts or ()}
         if not (cleared >= doubts or internals.is_in_backward()):
-            needed = watch.needs_constants
+            needed = state.needs_constants
             self._audit(lengths)
-            if watch.needs_constants != needed:
+            if state.needs_constants != needed:
                 output = self._ragged()[0]
-        rung = watch.rung
+        rung = state.rung
         if self.scope.is_audited:  # The outermost call extends them, as it does for a row alone.
             self.scope.short_rows |= scope.short_rows
             self.scope.has_one_frame |= scope.has_one_frame
         if rung != Rung.RAGGED or (is_short and not self.scope.is_audited):
-            if watch.split is None:
-                watch.split = Audit(self.function, self.module, self.arguments, lengths).split()
-            if rung == Rung.AS_IT_IS and not watch.split.has_effects:
+            if state.split is None:
+                state.split = Audit(self.function, self.module, self.arguments, lengths).split()
+            if rung == Rung.AS_IT_IS and not state.split.has_effects:
                 return self._as_it_is()
-            if not watch.split.obstacle:
+            if not state.split.obstacle:
                 return self._by_row()
             if rung == Rung.RAGGED and not internals.count_training(self.module):
-                cause = f"a row is too short for it, and {watch.split.obstacle}"
+                cause = f"a row is too short for it, and {state.split.obstacle}"
                 message = f"may give a row another result than it gets alone, since {cause}."
                 self.site.warn_inexact(self.module, "short", message)
         if rung == Rung.AS_STOCK:
             self.site.notices.warn_inexact(self.label, self._why_as_stock())
-        elif isinstance(watch.verdict, Passed):
-            self._say_caveat(watch.verdict)
+        elif isinstance(state.verdict, Passed):
+            self._say_caveat(state.verdict)
         return output
 
     def _by_row(self) -> Any:
-        watch, rows = self.watch, ByRow(self.function)
-        split = watch.split or Split()
+        state, rows = self.state, ByRow(self.function)
+        split = state.split or Split()
         try:
             output = rows.run(self.arguments, split.choice, split.batch_dims)
             if (self.may_extend or self.scope.is_audited) and has_nan(plain(output)):
@@ -257,14 +257,14 @@ class _Call:
                 with suppress(InputTooShortError):
                     output, rows = again.run(self.arguments, split.choice, split.batch_dims), again
         except Exception as error:
-            if must_pass(error) or is_too_short(error):
+            if must_propagate(error) or is_too_short(error):
                 raise
             why = str(error) if isinstance(error, NotByRowError) else brief(error)
-            watch.split = replace(split, obstacle=why)
+            state.split = replace(split, obstacle=why)
             return self._as_stock()
         # The result is exact, and only the author of the code can make it faster.
         is_a_librarys = type(self.module).__module__.startswith("transformers.")
-        if watch.rung == Rung.BY_ROW and not (is_a_librarys or watch.is_provisional):
+        if state.rung == Rung.BY_ROW and not (is_a_librarys or state.is_provisional):
             message = f"{self.label} runs row by row, since {self._reason}. {self._advice}"
             self.site.warn(f"{self.label}: by row", message.strip())
         if rows.extended and self.scope.is_audited:
@@ -276,36 +276,38 @@ class _Call:
         leaves, spec = flattened(output)
         first: Any = next((x for x in leaves if (own := layout_of(x)) and own.times), None)
         for number in split.relative if first is not None else ():  # They are 1 for a row alone.
-            leaves[number] = as_shares(lengths_of(first), first.row_layout)
+            leaves[number] = mark_lengths(lengths_of(first), first.row_layout)
         if split.of_batch:
-            whole = flattened(self.plainly(Layout(self.scope)))[0]
+            whole = flattened(self.on_plain_tensors(Layout(self.scope)))[0]
             leaves = [whole[i] if i in split.of_batch else y for i, y in enumerate(leaves)]
             message = "takes its outputs that have no axis for the rows from the padded batch."
             self.site.warn_inexact(self.module, "of batch", message)
         return internals.tree_unflatten(leaves, spec)
 
     def _as_stock(self) -> Any:
-        watch, (args, kwargs) = self.watch, self.arguments.batch()
-        is_open = isinstance(watch.verdict, NoVerdict) and not (watch.split or Split()).has_effects
+        state, (args, kwargs) = self.state, self.arguments.batch()
+        is_open = isinstance(state.verdict, NoVerdict) and not (state.split or Split()).has_effects
         if is_open and self.scope.is_audited:  # The outer module's audit may show more.
             with setting(CONSTANTS, self.constants):
                 return self.function(*args, **kwargs)
         message = self._why_as_stock()
-        output = self.plainly(Layout(self.scope, loss=LostLengths(self.label, message, True)))
+        output = self.on_plain_tensors(
+            Layout(self.scope, loss=LostLengths(self.label, message, True))
+        )
         self.site.notices.warn_inexact(self.label, message)
         return output
 
     @property
     def _reason(self) -> str:
-        verdict = self.watch.verdict
+        verdict = self.state.verdict
         return verdict.reason if isinstance(verdict, Failed | NoVerdict) else "a row is too short"
 
     @property
     def _advice(self) -> str:
-        return self.watch.verdict.advice if isinstance(self.watch.verdict, Failed) else ""
+        return self.state.verdict.advice if isinstance(self.state.verdict, Failed) else ""
 
     def _why_as_stock(self) -> str:
-        split = self.watch.split or Split()
+        split = self.state.split or Split()
         message = (
             f"{self.label} runs on the padded batch, as on stock, since {self._reason}, and it "
             f"cannot run row by row: {split.obstacle}."
@@ -317,7 +319,7 @@ class _Call:
             return
         if verdict.caveat:
             self.site.warn(f"{self.label}: caveat", f"{self.label} {verdict.caveat}.")
-        is_checked = self.watch.calls == 1 and not getattr(self.module, "training", False)
+        is_checked = self.state.calls == 1 and not getattr(self.module, "training", False)
         if is_checked and holds_batch_statistics(self.module):
             self.site.warn_shared_statistics(self.module)
 

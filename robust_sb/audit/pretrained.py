@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from robust_sb.audit.arguments import Arguments
-from robust_sb.audit.foreign import zeroed
+from robust_sb.audit.foreign import zero_padded
 from robust_sb.audit.questions import Audit
 from robust_sb.audit.rows import ByRow
 from robust_sb.audit.trial import Mode, trial
@@ -48,7 +48,7 @@ def call_pretrained(
     is_alone = [x.shape[:1] for x in tensors] == [(1,)]
     with suppress_length_warnings() if is_alone else nullcontext():
         output = run(module, *args, **kwargs)
-    return _with_blanks(module, tree_map(zeroed, output) if holds_ragged(output) else output)
+    return _with_blanks(module, tree_map(zero_padded, output) if holds_ragged(output) else output)
 
 
 def _with_lengths_on_codes(module: Any, site: Site, names: tuple[str, ...], call: Call) -> Call:
@@ -88,15 +88,15 @@ def generate(site: Site, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     run, arguments = partial(type(model).generate, model), _padded(site, model, args, kwargs)
     if arguments is None:
         return run(*args, **kwargs)
-    watch = record_of(model).watches.setdefault(("generate", None), AuditState())
-    if watch.count_call(lengths := arguments.padded_lengths):
-        watch.lengths.update(lengths := watch.lengths_to_try(lengths))
+    state = record_of(model).audits.setdefault(("generate", None), AuditState())
+    if state.count_call(lengths := arguments.padded_lengths):
+        state.lengths.update(lengths := state.lengths_to_try(lengths))
         audit = Audit(partial(_first_scores, run), model, arguments, lengths)
-        watch.verdict = audit.of_ragged() if _takes_any_length(model, arguments) else Passed()
-    if not isinstance(watch.verdict, Failed | NoVerdict):
+        state.verdict = audit.of_ragged() if _takes_any_length(model, arguments) else Passed()
+    if not isinstance(state.verdict, Failed | NoVerdict):
         return run(*args, **kwargs)
     if kwargs.get("output_attentions") or kwargs.get("output_hidden_states"):
-        message = f"generates on the padded batch, where {watch.verdict.reason}."
+        message = f"generates on the padded batch, where {state.verdict.reason}."
         site.warn_inexact(model, "generate", f"{message} Ask for no inner states.")
         return run(*args, **kwargs)
     rows = ByRow(run).each(arguments)
@@ -123,8 +123,8 @@ def _takes_any_length(model: Any, arguments: Arguments) -> bool:
     """Whether the encoder accepts shorter input. Whisper's needs its whole padded window."""
     ragged = next(leaf for leaf in arguments.leaves if layout_of(leaf))
     shorter = plain(ragged)[:1].narrow(arguments.layout.times[0].dim, 0, arguments.size * 3 // 4)
-    with suppress(Exception), trial(model.get_encoder(), ((shorter,), {}), Mode.EVAL) as twin:
-        twin.call()
+    with suppress(Exception), trial(model.get_encoder(), ((shorter,), {}), Mode.EVAL) as clone:
+        clone.call()
         return True
     return False
 

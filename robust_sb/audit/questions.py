@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robust_sb.audit.arguments import Arguments, Choice
+from robust_sb.audit.arguments import Arguments, Slicings
 from robust_sb.audit.comparison import (
     Axes,
     Pair,
@@ -60,8 +60,8 @@ class Audit:
         now, steady = self._ragged_now, self.runs.ragged(self.steady)
         if error := now.error or steady.error:
             return self._after(error)
-        if self._own_crop:
-            return Failed(f"it cuts at a part of the padded size (see {self._own_crop})")
+        if self._crop_line:
+            return Failed(f"it cuts at a part of the padded size (see {self._crop_line})")
         if self.doubts:
             self.lengths = self.arguments.padded_lengths
         verdict = self._compare_alone(steady.output)
@@ -85,7 +85,7 @@ class Audit:
 
     def explained(self, verdict: Failed) -> Failed:
         """``verdict``, with the line that is at fault if it can be found."""
-        if self._own_crop:
+        if self._crop_line:
             return verdict
         row = next(iter(self._alone), None) if verdict.row is None else verdict.row
         cause = None if row is None or self._ragged_now.error else self.divergence(row).cause
@@ -103,8 +103,8 @@ class Audit:
         marked = partial(
             with_lengths, axes=axes, arguments=self.arguments, scope=Scope(UNOWNED), label=""
         )
-        is_sensitive = now.scope is None or now.scope.is_sensitive
-        if isinstance(ragged, Passed) and is_sensitive and _agree(now, now.output, zeros):
+        may_read_padding = now.scope is None or now.scope.may_read_padding
+        if isinstance(ragged, Passed) and may_read_padding and _agree(now, now.output, zeros):
             return NoVerdict("one batch proves nothing, and the ragged tensor changes nothing")
         if not _agree(zeros, marked(zeros.output), self.runs.plain(self.current, junk=True)):
             return Failed("it reads the padding")
@@ -113,7 +113,7 @@ class Audit:
             return verdict
         if verdict.is_provisional:
             return NoVerdict("no padded row is long enough to run alone")
-        is_open = is_sensitive or bool(self.doubts) or not isinstance(ragged, Passed)
+        is_open = may_read_padding or bool(self.doubts) or not isinstance(ragged, Passed)
         return Passed(axes, frozenset(), is_open, verdict.caveat)
 
     def split(self) -> Split:
@@ -127,12 +127,16 @@ class Audit:
         ):
             if is_so:
                 return Split(obstacle=effect, advice=advice, has_effects=True)
-        if self._own_crop:
+        if self._crop_line:
             return Split(obstacle="it crops its own mask there too")
         if now.error:  # If the whole batch is too short, so is each row, which is then extended.
             return Split(self.choice, obstacle=None if is_too_short(now.error) else "it raises")
         longest, rows = self._longest, {self.longest, *self._rows[:1]}
-        if longest.error or self._meeting or any(self._moved(self.current, row) for row in rows):
+        if (
+            longest.error
+            or self._mixing_rows
+            or any(self._changed_by_other_rows(self.current, row) for row in rows)
+        ):
             return Split(obstacle="its rows meet", advice=_PART_IT)
         batch, own = flattened(self._stock.output)[0], flattened(longest.output)[0]
         if len(batch) != len(own) or any(map(is_opaque, batch)):
@@ -158,7 +162,7 @@ class Audit:
 
         divergence = Divergence(row, len(self.arguments), differs)
         with self.arguments.layout.scope.audited(Notices()) as scope:
-            scope.is_tried = True
+            scope.is_trial = True
             calls = self.arguments.row(row, self.choice), self.arguments.batch(scope, junk=True)
             find_divergence(divergence, self.runs.function, *calls, self.steady)
         return divergence
@@ -168,41 +172,41 @@ class Audit:
         """Whether a ragged tensor comes out plain, as it does from a scripted function."""
         run = self._ragged_now
         is_plain = isinstance(run.output, Tensor) and not layout_of(run.output)
-        return is_plain and not (run.scope and run.scope.is_sensitive)
+        return is_plain and not (run.scope and run.scope.may_read_padding)
 
     @cached_property
     def steady(self) -> Mode:
-        """The mode for the second question: as near to the current one as draws nothing."""
+        """The mode for comparing rows: the nearest to the current one that is deterministic."""
         if self.current == Mode.EVAL:
             return Mode.EVAL
         run = self.runs.plain(Mode.OWN_CODE)
         return Mode.EVAL if run.error or run.draws else Mode.OWN_CODE
 
     @cached_property
-    def choice(self) -> Choice:
-        """How to deal out the arguments: so that the longest row agrees, and a padded one runs."""
+    def choice(self) -> Slicings:
+        """The slicing of the arguments with which the longest row agrees and a padded one runs."""
         choices, best = list(self.arguments.choices()), []
         for choice in choices if len(choices) > 1 else ():
             runs = all(not self.runs.alone(self.steady, r, choice).error for r in self._rows[-1:])
-            best.append((self._unlike_the_longest(choice) == set(), runs))
+            best.append((self._differing_in_longest(choice) == set(), runs))
             if all(best[-1]):
                 break
         return choices[best.index(max(best)) if best else 0]
 
     def _compare_alone(self, output: Any) -> Verdict:
-        """The second question, of a batch's ``output`` that carries its lengths."""
+        """Compare each tried row of a batch's ragged ``output`` with that row alone."""
         if error := self._stock.error:
             return Passed(caveat=f"cannot be audited: on plain tensors it raised {brief(error)}")
         differing = [(row, pair) for row, pair in self._pairs(output) if not pair.is_close]
-        if (differing or self._meeting) and self._is_random:
+        if (differing or self._mixing_rows) and self._is_random:
             return Passed(caveat="cannot be audited: it draws at random even in eval mode")
-        meets = bool(self._meeting)
+        meets = bool(self._mixing_rows)
         for row, pair in differing:
-            if pair.path not in self._moved(self.steady, row):
+            if pair.path not in self._changed_by_other_rows(self.steady, row):
                 return Failed(f"a row differs from itself alone {pair.by_how_much}", row)
             meets = True
         found = pairs(self._stock.output, self._longest.output, self.longest, len(self.arguments))
-        if self._alone or self._meeting.issuperset(pair.path for pair in found):
+        if self._alone or self._mixing_rows.issuperset(pair.path for pair in found):
             return Passed(caveat=ROWS_MEET if meets and self.current == Mode.EVAL else None)
         errors = (self.runs.alone(self.steady, row, self.choice).error for row in self._rows)
         if error := next((e for e in errors if e and not is_too_short(e)), None):
@@ -231,7 +235,7 @@ class Audit:
             else:
                 alone = {row: by_path(own).get(path) for row, own in self._alone.items()}
                 axes = axes_from(alone, y, self.arguments)
-                axes = None if axes and axes.times and path in self._meeting else axes
+                axes = None if axes and axes.times and path in self._mixing_rows else axes
             if axes is None:
                 return None
             found[path] = axes
@@ -242,10 +246,10 @@ class Audit:
         first = next(iter(by_path(output, Tensor)), None)
         for row, alone in self._alone.items():
             for pair in pairs(output, alone, row, len(self.arguments)):
-                if pair.path not in self._meeting and not pair.is_relative_lengths:
+                if pair.path not in self._mixing_rows and not pair.is_relative_lengths:
                     yield row, pair.knowing_its_lengths() if pair.path == first else pair
 
-    def _moved(self, mode: Mode, row: int) -> set[Path]:
+    def _changed_by_other_rows(self, mode: Mode, row: int) -> set[Path]:
         """The outputs in which ``row`` changes when the other rows do."""
         like, runs = self._longest.output, (self.runs.plain(mode), self.runs.among(mode, row))
         before, after = (
@@ -254,7 +258,7 @@ class Audit:
         )
         return {path for path in before.keys() & after if not is_same(before[path], after[path])}
 
-    def _unlike_the_longest(self, choice: Choice) -> set[Path]:
+    def _differing_in_longest(self, choice: Slicings) -> set[Path]:
         """The outputs in which the longest row differs from itself with the same padding."""
         run, rows = self.runs.uncut(self.steady, self.longest, choice), len(self.arguments)
         if run.error:  # It needs the other rows.
@@ -263,30 +267,33 @@ class Audit:
         return {pair.path for pair in found if not pair.is_close or pair.pairs_rows(rows)}
 
     @cached_property
-    def _meeting(self) -> set[Path]:
+    def _mixing_rows(self) -> set[Path]:
         """The outputs in which the rows meet.
 
         A code may flip on a near tie, since a row alone is rounded otherwise. So codes along time
         count only if they also move with the other rows, in a batch of the same shape.
         """
-        unlike, outputs = self._unlike_the_longest(self.choice), by_path(self._stock.output, Tensor)
+        unlike, outputs = (
+            self._differing_in_longest(self.choice),
+            by_path(self._stock.output, Tensor),
+        )
         codes = {p for p, y in outputs.items() if y.dim() > 1 and y.dtype == torch.long} & unlike
         if not codes or self._longest.error:
             return unlike
         found = pairs(self._stock.output, self._longest.output, self.longest, len(self.arguments))
         codes &= {pair.path for pair in found if not pair.pairs_rows(len(self.arguments))}
-        return unlike - (codes - self._moved(self.steady, self.longest))
+        return unlike - (codes - self._changed_by_other_rows(self.steady, self.longest))
 
     @cached_property
     def covered(self) -> set[Path]:
-        """The ragged call's outputs that the second question has answered for."""
+        """The ragged call's outputs that have been compared with rows alone, and agree."""
         if self._stock.error:
             return set()
         found = list(self._pairs(self.runs.ragged(self.steady).output))
         return {p.path for _, p in found} - {p.path for _, p in found if not p.is_close}
 
     @cached_property
-    def _own_crop(self) -> str | None:
+    def _crop_line(self) -> str | None:
         """Where it crops by the padded size, if it is given lengths and ignores its padding."""
         given = (x for x in self.arguments.leaves if isinstance(x, Tensor) and not layout_of(x))
         if not ((scope := self._ragged_now.scope) and scope.crop and list(given)):
@@ -340,6 +347,6 @@ class Audit:
 
 
 def _agree(run: Run, output: Any, other: Run) -> bool:
-    """Whether two runs leave and return the same, in the own frames of the first's ``output``."""
+    """Whether two runs have equal outputs and state, apart from the padding of ``output``."""
     ours, theirs = by_path((output, run.state)), by_path((other.output, other.state))
     return ours.keys() == theirs.keys() and all(is_same(ours[k], theirs[k]) for k in ours)

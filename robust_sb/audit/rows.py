@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from robust_sb.audit.arguments import Arguments, Choice
+from robust_sb.audit.arguments import Arguments, Slicings
 from robust_sb.audit.short import MAX_SAMPLES, CallAt, Extension, limit_for
-from robust_sb.audit.trial import must_pass
+from robust_sb.audit.trial import must_propagate
 from robust_sb.core.context import extending
 from robust_sb.core.diagnosis import is_too_short
 from robust_sb.core.frames import Frames
@@ -31,7 +31,7 @@ class ByRow:
         self.function = function
         self.extended: Extension | None = None
 
-    def each(self, arguments: Arguments, choice: Choice = ()) -> list[Any]:
+    def each(self, arguments: Arguments, choice: Slicings = ()) -> list[Any]:
         """The result of each row. Empty rows are not run, and have None."""
         dim = next((axis.dim for axis in arguments.layout.times), 1)
         x = next((x for x in arguments.leaves if layout_of(x) is arguments.layout), None)
@@ -44,7 +44,7 @@ class ByRow:
             ]
 
     def run(
-        self, arguments: Arguments, choice: Choice = (), dims: Sequence[int | None] | None = None
+        self, arguments: Arguments, choice: Slicings = (), dims: Sequence[int | None] | None = None
     ) -> Any:
         """The results as one ragged batch, along the batch ``dims`` or else axis 0."""
         return joined(self.each(arguments, choice), arguments.layout, dims)
@@ -70,7 +70,7 @@ class ByRow:
                 args, kwargs = call_at(0)
                 return self.function(*args, **kwargs)
             except Exception as error:
-                if must_pass(error):
+                if must_propagate(error):
                     raise
                 # Libraries word it in many ways, so any error counts that less padding mends.
                 limit = max(limit * is_too_short(error), padded - 1)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from robust_sb.audit.arguments import Arguments, Choice
+from robust_sb.audit.arguments import Arguments, Slicings
 from robust_sb.audit.explicit import ignoring_given_lengths
-from robust_sb.audit.trial import Mode, must_pass, trial
+from robust_sb.audit.trial import Mode, must_propagate, trial
 from robust_sb.core.snapshot import is_same_state, random_state
 from robust_sb.ragged.notices import Notices, Scope
 from robust_sb.ragged.tensor import plain
@@ -45,12 +45,12 @@ class Runs:
         call = partial(self.arguments.batch, junk=False, only_row=row)
         return self._once(("among others", row), mode, lambda: plain(call()))
 
-    def uncut(self, mode: Mode, row: int, choice: Choice) -> Run:
+    def uncut(self, mode: Mode, row: int, choice: Slicings) -> Run:
         """One row as on stock, with its padding."""
         call = partial(self.arguments.row, row, choice, is_cut=False)
         return self._once(("uncut", row, choice), mode, call)
 
-    def alone(self, mode: Mode, row: int, choice: Choice) -> Run:
+    def alone(self, mode: Mode, row: int, choice: Slicings) -> Run:
         """One row with no padding."""
         call = partial(self.arguments.row, row, choice)
         return self._once(("alone", row, choice), mode, call, as_stock=False)
@@ -59,7 +59,7 @@ class Runs:
         """The batch as ragged tensors. Without ``junk`` it has the real call's padding."""
         if (key := (("ragged", junk), mode)) not in self._made:
             with self.arguments.layout.scope.audited(Notices()) as scope:
-                scope.is_tried = junk
+                scope.is_trial = junk
                 call = partial(self.arguments.batch, scope, junk or None)
                 self._made[key] = self._once(key[0], mode, call, False)._replace(scope=scope)
         return self._made[key]
@@ -72,17 +72,17 @@ class Runs:
         try:
             with (
                 torch.no_grad(),
-                trial(self.function, make(), mode) as twin,
+                trial(self.function, make(), mode) as clone,
                 ignoring_given_lengths() if as_stock else nullcontext(),
             ):
                 before = random_state()
-                output = [twin.call() for _ in range(times)][-1]
-                draws = twin.has_generators or not is_same_state(before, random_state())
-                changes = list(twin.changes()) if mode == Mode.CURRENT else []
+                output = [clone.call() for _ in range(times)][-1]
+                draws = clone.has_generators or not is_same_state(before, random_state())
+                changes = list(clone.changes()) if mode == Mode.CURRENT else []
             state = {key: x for key, x, _ in changes}
             run = Run(output, None, state, any(is_update for *_, is_update in changes), draws)
         except Exception as error:
-            if must_pass(error):
+            if must_propagate(error):
                 raise
             run = Run(error=error.with_traceback(None))  # The frames hold the copy.
         self._made[name, mode] = run

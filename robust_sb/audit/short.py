@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from robust_sb.audit.trial import Mode, UncopyableError, must_pass, trial
+from robust_sb.audit.trial import Mode, UncopyableError, must_propagate, trial
 from robust_sb.audit.verdict import record_of
 from robust_sb.compat import torch_internals as internals
 from robust_sb.core.context import extending
@@ -38,12 +38,12 @@ class Extension(NamedTuple):
 
     @staticmethod
     def find(function: Any, call_at: CallAt, dim: int, low: int, limit: int) -> "Extension | None":
-        """The least above ``low`` frames with which ``function`` runs, if up to ``limit`` do."""
+        """Search from ``low`` to ``limit`` frames for the fewest with which ``function`` runs."""
         outputs: dict[int, list[Any] | None] = {}
 
         def runs(size: int) -> bool:
             if size not in outputs:
-                outputs[size] = _tried(function, call_at(size))
+                outputs[size] = _outputs_of_copy(function, call_at(size))
             return outputs[size] is not None
 
         enough = low
@@ -93,9 +93,14 @@ def at_any_length(
             output = function(*call[0], **call[1])
         except Exception as error:
             is_said = is_too_short(error)
-            if x is None or not x.numel() or must_pass(error) or not (is_said or _may_be(error)):
+            if (
+                x is None
+                or not x.numel()
+                or must_propagate(error)
+                or not (is_said or _may_mean_too_short(error))
+            ):
                 raise
-            if found := _mended(module, site, function, names, call, x, dim, is_said):
+            if found := _run_extended(module, site, function, names, call, x, dim, is_said):
                 return found[0]
             raise
         # Looking for NaN waits for a device, so only input that is shorter than any before is.
@@ -103,8 +108,8 @@ def at_any_length(
             return output
         if x.is_meta or internals.is_transformed() or not has_nan(plain(output)):
             record.least_finite = size
-        elif _takes_one_frames_deviation(function, call):
-            return (_mended(module, site, function, names, call, x, dim, True) or [output])[0]
+        elif _has_std_of_one_frame(function, call):
+            return (_run_extended(module, site, function, names, call, x, dim, True) or [output])[0]
         return output
 
 
@@ -117,8 +122,8 @@ def finite_on_one_frame(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return output
 
 
-def _may_be(error: Exception) -> bool:
-    """Whether it may come from short input, which every library words in its own way."""
+def _may_mean_too_short(error: Exception) -> bool:
+    """Whether ``error`` has a type that libraries raise for short input, in any words."""
     return isinstance(error, RuntimeError | ValueError | IndexError | AssertionError)
 
 
@@ -135,14 +140,14 @@ class _OneFrame(TorchFunctionMode):
         return y
 
 
-def _takes_one_frames_deviation(function: Any, call: Call) -> bool:
+def _has_std_of_one_frame(function: Any, call: Call) -> bool:
     mode = _OneFrame()
-    with suppress(UncopyableError), trial(function, call, Mode.CURRENT, False) as twin, mode:
-        twin.call()
+    with suppress(UncopyableError), trial(function, call, Mode.CURRENT, False) as clone, mode:
+        clone.call()
     return mode.has_met_one
 
 
-def _mended(
+def _run_extended(
     module: Any,
     site: Site,
     function: Any,
@@ -167,12 +172,14 @@ def _mended(
         return names, len(call[0]), *call[1], internals.count_training(module), *others
 
     for dim in sorted(dict.fromkeys(dims), key=lambda dim: kind(dim) not in known):
-        call_at, count = partial(_lengthened, names, call, x, dim), x.size(dim)
+        call_at, count = partial(_with_longer_input, names, call, x, dim), x.size(dim)
         extension = known.get(kind(dim))
         if extension is None or extension.size <= count or not is_sure:
             extension = Extension.find(function, call_at, dim, count - 1, limit_for(x, dim))
             if extension and not is_sure:
-                longer = (_tried(function, call_at(extension.size + more)) for more in (1, 2))
+                longer = (
+                    _outputs_of_copy(function, call_at(extension.size + more)) for more in (1, 2)
+                )
                 extension = extension if extension.size > count and all(longer) else None
         if extension:
             if extension.size > count:
@@ -183,7 +190,7 @@ def _mended(
     return []
 
 
-def _lengthened(names: tuple[str, ...], call: Call, x: Tensor, dim: int, size: int) -> Call:
+def _with_longer_input(names: tuple[str, ...], call: Call, x: Tensor, dim: int, size: int) -> Call:
     """``call`` with ``x`` extended, and so its lengths and the tensors that run along with it."""
     count, given = x.size(dim), given_in(names, call)
     if size <= count:  # Its rows keep their own lengths.
@@ -219,17 +226,17 @@ def grown_lengths(lengths: Any, count: int, size: int) -> Any:
     return torch.full_like(lengths, 1 if is_relative else size)
 
 
-def _tried(function: Any, call: Call) -> list[Any] | None:
+def _outputs_of_copy(function: Any, call: Call) -> list[Any] | None:
     """The leaves of the output that a copy of ``function`` gives. None if it raises."""
     try:
         try:
-            with trial(function, call, Mode.CURRENT, in_fp32=False) as twin:
-                return internals.tree_leaves(twin.call())
+            with trial(function, call, Mode.CURRENT, in_fp32=False) as clone:
+                return internals.tree_leaves(clone.call())
         except UncopyableError:  # The call raises on stock, so there is no result to spoil.
             with extending(), suppress_length_warnings(), torch.no_grad():
                 return internals.tree_leaves(function(*call[0], **call[1]))
     except Exception as error:
-        if must_pass(error):
+        if must_propagate(error):
             raise
         return None
 

@@ -69,15 +69,15 @@ def trial(function: Any, call: Call, mode: Mode, in_fp32: bool = True) -> Iterat
             stack.enter_context(context)
         if world_size() > 1:
             stack.enter_context(internals.before_each_operator(_refuse_collectives))
-        twin = Copy(function, call, in_fp32)
-        stack.callback(twin.release)
-        for module, copied in twin.modules:
+        clone = Copy(function, call, in_fp32)
+        stack.callback(clone.release)
+        for module, copied in clone.modules:
             share_record(module, copied)
             _set_mode(copied, mode)
         if in_fp32:
             stack.enter_context(without_rounding({"cpu", *(x.device.type for x in tensors)}))
         stack.enter_context(checking_indices(*tensors))
-        yield twin
+        yield clone
 
 
 def find_divergence(
@@ -87,15 +87,15 @@ def find_divergence(
     for call in alone, batch:
         is_batch = call is batch
         with (
-            trial(function, call, mode) as twin,
-            divergence.watching(twin.modules, is_batch),
+            trial(function, call, mode) as clone,
+            divergence.watching(clone.modules, is_batch),
             divergence,
         ):
-            divergence.end_with(twin.call())
+            divergence.end_with(clone.call())
 
 
-def must_pass(error: Exception) -> bool:
-    """Whether no other way of making the call may be tried after ``error``."""
+def must_propagate(error: Exception) -> bool:
+    """Whether ``error`` must reach the caller, with no other way of making the call tried."""
     return (
         isinstance(error, InexactError)
         or is_out_of_memory(error)
@@ -165,7 +165,7 @@ class Copy:
         cells: list[CellType] = []
         for part in parts:
             if isinstance(part, Tensor) and not is_lazy(part):
-                self._memo[id(part)] = _twin(part, in_fp32)
+                self._memo[id(part)] = _cloned(part, in_fp32)
             elif isinstance(part, Module):
                 empty = (v for v in vars(part).values() if type(v) in _TABLES and not v)
                 self._memo |= {id(v): type(v)() for v in empty}  # Faster than `deepcopy` is.
@@ -174,7 +174,7 @@ class Copy:
                     self._memo[id(original)] = None  # A replica would write its statistics there.
             elif isinstance(part, FunctionType) and part.__closure__:
                 self._memo[id(part)] = _with_own_cells(part, cells)
-        self._weights = [twin for twin in self._memo.values() if isinstance(twin, Parameter)]
+        self._weights = [clone for clone in self._memo.values() if isinstance(clone, Parameter)]
         try:
             self.function, self._call = copy.deepcopy((function, call), self._memo)
             for cell in cells:
@@ -186,7 +186,7 @@ class Copy:
                 raise
             raise UncopyableError(f"it cannot be copied ({brief(error)})") from None
         twins = [(part, self._memo.get(id(part))) for part in parts if isinstance(part, Module)]
-        self.modules = [(part, twin) for part, twin in twins if twin is not None]
+        self.modules = [(part, clone) for part, clone in twins if clone is not None]
         self.has_generators = any(isinstance(part, GENERATORS) for part in parts)
 
     def call(self) -> Any:
@@ -198,11 +198,11 @@ class Copy:
 
         An update is a new value for a buffer or a frozen weight, such as a running average.
         """
-        for number, (module, twin) in enumerate(self.modules):
+        for number, (module, clone) in enumerate(self.modules):
             kept = dict(module.named_buffers(recurse=False))
             kept |= {k: w for k, w in module.named_parameters(recurse=False) if not w.requires_grad}
-            for name in (*kept, *(k for k, v in vars(twin).items() if isinstance(v, Tensor))):
-                before, now = getattr(module, name, None), getattr(twin, name, None)
+            for name in (*kept, *(k for k, v in vars(clone).items() if isinstance(v, Tensor))):
+                before, now = getattr(module, name, None), getattr(clone, name, None)
                 if not isinstance(now, Tensor) or is_lazy(now) or now.layout != torch.strided:
                     continue
                 is_alike = isinstance(before, Tensor) and before.shape == now.shape
@@ -232,14 +232,14 @@ def _held_by(part: Any) -> dict[Any, Any]:
     return dict(enumerate(value for value in held if isinstance(value, _FOLLOWED)))
 
 
-def _twin(x: Tensor, in_fp32: bool) -> Tensor:
+def _cloned(x: Tensor, in_fp32: bool) -> Tensor:
     y = plain(x).detach()
     if in_fp32 and y.dtype in (torch.float16, torch.bfloat16):
         y = y.float()
     else:
         y = internals.lazy_clone(y) if isinstance(x, Parameter) else y.clone()
     if isinstance(x, Ragged):
-        return mark(y, x.row_layout, x.shares)
+        return mark(y, x.row_layout, x.row_index)
     if isinstance(x, Parameter):
         y = Parameter(y, x.requires_grad)
         vars(y).update(vars(x) | vars(y))
@@ -253,7 +253,7 @@ def _with_own_cells(function: FunctionType, cells: list[CellType]) -> FunctionTy
         with suppress(ValueError):  # An empty cell.
             cells.append(cell := CellType(cell.cell_contents))
         closure.append(cell)
-    twin = FunctionType(function.__code__, function.__globals__, closure=tuple(closure))
-    twin.__defaults__, twin.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
-    vars(twin).update(vars(function))
-    return twin
+    clone = FunctionType(function.__code__, function.__globals__, closure=tuple(closure))
+    clone.__defaults__, clone.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+    vars(clone).update(vars(function))
+    return clone

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from robust_sb.audit.arguments import Choice
+from robust_sb.audit.arguments import Slicings
 from robust_sb.audit.comparison import Axes, Path
 
 FIRST_ROWS, LATER_ROWS = 8, 3  # How many lengths an audit tries alone.
@@ -66,7 +66,7 @@ Verdict = Passed | Failed | NoVerdict
 class Split:
     """How a call runs row by row, or else the ``obstacle`` to that. Outputs go by number."""
 
-    choice: Choice = ()  # How the arguments are dealt out to the rows.
+    choice: Slicings = ()  # How the arguments are dealt out to the rows.
     batch_dims: tuple[int | None, ...] | None = None  # Each output's batch axis, if it has one.
     relative: frozenset[int] = frozenset()  # The outputs that are relative lengths.
     of_batch: frozenset[int] = frozenset()  # Those that only the whole batch gives, such as a loss.
@@ -140,7 +140,7 @@ class Record:
     """All that is known of one module. A suspect is audited also inside another's audited call."""
 
     is_suspect: bool = False
-    watches: dict[tuple[str, Hashable], AuditState] = field(default_factory=dict)
+    audits: dict[tuple[str, Hashable], AuditState] = field(default_factory=dict)
     # For each argument that may hold lengths, what each try found for their time and batch axes.
     time_axes: dict[Hashable, list[tuple[int, int] | None]] = field(default_factory=dict)
     extensions: dict[Hashable, Any] = field(default_factory=dict)  # For input that is too short.
@@ -149,8 +149,8 @@ class Record:
     @property
     def rung(self) -> Rung:
         """The lowest rung on which its ``forward`` runs. Running as it is counts as batched."""
-        watches = (watch for (method, _), watch in self.watches.items() if method == "forward")
-        found = [watch.rung for watch in watches if not watch.is_provisional]
+        audits = (state for (method, _), state in self.audits.items() if method == "forward")
+        found = [state.rung for state in audits if not state.is_provisional]
         return max([Rung.RAGGED, *found], key=list(Rung).index)
 
 
@@ -163,6 +163,6 @@ def record_of(module: Any) -> Record:
     return record
 
 
-def share_record(module: Any, twin: Any) -> None:
+def share_record(module: Any, clone: Any) -> None:
     """Have a copy of ``module`` run on the same rungs."""
-    _RECORDS[twin] = record_of(module)
+    _RECORDS[clone] = record_of(module)

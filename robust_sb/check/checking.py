@@ -114,7 +114,7 @@ def _load_tokenizer(name: str) -> Callable[[str], Sequence[Any]]:
 
 
 def own_manifests(hparams: Hparams) -> tuple[list[str], list[str]]:
-    """Those of the training, validation and test splits, and notes on what was and was not read."""
+    """The manifests that the YAML names for its splits, and notes on any that are missing."""
     paths: dict[str, None] = {}
     unfilled: set[str] = set()
     for key in filter(_SPLIT.search, hparams):

@@ -189,14 +189,14 @@ class DataCheck:
             )
         others = [] if self.audio_key or self.audio_path else sorted(columns - {key})
         others = [name for name in others if name.endswith(AUDIO_SUFFIXES)]
-        listen = AudioReader(
+        reader = AudioReader(
             key, self.audio_path, self.replacements, others, length_key, self.decode
         )
-        return self._listen_to_all(entries, listen)
+        return self._read_all(entries, reader)
 
-    def _listen_to_all(self, entries: list[Entry], listen: AudioReader) -> Iterator[Recording]:
+    def _read_all(self, entries: list[Entry], reader: AudioReader) -> Iterator[Recording]:
         def read(start: int) -> list[Recording]:
-            return [listen(entry.id, entry.fields) for entry in entries[start : start + _CHUNK]]
+            return [reader(entry.id, entry.fields) for entry in entries[start : start + _CHUNK]]
 
         pool = ThreadPoolExecutor(self.jobs)
         try:

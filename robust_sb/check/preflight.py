@@ -25,11 +25,11 @@ from robust_sb.compat.torch_internals import children
 from robust_sb.core import diagnosis
 from robust_sb.core.context import patched
 from robust_sb.core.diagnosis import InputTooShortError
-from robust_sb.core.ranks import alone, gather
+from robust_sb.core.ranks import gather, without_collectives
 from robust_sb.core.snapshot import preserved
 from robust_sb.corpus.loaders import is_loader
 from robust_sb.swap.plan import hparams_of, plan_conversion
-from robust_sb.swap.policy import settled_by_the_command
+from robust_sb.swap.policy import policy_from_command
 from robust_sb.swap.statistics import fill_in_statistics
 
 logger = logging.getLogger(__name__)
@@ -142,18 +142,18 @@ def preflight(
         return
 
     names = ", ".join(dict.fromkeys(stage.name for stage, _, _ in splits))
-    rehearse(brain, splits, getattr(brain, "without_bad_audio", None))
+    try_worst_batches(brain, splits, getattr(brain, "without_bad_audio", None))
     logger.info("preflight: the shortest and longest batches ran (%s).", names)
 
 
-def rehearse(
+def try_worst_batches(
     brain: Brain, splits: list[Split], screen: Callable[..., Any] | None, is_last: bool = False
 ) -> None:
     """``preflight``, with ``screen`` to take out bad audio.
 
     With ``is_last`` no run follows, so nothing is put back and streams are read too.
     """
-    settled_by_the_command(brain)  # Now, since the trial hides checkpoints.
+    policy_from_command(brain)  # Now, since the trial hides checkpoints.
     for ends_training in False, True:
         trial = _Trial(brain, screen, is_last)
         with preserved(*() if is_last else (brain, splits)):
@@ -182,7 +182,7 @@ class _Trial:
 
     def run(self, splits: list[Split], ends_training: bool) -> None:
         brain = self.brain
-        with alone(), brain.no_sync(), without_checkpoints(brain):
+        with without_collectives(), brain.no_sync(), without_checkpoints(brain):
             loaders = [(stage, loader_for(brain, stage, *split)) for stage, *split in splits]
             epoch = None
             if splits[0][0] != Stage.TEST:

@@ -33,7 +33,7 @@ def gather(value: T) -> list[T]:
     return parts
 
 
-def alone() -> AbstractContextManager[Any]:
+def without_collectives() -> AbstractContextManager[Any]:
     """Turn off SpeechBrain's collective calls, so that a rank that fails cannot hang the others."""
     return getattr(distributed, "MainProcessContext", nullcontext)()
 

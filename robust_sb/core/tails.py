@@ -68,7 +68,7 @@ class Tails(NamedTuple):
         return _join(x, self, size)
 
     def _of(self, x: Tensor, as_floats: bool) -> Iterator[np.ndarray]:
-        """Floats take -0 for 0."""
+        """Each row's padding as a NumPy view: of floats, where -0 is 0, or else of their bits."""
         x = x.detach().resolve_neg()
         if not as_floats or x.dtype == torch.bfloat16:
             x = x.view(_AS_INTEGERS[x.element_size()])
@@ -88,7 +88,7 @@ class _Fill(torch.autograd.Function):
 
 
 class _Pad(torch.autograd.Function):
-    """One copy each way, where a gather and a mask make two and are slower at them."""
+    """Padding with one copy in each pass, where a gather and a mask make two slower ones."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, tails: Tails, left: int, size: int, edges: Any) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 LEVELS = 1 << 16
 
 
-def quick(layer: Any) -> Any:
+def fast_dropout(layer: Any) -> Any:
     """``layer``, or for a ``Dropout`` a faster function, which draws other masks."""
     if type(layer) is not torch.nn.Dropout:
         return layer

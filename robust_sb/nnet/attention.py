@@ -16,12 +16,12 @@ from torch import Tensor
 from robust_sb.core.lengths import is_plain_cpu
 from robust_sb.fast import attention as kernels
 from robust_sb.fast.deferred import Deferred, corner_of, rows_of
-from robust_sb.fast.dropout import quick
+from robust_sb.fast.dropout import fast_dropout
 from robust_sb.fast.packing import Packing
 from robust_sb.fast.products import linear
 from robust_sb.ragged.tensor import holds_ragged
 from robust_sb.swap.conversion import Robust
-from robust_sb.swap.packed import tuned
+from robust_sb.swap.packed import with_kernels
 from robust_sb.swap.registry import drop_in
 
 
@@ -174,7 +174,7 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
         self, x: Tensor, packing: Packing, mask: Tensor | None, pos_embs: Tensor, with_weights: bool
     ) -> tuple[Tensor, list[Tensor | None]]:
         """Self-attention that projects all frames at once, and each group's weights."""
-        positions = tuned(self.linear_pos)(_middle(pos_embs[0], packing.groups[0].size))
+        positions = with_kernels(self.linear_pos)(_middle(pos_embs[0], packing.groups[0].size))
         projected, to_place, positions = self._projected(x, positions, linear)
         outputs, weights = [], []
         for part, group in zip(packing.split(projected), packing.groups, strict=True):
@@ -198,14 +198,14 @@ class RelPosMHAXL(Robust, stock.RelPosMHAXL):
                 _middle(positions, size),
                 self.scale,
                 hidden,
-                quick(self.dropout_att),
+                fast_dropout(self.dropout_att),
             )
             if blind is not None:  # A query with no key gives zeros, as in stock.
                 y = y.masked_fill(blind.unsqueeze(2), 0)
                 own = own.masked_fill(blind.unsqueeze(1), 0) if with_weights else own
             outputs.append(y.flatten(2))
             weights.append(own if with_weights else None)
-        return tuned(self.out_proj)(packing.join(outputs)), weights
+        return with_kernels(self.out_proj)(packing.join(outputs)), weights
 
     def _projected(
         self, x: Tensor, positions: Tensor, product: Any

@@ -254,7 +254,7 @@ FUNCTIONS.update({getattr(stock, loss.__name__): loss for loss in _LOSSES})
 
 
 def _on_own_samples(loss: Callable[..., Tensor], source: Tensor, estimate: Tensor) -> Tensor:
-    """Stock puts the padded size into a tensor, where it no longer stands for each row's own."""
+    """Run ``loss`` row by row, since stock's divides by the padded size as a tensor."""
     carried = (own.frames(plain(x)) for x in (source, estimate) if (own := layout_of(x)))
     frames = next((own for own in carried if own and (own.dim, own.batch_dim) == (1, 0)), None)
     if frames is None:

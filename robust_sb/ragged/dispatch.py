@@ -31,7 +31,7 @@ from robust_sb.ragged.operation import (
 )
 from robust_sb.ragged.relative import run_on_lengths
 from robust_sb.ragged.sizes import PaddedSize
-from robust_sb.ragged.tensor import Ragged, adopt, layout_of, mark, plain
+from robust_sb.ragged.tensor import Ragged, layout_of, mark, mark_in_place, plain
 
 _ERRORS = (RuntimeError, ValueError, TypeError, IndexError, AssertionError)
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -50,7 +50,7 @@ _USE_AN_OPERATOR = "An operator such as x.mean(1) knows each row's own count."
 def run_operator(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """What ``Ragged.__torch_function__`` does."""
     if (name := _pointwise_name(function)) and (
-        y := _quickly(name, function, args, kwargs)
+        y := _pointwise_fast_path(name, function, args, kwargs)
     ) is not None:
         return y
     if function in _BACKWARD:
@@ -74,10 +74,12 @@ def _pointwise_name(function: Any) -> str | None:
     return name if not is_in_place and name != "where" and rule_for(name) is RULES["add"] else None
 
 
-def _quickly(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _pointwise_fast_path(
+    name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     """The pointwise rule, for most calls: where the result has the first argument's layout."""
     x = args[0] if args else None
-    if not isinstance(x, Ragged) or x.shares is not None or x.own_mean or kwargs.get("inplace"):
+    if not isinstance(x, Ragged) or x.row_index is not None or x.own_mean or kwargs.get("inplace"):
         return None
     layout, inputs, is_shared = x.row_layout, [x], False
     with as_plain_tensors():
@@ -104,7 +106,7 @@ def _quickly(name: str, function: Any, args: Sequence[Any], kwargs: dict[str, An
             return None
         if is_shared:
             layout.drop_gradient(y)
-        return with_scratch(adopt(y, layout), name, inputs)
+        return with_scratch(mark_in_place(y, layout), name, inputs)
 
 
 def _run(op: Operation) -> Any:
@@ -157,7 +159,11 @@ def _run_lengthened(op: Operation, one: Axis, other: Axis, mixes_rows: bool) -> 
             layout = layout.swapped(axis, new if layout.batch else None)
         if mixes_rows and layout.batch:
             layout = replace(layout, rows=tuple(range(-len(longer), 0)))
-        return adopt(x.copy_(y), layout) if op.is_in_place and x is op.args[0] else mark(y, layout)
+        return (
+            mark_in_place(x.copy_(y), layout)
+            if op.is_in_place and x is op.args[0]
+            else mark(y, layout)
+        )
 
     before = [x.row_layout for x in op.ragged]
     lengthened = op.changed(lengthen)
@@ -187,14 +193,14 @@ def _as_it_is(op: Operation, layout: Layout) -> Any:
 
 
 def _as_stock(op: Operation) -> Any:
-    if not op.layout.scope.is_tried or op.is_in_place:
+    if not op.layout.scope.is_trial or op.is_in_place:
         return op.run()
     return op.run(lambda x: x.row_layout.with_junk(x) if layout_of(x) else x)
 
 
 def run_by_row(op: Operation) -> Any:
     """Run an operator on each row alone. The axes are inferred from a run on the padded batch."""
-    op.note_sensitive()
+    op.note_may_read_padding()
     target = op.args[0] if op.is_in_place else None
     before = None if target is None else target.clone()
     stock = _as_stock(op)
@@ -241,11 +247,11 @@ def _run_row(op: Operation, rows: dict[int, list[Tensor]], row: int, before: Any
 
 
 def _lose(op: Operation, y: Any, reason: str) -> Any:
-    op.note_sensitive()
+    op.note_may_read_padding()
     loss = op.layout.scope.lose(f"`{op.name}` {reason}")
     layout = Layout(op.layout.scope, loss=loss)
     if op.is_in_place and not isinstance(op.args[0], torch.nn.Parameter):
-        adopt(op.args[0], layout)
+        mark_in_place(op.args[0], layout)
         return y
     return op.result(y, layout)
 

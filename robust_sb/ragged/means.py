@@ -17,7 +17,7 @@ from robust_sb.core.lengths import on_host
 from robust_sb.ragged.layout import Axis, Layout
 from robust_sb.ragged.operation import Operation
 from robust_sb.ragged.sizes import PaddedSize
-from robust_sb.ragged.tensor import OwnMean, adopt, layout_of, mark, plain
+from robust_sb.ragged.tensor import OwnMean, layout_of, mark, mark_in_place, plain
 
 
 class Phase(Enum):
@@ -46,9 +46,9 @@ def is_a_loss(layout: Layout, x: Tensor, dims: Sequence[int]) -> bool:
     return phase is not None and layout.batch is not None and len(dims) == x.dim()
 
 
-def remembering(y: Any, layout: Layout, axis: Axis, on_stock: Callable[[], Tensor]) -> Any:
+def with_stock_mean(y: Any, layout: Layout, axis: Axis, on_stock: Callable[[], Tensor]) -> Any:
     """Note on ``y``, a mean over ``axis``, how to get stock's."""
-    y = y if layout_of(y) else adopt(y, Layout(layout.scope))
+    y = y if layout_of(y) else mark_in_place(y, Layout(layout.scope))
     y.own_mean = OwnMean(on_stock, axis.counts, axis.size)
     return y
 
@@ -73,7 +73,7 @@ def run_on_means(op: Operation, run: Callable[[Operation], Any]) -> Any:
     y = run(op)
     is_kept = op.name in _LINEAR and not op.is_in_place and len(means) == len(op.ragged)
     if is_kept and isinstance(y, Tensor) and y is not x:
-        y = y if layout_of(y) else adopt(y, Layout(x.row_layout.scope))
+        y = y if layout_of(y) else mark_in_place(y, Layout(x.row_layout.scope))
         y.own_mean = mean._replace(  # type: ignore[attr-defined]
             on_stock=lambda: op.run(lambda a: stock[id(a)]() if id(a) in stock else a)
         )
@@ -86,7 +86,7 @@ def _corrects(x: Any, mean: OwnMean, factor: Any, power: int) -> bool:
         return power == 1
     if not isinstance(factor, Tensor) or layout_of(factor) or not factor.numel():
         return False
-    if getattr(factor, "shares", None) is not None:
+    if getattr(factor, "row_index", None) is not None:
         return power == -1
     counts = torch.tensor(mean.counts, dtype=torch.float64, device="cpu")
     is_of_all = factor.numel() == 1 and not x.row_layout.batch

@@ -84,13 +84,13 @@ class Scope:
 
     # An operator has strided, padded, cut or picked along time. On plain tensors, that may read
     # the padding in some batches and not in others.
-    is_sensitive = False
+    may_read_padding = False
     crop: str | None = (
         None  # The line at which one has cut the frames at a part of the padded size.
     )
     has_one_frame = False  # One has taken the deviation of a single frame.
-    is_tried = False  # This is an audit's own run, in which reading the padding must show.
-    is_asked_for = False  # By `carry`. Lengths that we put on are not stored with a tensor.
+    is_trial = False  # This is an audit's own run, in which reading the padding must show.
+    is_from_carry = False  # By `carry`. Lengths that we put on are not stored with a tensor.
     doubts: dict[str, Doubt] | None = None  # In an audited call, what may be inexact, by the line.
     last_hint: Doubt | None = None  # Where the rows' own sizes or frames were last left behind.
     _is_open = False
@@ -102,7 +102,7 @@ class Scope:
     def under(self, notices: Notices) -> "Scope":
         """A new scope for the same batch, in a model that has these ``notices``."""
         scope = Scope(notices, self.lengths)
-        scope.is_asked_for = self.is_asked_for
+        scope.is_from_carry = self.is_from_carry
         return scope
 
     @contextmanager
@@ -122,7 +122,7 @@ class Scope:
 
     def hint(self, reason: str, advice: str) -> None:
         """Note a step that is harmless as a rule, in case an audit needs a cause."""
-        if self.is_tried:
+        if self.is_trial:
             self.last_hint = Doubt(f"{line_of(users_frame())}, where {reason}", advice)
 
     def doubt(self, reason: str, advice: str = "") -> None:

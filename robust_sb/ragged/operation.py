@@ -15,7 +15,7 @@ from robust_sb.compat.torch_internals import is_a_view
 from robust_sb.core.lengths import is_eager
 from robust_sb.ragged.layout import Axis, Layout
 from robust_sb.ragged.sizes import PaddedSize, for_rows
-from robust_sb.ragged.tensor import Ragged, Scratch, adopt, layout_of, mark
+from robust_sb.ragged.tensor import Ragged, Scratch, layout_of, mark, mark_in_place
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -81,7 +81,7 @@ def rule_for(name: str) -> Callable[..., Any] | None:
 
 
 def require(condition: Any) -> None:
-    """Leave the rule unless ``condition`` holds."""
+    """Fall back to running row by row unless ``condition`` holds."""
     if not condition:
         raise NoRuleError
 
@@ -164,13 +164,13 @@ class Operation:
             layout.drop_gradient(y)
         if self.is_in_place and y is self.args[0]:
             is_marked = isinstance(y, Ragged) or (layout.times and not isinstance(y, Parameter))
-            return adopt(y, layout) if is_marked else y
+            return mark_in_place(y, layout) if is_marked else y
         if y.dim() == 0:
             return y
         for x in self.tensors:
             if y is x:
                 return y if layout_of(y) is layout else mark(y, layout)
-        return with_scratch(adopt(y, layout), self.name, self.ragged)
+        return with_scratch(mark_in_place(y, layout), self.name, self.ragged)
 
     def merged(self, layouts: Iterable[Layout]) -> Layout:
         """The layout of what is made of tensors with these, whose dimensions are aligned."""
@@ -201,18 +201,18 @@ class Operation:
         self.layout.scope.doubt(f"`{self.name}` {reason}", advice)
 
     def may_move_frames(self) -> None:
-        """Leave the rule, unless an audit will show whether it was right to move frames.
+        """Raise ``LostError``, unless an audit will check the rule that is about to move frames.
 
         Code that handles padding itself moves its mask in the same way as its frames, so outside
         an audited call they have to stay where stock puts them.
         """
-        self.note_sensitive()
+        self.note_may_read_padding()
         if self.is_padded and not self.layout.scope.is_audited:
             raise LostError("moves frames along time")
 
-    def note_sensitive(self) -> None:
+    def note_may_read_padding(self) -> None:
         """Note that on plain tensors this may read the padding, and only in some batches."""
-        self.layout.scope.is_sensitive = True
+        self.layout.scope.may_read_padding = True
 
     def _collect(self, values: Iterable[Any]) -> None:
         for value in values:
@@ -227,7 +227,7 @@ class Operation:
 
 
 def _replaced(value: Any, new: dict[int, Any]) -> Any:
-    """Not a closure, which would refer to itself and so keep tensors alive until a collection."""
+    """``value`` with ``new`` objects by ID. A recursive closure would keep tensors alive."""
     if isinstance(value, slice):
         return slice(*_replaced((value.start, value.stop, value.step), new))
     if isinstance(value, tuple | list):

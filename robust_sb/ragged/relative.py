@@ -17,7 +17,7 @@ from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.notices import UNOWNED, Notices, Scope, are_length_warnings_off
 from robust_sb.ragged.operation import Operation
 from robust_sb.ragged.sizes import for_rows
-from robust_sb.ragged.tensor import Ragged, adopt, begin, layout_of, mark, plain
+from robust_sb.ragged.tensor import Ragged, layout_of, mark, mark_in_place, mark_input, plain
 
 COPIES = "to cpu cuda clone detach data contiguous pin_memory share_memory"
 COPIES += " float double half bfloat16 type_as"
@@ -53,7 +53,7 @@ def carry(
         lengths = _as_lengths(on_host(plain(as_tensor(num_frames))), plain(x), dim)
     notices = Notices(strict=True) if strict else UNOWNED
     y: Any = carry_both(x, lengths, notices, dim + x.dim() * (dim < 0))[0]
-    y.row_layout.scope.is_asked_for = True
+    y.row_layout.scope.is_from_carry = True
     return y
 
 
@@ -76,7 +76,7 @@ def carry_both(
     frames = Frames.of(x, lengths, dim=dim)
     scope = Scope(notices, None if lengths is None else on_host(lengths).tolist())
     layout = layout_for(x, frames, scope)
-    return begin(x, layout), lengths if lengths is None else as_shares(lengths, layout)
+    return mark_input(x, layout), lengths if lengths is None else mark_lengths(lengths, layout)
 
 
 def layout_for(x: Tensor, frames: Frames, scope: Scope, rows: tuple[int, ...] = ()) -> Layout:
@@ -100,7 +100,7 @@ def own_frames(x: Tensor, lengths: Any = None, dim: int = 1) -> Frames:
     return Frames.of(x, plain(lengths), dim=dim)
 
 
-def as_shares(lengths: Tensor, layout: Layout) -> Tensor:
+def mark_lengths(lengths: Tensor, layout: Layout) -> Tensor:
     """Mark ``lengths`` as those of the rows of ``layout``."""
     rows = layout.rows or tuple(range(len(lengths)))
     return mark(lengths, Layout(layout.scope, rows), torch.arange(len(lengths), device="cpu"))
@@ -129,7 +129,7 @@ def are_own(lengths: Any, layout: Layout) -> bool:
     tensor's own counts then apply. Any other lengths are taken at their word.
     """
     is_mixed = min(layout.rows, default=0) < 0
-    if isinstance(lengths, Ragged) and lengths.shares is not None:
+    if isinstance(lengths, Ragged) and lengths.row_index is not None:
         return not is_mixed or lengths.row_layout.rows == layout.rows
     first = layout.scope.lengths
     if first is None or is_mixed or max(layout.rows, default=0) >= len(first):
@@ -163,14 +163,14 @@ def run_on_lengths(op: Operation) -> Any:
     layout = lengths.row_layout
     if op.is_in_place:
         if op.args[0] is lengths:  # Its values are no longer the batch's.
-            adopt(lengths, Layout(layout.scope))
+            mark_in_place(lengths, Layout(layout.scope))
     elif op.name in ("mul", "rmul") and op.sizes and isinstance(y, Tensor):
-        rows = tuple(layout.rows[place] for place in lengths.shares.flatten().tolist())
+        rows = tuple(layout.rows[place] for place in lengths.row_index.flatten().tolist())
         if set(rows) <= set(op.sizes[0].rows):
             counts = torch.tensor(for_rows(op.sizes[0], rows), device="cpu")
             return upload(counts.view(y.shape).to(y.dtype), y.device)
     elif op.name in COPIES.split() and op.args[0] is lengths and isinstance(y, Tensor):
-        return mark(y, layout, lengths.shares) if y.is_floating_point() else y
+        return mark(y, layout, lengths.row_index) if y.is_floating_point() else y
     elif op.name in _MOVES and all(x.row_layout.rows == layout.rows for x in given):
         is_unmixed = op.name in ("getitem", "index_select") or len(given) == len(op.tensors)
         return _moved(op, y, layout) if is_unmixed else y
@@ -183,7 +183,7 @@ def _moved(op: Operation, y: Any, layout: Layout) -> Any:
     def place(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        return value.cpu() if getattr(value, "shares", None) is None else value.shares  # type: ignore[attr-defined]
+        return value.cpu() if getattr(value, "row_index", None) is None else value.row_index  # type: ignore[attr-defined]
 
     places = op.run(place)
     if isinstance(y, Tensor):
@@ -198,20 +198,20 @@ def keep_layouts_in_checkpoints() -> None:
     Where hooks pack saved tensors, as a second checkpoint or ``save_on_cpu`` does, torch gives them
     back plain. The recomputation also needs our context variables as they were.
     """
-    wrap_checkpointed_functions(_remembering)
+    wrap_checkpointed_functions(_keeping_layouts)
 
 
-def _remembering(function: Callable[..., Any], arguments: Any) -> Callable[..., Any]:
+def _keeping_layouts(function: Callable[..., Any], arguments: Any) -> Callable[..., Any]:
     tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
-    marks = [(x.row_layout, x.shares) if isinstance(x, Ragged) else (None,) for x in tensors]
+    marks = [(x.row_layout, x.row_index) if isinstance(x, Ragged) else (None,) for x in tensors]
     if not (any(m[0] for m in marks) or are_length_warnings_off()):
         return function
     made = constants.made if (constants := CONSTANTS.get()) else {}
     known = [(marked, made.get(id(x))) for marked, x in zip(marks, tensors, strict=True)]
-    return partial(_again, function, known, copy_context())
+    return partial(_recompute, function, known, copy_context())
 
 
-def _again(function: Any, known: Any, context: Context, /, *args: Any, **kwargs: Any) -> Any:
+def _recompute(function: Any, known: Any, context: Context, /, *args: Any, **kwargs: Any) -> Any:
     rest, constants = iter(known), context.get(CONSTANTS)
 
     def restored(x: Tensor) -> Tensor:

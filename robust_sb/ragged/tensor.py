@@ -45,12 +45,12 @@ class Scratch:
 class Ragged(Tensor):
     """A padded batch that knows its lengths. ``mark`` makes one, and ``plain`` takes the mark off.
 
-    If ``shares`` is set, this is not a batch but its relative lengths. ``shares`` then holds each
+    If ``row_index`` is set, this is not a batch but its relative lengths. That index holds each
     entry's place among the layout's rows.
     """
 
     row_layout: Layout
-    shares: Tensor | None = None
+    row_index: Tensor | None = None
     own_mean: OwnMean | None = None
     # Inside an audited call: the result that this is or views whole, if its padding may be written.
     scratch: "Scratch | None" = None
@@ -87,7 +87,7 @@ class Ragged(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Lengths that the user has put on are stored too, and so leave a loader's worker."""
         layout, x = layout_of(self), plain(self)
-        if not (layout and layout.scope.is_asked_for and (layout.is_padded or layout.loss)):
+        if not (layout and layout.scope.is_from_carry and (layout.is_padded or layout.loss)):
             return x.__reduce_ex__(protocol)
         axes = [(*axis[:3], axis.counts if axis.frames else None) for axis in layout.axes]
         loss, scope = layout.loss and layout.loss[:2], layout.scope
@@ -96,7 +96,7 @@ class Ragged(Tensor):
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         twin = plain(self).detach().clone().requires_grad_(self.requires_grad)
-        return adopt(twin, self.row_layout, self.shares)
+        return mark_in_place(twin, self.row_layout, self.row_index)
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return repr(plain(self))
@@ -110,31 +110,31 @@ def with_layout(x: Tensor, rows: Any, axes: Any, loss: Any, lengths: Any, strict
     batch = next((Axis(*axis) for axis in axes if axis[3] is None), None)
     times = [Axis.ragged(d, n, own)._replace(step=step) for d, n, step, own in axes if own]
     scope = Scope(Notices(strict=True) if strict else UNOWNED, lengths)
-    return adopt(
+    return mark_in_place(
         x,
         Layout(scope, tuple(rows), batch, (*times,), loss and LostLengths(loss[0], loss[1], False)),
     )
 
 
-def adopt(x: Any, layout: Layout, shares: Tensor | None = None) -> Tensor:
+def mark_in_place(x: Any, layout: Layout, row_index: Tensor | None = None) -> Tensor:
     """Make ``x`` itself ragged. It must be a new tensor, or one that is being changed in place."""
     if not isinstance(x, Ragged):
         x.__class__ = _ragged_class(x.__class__)
     elif x.scratch and x.row_layout is not layout:  # Its views have the padding that it had.
         x.scratch.is_writable = False
-    x.row_layout, x.shares = layout, shares
+    x.row_layout, x.row_index = layout, row_index
     return x
 
 
-def mark(x: Tensor, layout: Layout | None, shares: Tensor | None = None) -> Tensor:
+def mark(x: Tensor, layout: Layout | None, row_index: Tensor | None = None) -> Tensor:
     """A view of ``x`` that has ``layout``."""
     if layout is None or x.layout != torch.strided:
         return x
     with as_plain_tensors():
-        return adopt(x.view_as(x), layout, shares)
+        return mark_in_place(x.view_as(x), layout, row_index)
 
 
-def begin(x: Tensor, layout: Layout) -> Tensor:
+def mark_input(x: Tensor, layout: Layout) -> Tensor:
     """``mark`` for a tensor that comes from plain code, which gets no gradient from the padding."""
     with as_plain_tensors():
         layout.drop_gradient(x := mark(x, layout))
@@ -143,7 +143,7 @@ def begin(x: Tensor, layout: Layout) -> Tensor:
 
 def layout_of(value: Any) -> Layout | None:
     """The layout of a ragged batch. None for anything else, also for relative lengths."""
-    return value.row_layout if isinstance(value, Ragged) and value.shares is None else None
+    return value.row_layout if isinstance(value, Ragged) and value.row_index is None else None
 
 
 def plain(value: Any) -> Any:
@@ -159,7 +159,7 @@ def plain(value: Any) -> Any:
 def holds_ragged(value: Any) -> bool:
     """Whether there is a ragged batch in nested tuples, lists and dicts. Dynamo can trace this."""
     if isinstance(value, Tensor):
-        return isinstance(value, Ragged) and value.shares is None
+        return isinstance(value, Ragged) and value.row_index is None
     if isinstance(value, (tuple, list, Mapping)):
         for item in value.values() if isinstance(value, Mapping) else value:
             if holds_ragged(item):

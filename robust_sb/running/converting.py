@@ -22,7 +22,7 @@ from robust_sb.swap import defaults
 from robust_sb.swap.brain import waveform_names
 from robust_sb.swap.conversion import FALLBACKS, Robust
 from robust_sb.swap.plan import ConversionReport, plan_conversion, walk
-from robust_sb.swap.policy import Policy, recorded_with_weights, settled_by
+from robust_sb.swap.policy import Policy, policy_resolved_by, recorded_with_weights
 from robust_sb.swap.registry import REGISTRY, robust_class
 
 SHOWN = 6
@@ -51,7 +51,7 @@ class Converter:
         """Within this, every Brain and every inference interface is converted."""
         with (
             self.layer.installed(),
-            settled_by(self.convert),
+            policy_resolved_by(self.convert),
             seeing_interfaces(self._convert_interface),
         ):
             yield
@@ -83,7 +83,7 @@ class Converter:
             return notes["policy"]
         if is_first:
             resuming.verify_checkpoints(brain)  # A damaged checkpoint's record does not count.
-            notes["policy"] = remembering.settle(
+            notes["policy"] = remembering.resolve_policy(
                 brain, self.flags, always_record=self.overrides != Policy(), started=self.started
             )
         policy: Policy = notes["policy"]

@@ -22,7 +22,7 @@ from robust_sb.check import preflight
 from robust_sb.check.extremes import three_utterances
 from robust_sb.core.context import muted, patched
 from robust_sb.core.diagnosis import brief, describe
-from robust_sb.core.ranks import alone
+from robust_sb.core.ranks import without_collectives
 from robust_sb.corpus.loaders import innermost
 from robust_sb.running import resuming
 from robust_sb.running.bad_audio import screen_of
@@ -58,10 +58,10 @@ def dry_run(script: Path, arguments: Sequence[str], flags: Policy) -> None:
                 with run.guards:
                     run_script(script, box.arguments, converter.on_built)
             except Exception as error:
-                if not run.tried or run.is_rehearsing:
+                if not run.tried or run.is_trying_batches:
                     raise
                 say(f"With no trained model, the script could not go on: {describe(error)}")
-            run.is_rehearsing = True
+            run.is_trying_batches = True
             if run.audited and run.error is None:
                 run.gaps = list(gaps(*run.audited, converter.convert(run.audited[0])))
     if run.error is not None:
@@ -86,7 +86,7 @@ class _DryRun:
     def __init__(self, box: Sandbox) -> None:
         self.box, self.guards = box, ExitStack()
         self.tried: dict[str, None] = {}
-        self.is_rehearsing = False
+        self.is_trying_batches = False
         self.error: preflight.PreflightError | None = None
         self.audited: tuple[Brain, preflight.Split] | None = None
         self.gaps: list[str] = []
@@ -95,11 +95,11 @@ class _DryRun:
         self, method: str, stock: Method, brain: Brain, *args: Any, **kwargs: Any
     ) -> Any:
         """The hook for ``fit`` and ``evaluate``."""
-        if self.is_rehearsing:  # Some GAN recipes call them from within an epoch.
+        if self.is_trying_batches:  # Some GAN recipes call them from within an epoch.
             with patched(brain, debug=True):  # Stock then stops after a few batches.
                 return stock(*args, **kwargs)
         if method == "evaluate" or not brain.test_only:
-            self._rehearse(brain, splits_of(method, args, kwargs))
+            self._try_splits(brain, splits_of(method, args, kwargs))
             if method == "evaluate":
                 raise Stop
             self.guards.enter_context(self.box.sealed())
@@ -108,18 +108,20 @@ class _DryRun:
 
     def before_a_step(self, *_: Any) -> None:
         """Stop the script before an optimiser step of its own, which would be real training."""
-        if not self.is_rehearsing:
+        if not self.is_trying_batches:
             raise Stop
 
-    def _rehearse(self, brain: Brain, splits: list[preflight.Split]) -> None:
+    def _try_splits(self, brain: Brain, splits: list[preflight.Split]) -> None:
         self.guards.close()
-        self.is_rehearsing = True
+        self.is_trying_batches = True
         try:
-            preflight.rehearse(brain, splits, screen_of(brain).without_bad_audio, is_last=True)
+            preflight.try_worst_batches(
+                brain, splits, screen_of(brain).without_bad_audio, is_last=True
+            )
         except preflight.PreflightError as error:
             self.error = error
             raise Stop from None
-        self.is_rehearsing = False
+        self.is_trying_batches = False
         if self.audited is None and splits[-1][0] != Stage.TRAIN:
             self.audited = brain, splits[-1]
         self.tried |= dict.fromkeys(stage.name for stage, _, _ in splits)
@@ -130,9 +132,9 @@ class _Forwarded(BaseException):
 
 
 def gaps(brain: Brain, split: preflight.Split, policy: Policy) -> Iterator[str]:
-    """The gaps as lines of text. This leaves the Brain length-aware, so no run may follow."""
+    """Report how far a row is from itself alone. It leaves the Brain length-aware."""
     stage, examples = split[0], []
-    with alone(), preflight.without_checkpoints(brain):
+    with without_collectives(), preflight.without_checkpoints(brain):
         loader = innermost(preflight.loader_for(brain, *split))
     for index, name in three_utterances(loader).items():
         try:

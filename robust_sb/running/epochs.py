@@ -21,9 +21,9 @@ from speechbrain.utils.distributed import if_main_process
 from speechbrain.utils.epoch_loop import EpochCounter
 
 from robust_sb.core.diagnosis import describe, is_out_of_memory
-from robust_sb.core.ranks import alone, gather, rank, world_size
+from robust_sb.core.ranks import gather, rank, without_collectives, world_size
 from robust_sb.running.changes import Changes
-from robust_sb.running.position import changes, optimizer_settings, recall_the_count
+from robust_sb.running.position import changes, optimizer_settings, restore_batch_count
 from robust_sb.running.remembering import record_in
 from robust_sb.running.script import say
 from robust_sb.utils.checkpoints.private import PrivateCheckpoint
@@ -96,7 +96,7 @@ class Epochs:
                 with open(path, "rb") as file:
                     self.changes.load(file)
             for name, saved in self.private.load_recoverables().items():
-                recall_the_count(self.brain.checkpointer.recoverables.get(name), saved)
+                restore_batch_count(self.brain.checkpointer.recoverables.get(name), saved)
 
         if error := _first_error(load):
             raise _UnusableError(error)
@@ -115,10 +115,12 @@ class Epochs:
         except Exception as error:
             cause = describe(error)
             if self.is_saved and if_main_process():
-                self.private.failure = _likeness(cause)
+                self.private.failure = _without_numbers(cause)
             if not self.is_resuming or is_out_of_memory(error) or not self.private.path.exists():
                 raise
-            if _likeness(cause) == self.private.failure:  # The first run failed the same way.
+            if (
+                _without_numbers(cause) == self.private.failure
+            ):  # The first run failed the same way.
                 raise
             if world_size() > 1:  # The other processes cannot be called back.
                 self.private.remove()
@@ -179,7 +181,7 @@ class Epochs:
             return None
 
         def check() -> None:
-            if reason := self._objection(about):
+            if reason := self._why_unusable(about):
                 raise _UnusableError(reason)
 
         if reason := _first_error(check) or _first_error(
@@ -189,7 +191,7 @@ class Epochs:
             return None
         return about["epoch"]
 
-    def _objection(self, about: Mapping[str, Any]) -> str | None:
+    def _why_unusable(self, about: Mapping[str, Any]) -> str | None:
         epoch, after, counter = about["epoch"], about["after"], self.counter
         if isinstance(counter, EpochCounter):
             is_over = getattr(counter, "should_stop", False)
@@ -233,14 +235,14 @@ def _first_error(action: Callable[[], None]) -> str | None:
     """Call ``action`` in each process, and tell all of them why it failed in any."""
     reason = None
     try:
-        with alone():
+        with without_collectives():
             action()
     except Exception as error:
         reason = str(error) if isinstance(error, _UnusableError) else describe(error)[:300]
     return next(filter(None, gather(reason)), None)
 
 
-def _likeness(cause: str) -> str:
+def _without_numbers(cause: str) -> str:
     """An error without its sizes and addresses, which differ from run to run."""
     return re.sub(r"0x\w+|\d+", "", cause)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from speechbrain import Brain
 
-from robust_sb.check.preflight import PreflightError, rehearse
+from robust_sb.check.preflight import PreflightError, try_worst_batches
 from robust_sb.running import resuming
 from robust_sb.running.bad_audio import SCREENING, screen_of
 from robust_sb.running.converting import Converter
@@ -49,7 +49,9 @@ def _preflight_first(stock: Method, brain: Brain, *args: Any, **kwargs: Any) -> 
     if not (brain.test_only or resuming.is_within_an_epoch()):
         try:
             with resuming.suspended():
-                rehearse(brain, splits_of("fit", args, kwargs), screen_of(brain).without_bad_audio)
+                try_worst_batches(
+                    brain, splits_of("fit", args, kwargs), screen_of(brain).without_bad_audio
+                )
         except PreflightError as error:
             if any(failure.is_crash for failure in error.failures):
                 raise

@@ -24,7 +24,7 @@ from robust_sb.running.script import say
 
 logger = logging.getLogger(__name__)
 
-_KEEP_A_PLACE = (SaveableDataLoader, LoopedLoader)
+_WITH_POSITION = (SaveableDataLoader, LoopedLoader)
 _HPARAMS = ("seed", "sample_rate", "text_key", "token_type", "output_neurons")
 _OF_SAMPLERS = ("batch_size", "drop_last", "shuffle", "seed")
 _MANIFEST = "the training manifest's "
@@ -34,7 +34,7 @@ _PATH = re.compile(r"(/|[A-Za-z]:\\|\.\.?/).*|.*[/\\].*\.\w{1,5}")
 
 def unsaved_parts(loader: Any, recoverables: Mapping[str, Any]) -> dict[str, Any]:
     """The loader and its sampler, by their names in a checkpoint, unless the recipe saves them."""
-    parts = {"dataloader-TRAIN": loader} if isinstance(loader, _KEEP_A_PLACE) else {}
+    parts = {"dataloader-TRAIN": loader} if isinstance(loader, _WITH_POSITION) else {}
     for sampler in samplers(loader):
         if checkpoints.get_default_hook(sampler, checkpoints.DEFAULT_SAVE_HOOKS):
             parts.setdefault("sampler-TRAIN", sampler)
@@ -70,7 +70,7 @@ def is_same_epoch(checkpoint: Any, saved: Mapping[str, Any] | None, now: Mapping
     return True
 
 
-def warn_if_placeless(checkpoint: Any, loader: Any, recoverables: Mapping[str, Any]) -> None:
+def warn_if_no_position(checkpoint: Any, loader: Any, recoverables: Mapping[str, Any]) -> None:
     """Say that a loader whose place is not in the checkpoint starts over, as it does on stock."""
     if not any(part is loader or part is innermost(loader) for part in recoverables.values()):
         logger.warning(
@@ -84,10 +84,10 @@ def warn_if_placeless(checkpoint: Any, loader: Any, recoverables: Mapping[str, A
 def start_over(brain: Brain, loader: Any) -> None:
     """Forget a recovered place, and the steps and loss that led to it."""
     brain.step, brain.avg_train_loss = 0, 0.0
-    forget_place(loader)
+    forget_position(loader)
 
 
-def forget_place(loader: Any) -> None:
+def forget_position(loader: Any) -> None:
     """Drop a recovered position, which would skip batches of the next pass."""
     if isinstance(loader, LoopedLoader):
         loader.step = 0
@@ -95,14 +95,14 @@ def forget_place(loader: Any) -> None:
         inner._speechbrain_recovery_skip_to = None
 
 
-def recall_the_count(loader: Any, file: Path) -> None:
+def restore_batch_count(loader: Any, file: Path) -> None:
     """Have a loader that skipped its pass save the number of batches that it saved to ``file``."""
     if isinstance(loader, SaveableDataLoader) and (count := file.read_text("utf-8")).isdigit():
         loader._speechbrain_iterator = SimpleNamespace(_num_yielded=int(count))
 
 
-def return_to_place(looped: Any, sets_epoch: bool) -> None:
-    """Take up a ``LoopedLoader``'s pass. Stock restores the counts, and starts the data over."""
+def restore_position(looped: Any, sets_epoch: bool) -> None:
+    """Resume a ``LoopedLoader`` in mid-pass. Stock restores its counts, but not its position."""
     if not isinstance(looped, LoopedLoader) or looped.iterator is not None:
         return
     inner = looped.loader

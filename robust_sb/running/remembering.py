@@ -22,7 +22,7 @@ from robust_sb.running.script import RecipeError, say
 from robust_sb.swap import defaults
 from robust_sb.swap.conversion import FALLBACKS, Robust
 from robust_sb.swap.plan import hparams_of, walk
-from robust_sb.swap.policy import Policy, settled_by_the_command
+from robust_sb.swap.policy import Policy, policy_from_command
 from robust_sb.utils.checkpoints.private import PrivateCheckpoint
 
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
@@ -35,17 +35,17 @@ def keep_policy(brain: Brain, arguments: Sequence[str]) -> Policy:
     ``length_aware`` and ``fallback``. Either key among its command-line ``arguments`` wins over the
     record. Call it before the Brain is used. Returns the policy in force.
     """
-    if policy := settled_by_the_command(brain):
+    if policy := policy_from_command(brain):
         return policy
     own = _in_the_yaml(brain)
     own = replace(own, length_aware=own.length_aware is not False)
-    policy = settle(brain, overridden_in(arguments), own, always_record=True)
-    if _whole(policy) != _whole(own):
+    policy = resolve_policy(brain, overridden_in(arguments), own, always_record=True)
+    if _as_recorded(policy) != _as_recorded(own):
         policy.apply(brain)
     return policy
 
 
-def settle(
+def resolve_policy(
     brain: Brain,
     flags: Policy,
     own: Policy | None = None,
@@ -128,7 +128,7 @@ class _Recorder:
             weakref.finalize(checkpointer, hook.remove)
 
     def write(self, folder: Path) -> None:
-        if self.blank is None or _whole(self.current) != _whole(self.blank):
+        if self.blank is None or _as_recorded(self.current) != _as_recorded(self.blank):
             self.current.record(folder)
 
     def _on_step(self, *_: Any) -> None:
@@ -153,7 +153,7 @@ def _saved_by(checkpointer: Checkpointer | None) -> list[tuple[float, Path]]:
 
 
 def _in_the_yaml(brain: Brain) -> Policy:
-    """What the recipe's own layers have been told."""
+    """The policy that the recipe's YAML or script gives its layers."""
     fallbacks = {part.fallback for _, part in walk(brain) if isinstance(part, Robust)}
     fallback = None if len(fallbacks) > 1 else next(iter(fallbacks), FALLBACKS[0])
     if getattr(brain, "_robust_sb_carries_lengths", False):  # The script has converted it.
@@ -161,7 +161,7 @@ def _in_the_yaml(brain: Brain) -> Policy:
     return Policy(fallback, None if defaults.ON in defaults.choices_in(brain) else False)
 
 
-def _whole(policy: Policy) -> Policy:
+def _as_recorded(policy: Policy) -> Policy:
     """The settings that a record holds."""
     return Policy(policy.fallback, policy.length_aware, policy.silence or 0)
 
@@ -172,7 +172,7 @@ def _origin(
     """Where the policy in force comes from, in words."""
     if newest is None:
         return "This is a new run."
-    if _whole(policy) != _whole(base):
+    if _as_recorded(policy) != _as_recorded(base):
         trained = "records" if recorded else "has no record, and so had"
         return f"Your flags change it, and scores may change too: {newest} {trained} {base}."
     if recorded:

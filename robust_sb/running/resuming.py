@@ -58,14 +58,14 @@ class _Fit:
         while isinstance(loader, LoaderProxy):
             loader = loader.loader
         if not self.has_begun:
-            self._take_up(loader)
+            self._resume_data(loader)
         if self.has_mixin:  # Without DDP, stock tells it only to a sampler that it made itself.
             set_epoch(loader, epoch)
 
         def load_in_place_of_batches() -> Iterator[Any]:
             self.epochs.load(epoch)
-            position.forget_place(loader)
-            position.return_to_place(loader, self._sets_epoch)
+            position.forget_position(loader)
+            position.restore_position(loader, self._sets_epoch)
             return iter(())
 
         with self.epochs.stage():
@@ -92,8 +92,8 @@ class _Fit:
     def _sets_epoch(self) -> bool:
         return self.has_mixin or self.brain.train_sampler is not None
 
-    def _take_up(self, loader: Any) -> None:
-        """Go on in the data from where the recipe's checkpoint left it."""
+    def _resume_data(self, loader: Any) -> None:
+        """Resume the training data at the position that the recipe's checkpoint saved."""
         self.has_begun = True
         checkpointer, checkpoint = self.checkpointer, newest_checkpoint(self.checkpointer)
         now, saved = batch_settings(loader, self.settings), None
@@ -102,15 +102,15 @@ class _Fit:
             saved = checkpoint and checkpointer.settings_of(checkpoint)
         is_mid_epoch = checkpoint is not None and not checkpoint.meta["end-of-epoch"]
         is_under_way = is_mid_epoch and self.brain.step > 0 and not self.epochs.is_resuming
-        keeps_place = is_under_way and position.is_same_epoch(checkpoint, saved, now)
+        keeps_position = is_under_way and position.is_same_epoch(checkpoint, saved, now)
         # A run that was begun with these extras goes on with them.
         if self.has_mixin or (checkpoint is not None and RUN in checkpoint.meta):
             parts = position.unsaved_parts(loader, checkpointer.recoverables)
-            position.save_from_now_on(checkpointer, parts, checkpoint, not keeps_place)
-            if checkpoint and keeps_place == is_under_way and not self.epochs.is_resuming:
-                position.return_to_place(loader, self._sets_epoch)
-        if keeps_place:
-            position.warn_if_placeless(checkpoint, loader, checkpointer.recoverables)
+            position.save_from_now_on(checkpointer, parts, checkpoint, not keeps_position)
+            if checkpoint and keeps_position == is_under_way and not self.epochs.is_resuming:
+                position.restore_position(loader, self._sets_epoch)
+        if keeps_position:
+            position.warn_if_no_position(checkpoint, loader, checkpointer.recoverables)
         elif is_under_way:
             position.start_over(self.brain, loader)
 

@@ -20,7 +20,7 @@ from robust_sb.running.hooks import BrainHooks, Method, splits_of
 from robust_sb.running.remembering import recorded_for
 from robust_sb.running.sandbox import sandbox
 from robust_sb.running.script import RecipeError, Stop, run_script, stop
-from robust_sb.swap.policy import Policy, settled_by
+from robust_sb.swap.policy import Policy, policy_resolved_by
 
 T = TypeVar("T")
 _KEYS = ("min_key", "max_key")
@@ -79,7 +79,7 @@ def with_trained_brain(
         vars(brain).update(BrainHooks(fit=fit, evaluate=evaluate).above(brain))
 
     # The caller gives the Brain a policy.
-    with sandbox(arguments) as box, settled_by(lambda _: Policy()), guards:
+    with sandbox(arguments) as box, policy_resolved_by(lambda _: Policy()), guards:
         try:
             run_script(script, box.arguments, on_built)
         except Exception:

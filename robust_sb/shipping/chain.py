@@ -37,7 +37,7 @@ class Link(NamedTuple):
 
 
 class Chain(NamedTuple):
-    """An utterance's way through the recipe. A classifier has no ``search`` and no ``words``."""
+    """The calls that the recipe made on one utterance. A classifier has no ``search``."""
 
     name: str
     wav: Tensor
@@ -71,7 +71,7 @@ def chain_of(trace: Trace, usual_rate: int) -> Chain:
         )
     links: list[Link] = []
     while (wav := next((w for w in waveforms if _is_batch_of(result, w)), None)) is None:
-        end, link = _maker_of(result, events[:end], links[0].event if links else search)
+        end, link = _producer_of(result, events[:end], links[0].event if links else search)
         links, result = [link, *links], link.x
     name = trace.example.get("id") if isinstance(trace.example, dict) else None
     rate = _rate_of(wav, trace.audio, usual_rate)
@@ -117,7 +117,7 @@ def _is_batch_of(x: Tensor, wav: Tensor) -> bool:
     return x.dim() == 2 and _is_equal(extend(wav[None], 1, x.size(1)), x)
 
 
-def _maker_of(y: Tensor, events: list[Event], reader: Event | None) -> tuple[int, Link]:
+def _producer_of(y: Tensor, events: list[Event], reader: Event | None) -> tuple[int, Link]:
     """The first call that gave ``y``, and its place among the ``events``."""
     for place, event in enumerate(events):
         for path, output in by_path(event.output, Tensor).items():

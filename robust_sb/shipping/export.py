@@ -74,7 +74,7 @@ def export_brain(
         options = {"savedir": Path(scratch, "links"), "run_opts": {"device": str(brain.device)}}
         with muted(), without_rounding(set()), patched(sys, dont_write_bytecode=True):
             try:
-                fault = _first_fault(kind.from_hparams(str(draft), **options), chains)
+                fault = _first_mismatch(kind.from_hparams(str(draft), **options), chains)
             except Exception as error:  # The YAML may name any code.
                 fault = f"The folder fails where the recipe runs. {describe(error)}"
         if fault:
@@ -96,7 +96,7 @@ def run_folder_of(path: Path) -> Path | None:
 
 
 def _chains(brain: Any, loader: Any, recipe: Recipe) -> list[Chain]:
-    """The longest comes first, since its calls are the least likely to be a special case."""
+    """Trace a sample of utterances. The longest, the least likely special case, comes first."""
     brain.on_stage_start(sb.Stage.TEST, None)
     brain.modules.eval()
     with muted():  # The run has named its bad audio.
@@ -122,7 +122,7 @@ def _chains(brain: Any, loader: Any, recipe: Recipe) -> list[Chain]:
 
 
 @torch.no_grad()
-def _first_fault(model: Any, chains: list[Chain]) -> str | None:
+def _first_mismatch(model: Any, chains: list[Chain]) -> str | None:
     """Try each utterance alone, and then in batches if the model is length-aware."""
     count = -(-len(chains) // 4) * model.length_aware
     for batch in *([chain] for chain in chains), *(chains[i::count] for i in range(count)):
@@ -135,7 +135,7 @@ def _first_fault(model: Any, chains: list[Chain]) -> str | None:
             if not is_close(
                 output.view_as(wanted) if is_classifier else output[: len(wanted)], wanted
             ):
-                return f"{start} part {_parting(model, chain)}."
+                return f"{start} part {_first_difference(model, chain)}."
             # A recipe that scores characters may keep the spaces or leave them out.
             if words not in (text.split(), list(text), list(text.replace(" ", ""))):
                 return (
@@ -145,7 +145,7 @@ def _first_fault(model: Any, chains: list[Chain]) -> str | None:
     return None
 
 
-def _parting(model: Any, chain: Chain) -> str:
+def _first_difference(model: Any, chain: Chain) -> str:
     """Name the first of the recipe's calls whose output no layer of the folder gives."""
     outputs: list[Any] = []
     for layer in model.mods.modules():

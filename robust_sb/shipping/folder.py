@@ -95,7 +95,7 @@ class Recipe:
                 self.yaml.tree[key][name] = YAML().load(_beside(key))
 
     def _save_weights(self, needed: set[str], folder: Path) -> list[str]:
-        """Each weight once, under the keys that the checkpoints hold where that is possible."""
+        """Save each weight once, under the checkpoints' keys where that is possible."""
         modules, saved = self.modules, []
         used = {part for key in needed & modules.keys() for part in modules[key].modules()}
         whole = [k for k, m in modules.items() if m in self.kept and used & set(m.modules())]

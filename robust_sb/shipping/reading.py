@@ -112,7 +112,7 @@ def _decoded(path: Any) -> Iterator[tuple[np.ndarray, int]]:
 
 
 def _of_segment(segment: Segment) -> Iterator[tuple[np.ndarray, int]]:
-    """With libsndfile, whose count of samples is the one that SpeechBrain's manifests use."""
+    """Read a segment with libsndfile, by whose samples SpeechBrain's manifests count."""
     with ExitStack() as stack:
         files = [stack.enter_context(open_audio(path)) for path in segment.files]
         for blocks in zip(*(file.blocks(*segment.span(file)) for file in files), strict=True):

@@ -93,7 +93,7 @@ class SpeechBrain(Recogniser):
 
 
 class SpeechBrainsWhisper(_SkipsSilence, SpeechBrain):
-    """Its language is the YAML's."""
+    """SpeechBrain's ``WhisperASR``, whose language is that of its YAML."""
 
 
 class _Transformers(Recogniser):

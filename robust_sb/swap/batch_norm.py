@@ -18,7 +18,7 @@ from robust_sb.swap.proxy import Proxy
 
 
 def on_own_frames(layer: Any, frames: Frames, x: Tensor) -> Tensor:
-    """One of torch's batch norms, or SpeechBrain's wrapper of one. The padding comes out as 0."""
+    """Run a batch norm of torch or SpeechBrain without the padding, which comes out as 0."""
     size = x.size(frames.dim)
     if frames.are_all(size):
         return _with_norm(layer, normalise, x)

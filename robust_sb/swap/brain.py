@@ -146,7 +146,7 @@ class PreparesBatches(Brain):
         restore(stored.upgraded_brain(state))
 
     def on_fit_start(self, *args: Any, **kwargs: Any) -> Any:
-        """As the recipe's. DDP and compile put new modules in place, which need lengths too."""
+        """Convert again after the recipe's method, since DDP and compile wrap the modules."""
         if not self._robust_sb_carries_lengths:
             return super().on_fit_start(*args, **kwargs)
         before, is_scripted = list(self.modules.values()), getattr(self, "jit", False)
@@ -168,7 +168,7 @@ class PreparesBatches(Brain):
             return plain(_call_prepared(self, super().evaluate_batch, args, kwargs))
 
     def compute_forward(self, *args: Any, **kwargs: Any) -> Any:
-        """As the recipe's. A script's own validation loop calls it outside any step."""
+        """Prepare the batch here too, since a script's own loop calls this outside any step."""
         with nullcontext() if PHASE.get() or self.modules.training else _validating(self):
             return _call_prepared(self, super().compute_forward, args, kwargs)
 

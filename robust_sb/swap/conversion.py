@@ -52,7 +52,7 @@ class Robust:
         stored.upgrade_layer(self, Notices)
 
     def _build_borrowing(self, *args: Any, **kwargs: Any) -> None:
-        """The constructor of a searcher, which must not convert the model that is being trained."""
+        """Construct a searcher without converting its modules, which are the model's."""
         options = _take_options(kwargs)
         self._build(*args, **kwargs)
         (choice,) = defaults.choices([self], options.get("length_aware"))

@@ -117,8 +117,8 @@ class EncoderLayer(EncoderPart):
     """One layer. Its attention gets the mask, and its other children the frames."""
 
     @classmethod
-    def _fed(cls, module: Any) -> Iterator[tuple[str, Any, int]]:
-        return iter([fed for fed in super()._fed(module) if fed[0] not in MIXERS])
+    def _children_with_frames(cls, module: Any) -> Iterator[tuple[str, Any, int]]:
+        return iter([fed for fed in super()._children_with_frames(module) if fed[0] not in MIXERS])
 
     def _mixer(self) -> Any:
         return getattr(self, MIXERS[0] if hasattr(self, MIXERS[0]) else MIXERS[1], None)

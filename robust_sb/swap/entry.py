@@ -18,7 +18,7 @@ from robust_sb.core.lengths import Lengths, as_tensor, counts_in_mask, is_captur
 from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.notices import LostLengths, Scope, Site, suppress_length_warnings
 from robust_sb.ragged.relative import are_own, carry, layout_for
-from robust_sb.ragged.tensor import begin, holds_ragged, layout_of, mark, plain
+from robust_sb.ragged.tensor import holds_ragged, layout_of, mark, mark_input, plain
 from robust_sb.swap import auditing, given, routes
 from robust_sb.swap.defaults import CHOICE, OFF, UNSET, choice_of
 from robust_sb.swap.following import detach_frames, first_tensor, read_frames, with_first
@@ -69,11 +69,11 @@ def output_and_lengths(
 
 
 def _within(outer: Layout, frames: Frames, x: Tensor) -> Tensor:
-    return begin(x, layout_for(x, frames, outer.scope, outer.rows))
+    return mark_input(x, layout_for(x, frames, outer.scope, outer.rows))
 
 
 def intercepted(site: Site, is_outermost: bool, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The call of a module that has no class of ours."""
+    """What ``convert`` puts in place of the call of a module that has no class of ours."""
     if is_capturing() or is_extending() or holds_ragged((args, kwargs)):
         return _forward(site, is_outermost, module, *args, **kwargs)
     return _at_any_length(module, site, partial(_forward, site, is_outermost), args, kwargs)
@@ -146,7 +146,7 @@ def enter(
     if frames:
         scope = layout.scope if layout else Scope(site.notices)
         scope = scope if scope.is_audited else scope.under(site.notices)
-        scope.is_sensitive = True  # On plain tensors, this layer would get no exact counts.
+        scope.may_read_padding = True  # On plain tensors, this layer would get no exact counts.
         args, kwargs = plain((args, kwargs))
         if given.given_lengths(callee, args, kwargs) is not None:
             args, kwargs = given.with_lengths(callee, args, kwargs, frames.relative(x))
@@ -154,7 +154,7 @@ def enter(
             callee(*args, **kwargs | {"num_frames": frames}), module, frames
         )
         rows = layout.rows if layout else ()
-        return with_first(output, lambda y: begin(y, _after(y, frames, x, after, scope, rows)))
+        return with_first(output, lambda y: mark_input(y, _after(y, frames, x, after, scope, rows)))
     if site.exact and method is None and (layout is None or not layout.loss):
         return auditing.call_foreign(module, site, args, kwargs, "forward", False)
 

@@ -15,7 +15,7 @@ from robust_sb.core.lengths import is_capturing
 from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.notices import Scope, Site
 from robust_sb.ragged.relative import layout_for, with_frames
-from robust_sb.ragged.tensor import begin, layout_of, plain
+from robust_sb.ragged.tensor import layout_of, mark_input, plain
 from robust_sb.swap import auditing, routes
 from robust_sb.swap.batch_norm import on_own_frames
 from robust_sb.swap.given import unwrap, with_lengths
@@ -67,7 +67,7 @@ def follow_norm(norm: Any, site: Site, frames: Frames, x: Tensor) -> Tensor:
 
 
 def bind(layer: Any, site: Site, frames: Frames) -> Any:
-    """``layer``, or each one in a ``ModuleList``, with its frames given in advance."""
+    """A function that calls ``layer`` with these frames. A ``ModuleList`` gives a list of such."""
     if isinstance(layer, torch.nn.ModuleList):
         return [bind(part, site.child(str(i)), frames) for i, part in enumerate(layer)]
     if layer is None or routes.route(layer, frames.dim) == routes.FRAME_WISE:
@@ -105,7 +105,7 @@ def read_frames(output: Any, x: Tensor, frames: Frames) -> Followed:
 
 
 def first_tensor(output: Any) -> Tensor | None:
-    """The tensor that stands for a module's output."""
+    """The first tensor in a module's output."""
     return next(tensors_in(output), None)
 
 
@@ -167,7 +167,7 @@ def _follow_chain(chain: Any, site: Site, frames: Frames, x: Tensor) -> Followed
 def _follow_ragged(layer: Any, site: Site, frames: Frames, args: Any, kwargs: Any) -> Followed:
     x: Any = first_tensor(args)
     args, kwargs = with_lengths(layer, args, kwargs, frames.relative(x))
-    args = with_first(args, lambda x: begin(x, layout_for(x, frames, Scope(site.notices))))
+    args = with_first(args, lambda x: mark_input(x, layout_for(x, frames, Scope(site.notices))))
     if internals.wrapped_by(layer) is None and not hasattr(layer, "_takes_frames"):
         output = auditing.call_foreign(layer, site, args, kwargs, "forward", False)
     else:

@@ -6,7 +6,7 @@ tensor they belong to. A vector of gains or labels is therefore never taken for 
 
 import inspect
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -20,7 +20,10 @@ from robust_sb.ragged.tensor import layout_of, plain
 
 LENGTHS_ARGUMENTS = ("lengths", "wav_lens", "wav_len", "lens")
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Call = tuple[Args, Kwargs]
+Function = Callable[..., Any]
 _LENGTHS = re.compile(
     r"(?:(?:num|n)_?(?:frames|samples)|lens?|lengths?|counts|sizes|mask)$|^(?:lens?|lengths?)_"
 )

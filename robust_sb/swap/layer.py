@@ -78,7 +78,7 @@ class TakesFrames:
         return Frames.of(x, lengths, num_frames, self._time_dim)
 
     @classmethod
-    def _fed(cls, module: Any) -> Iterator[tuple[str, Any, int]]:
+    def _children_with_frames(cls, module: Any) -> Iterator[tuple[str, Any, int]]:
         """The children that get frames: each one's name, itself and its time axis."""
         return iter(())
 
@@ -186,7 +186,7 @@ class Composite(Layer):
     _bound: ClassVar[tuple[str, ...] | None] = None
 
     @classmethod
-    def _fed(cls, module: Any) -> Iterator[tuple[str, Any, int]]:
+    def _children_with_frames(cls, module: Any) -> Iterator[tuple[str, Any, int]]:
         table = children(module).items()
         bound = cls._bound
         return iter([(n, c, cls._axis_of(n)) for n, c in table if bound is None or n in bound])
@@ -201,14 +201,14 @@ class Composite(Layer):
 
     def _with_frames(self, frames: Frames, **replaced: Any) -> Any:
         """A stand-in for ``self`` whose children have ``frames``, but for the ``replaced``."""
-        for name, child, dim in self._fed(self):
+        for name, child, dim in self._children_with_frames(self):
             if name not in replaced:
                 replaced[name] = bind(child, self._site.child(name), frames.along(dim))
         return Proxy(self, **replaced)
 
     def _with_packing(self, packing: Packing, **replaced: Any) -> Any:
         """A stand-in for ``self`` whose children take packed frames, but for the ``replaced``."""
-        for name, child, _ in self._fed(self):
+        for name, child, _ in self._children_with_frames(self):
             if name not in replaced and child is not None:
                 replaced[name] = packed(child, self._site.child(name), packing)
         return Proxy(self, **replaced)

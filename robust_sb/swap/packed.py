@@ -14,7 +14,7 @@ from torch import Tensor
 from robust_sb.compat.torch_internals import children, count_weights, is_watched, parts_of
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import is_plain_cpu, upload
-from robust_sb.fast.dropout import quick
+from robust_sb.fast.dropout import fast_dropout
 from robust_sb.fast.packing import Packing, group_rows
 from robust_sb.fast.products import linear
 from robust_sb.ragged.joining import Groups, NotByRowError, joined_groups
@@ -55,25 +55,27 @@ def packed(module: Any, site: Site, packing: Packing) -> Any:
     """``module`` as a function of packed frames: as it is, by its ``_packed``, or by group."""
     route = routes.route(module)
     if route == routes.FRAME_WISE:
-        return tuned(module)
+        return with_kernels(module)
     if route == routes.OURS and hasattr(module, "_packed"):
         return module._packed(packing)
     return by_group(module, site, packing)
 
 
-def tuned(module: Any) -> Any:
+def with_kernels(module: Any) -> Any:
     """A module that no hook watches, with our kernels for its matrix products and its dropout."""
     kind = type(module)
     if kind is torch.nn.Linear:
         return partial(linear, weight=module.weight, bias=module.bias)
     if kind is torch.nn.Sequential:
-        return partial(reduce, lambda x, step: step(x), [tuned(step) for step in module])
+        return partial(reduce, lambda x, step: step(x), [with_kernels(step) for step in module])
     if kind is ModuleList:
-        return partial(kind.forward, Proxy(module, layers=[tuned(step) for step in module.layers]))
+        return partial(
+            kind.forward, Proxy(module, layers=[with_kernels(step) for step in module.layers])
+        )
     if kind in (Linear, PositionalwiseFeedForward):
-        parts = {name: tuned(part) for name, part in children(module).items()}
+        parts = {name: with_kernels(part) for name, part in children(module).items()}
         return partial(kind.forward, Proxy(module, **parts))
-    return quick(module)
+    return fast_dropout(module)
 
 
 def by_group(module: Any, site: Site, packing: Packing) -> Callable[..., Tensor]:

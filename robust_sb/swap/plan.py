@@ -115,7 +115,7 @@ def foreign_modules(model: Any) -> dict[int, bool]:
             return
         kind = robust_class(part)
         if routes.rule_of(kind) == routes.OURS:
-            for _, child, child_dim in kind._fed(part):
+            for _, child, child_dim in kind._children_with_frames(part):
                 visit(child, False, child_dim)
         elif (inner := wrapped_by(part)) is not None:
             if isinstance(part, DataParallel) or is_compiled(part):
@@ -135,7 +135,7 @@ def foreign_modules(model: Any) -> dict[int, bool]:
 
 def _rung_of(module: torch.nn.Module) -> Any:
     record = auditing.record_of(module)
-    is_unaudited_script = isinstance(module, torch.jit.ScriptModule) and not record.watches
+    is_unaudited_script = isinstance(module, torch.jit.ScriptModule) and not record.audits
     return auditing.Rung.BY_ROW if is_unaudited_script else record.rung
 
 

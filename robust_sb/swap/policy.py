@@ -136,12 +136,12 @@ def recorded_with_weights(interface: Any) -> Policy | None:
     return None
 
 
-def settled_by(function: Callable[[Brain], Policy]) -> AbstractContextManager[object]:
+def policy_resolved_by(function: Callable[[Brain], Policy]) -> AbstractContextManager[object]:
     """Within this, one of our commands runs a script, and ``function`` gives a Brain its policy."""
     return setting(_COMMAND, function)
 
 
-def settled_by_the_command(brain: Brain) -> Policy | None:
+def policy_from_command(brain: Brain) -> Policy | None:
     """Have the command give ``brain`` its policy now, and return it. ``None`` under ``python``."""
     function = _COMMAND.get()
     return function(brain) if function else None

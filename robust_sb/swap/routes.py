@@ -81,7 +81,9 @@ def is_all_ours(module: Any, dim: int) -> bool:
     """Whether ``module`` is exact in a graph, where nothing can get a ragged tensor."""
     found = route(module, dim)
     if found == OURS:
-        parts = [(part, own) for _, part, own in module._fed(module) if part is not None]
+        parts = [
+            (part, own) for _, part, own in module._children_with_frames(module) if part is not None
+        ]
     elif found == CHAIN or isinstance(module, nn.ModuleList):
         parts = [(part, dim) for part in module.children()]
     else:

@@ -23,7 +23,7 @@ from speechbrain.nnet.CNN import Conv1d, Conv2d
 
 import robust_sb
 from robust_sb.fast import selector
-from robust_sb.swap.packed import tuned
+from robust_sb.swap.packed import with_kernels
 
 ROOT = Path(__file__).parents[2]
 
@@ -157,7 +157,7 @@ def compare_all(cases, seed):
             ours.forward = partial(ours.forward, lengths=torch.ones(len(x)))
         if kind is product:
             ours.weight.data, inner = theirs.weight.data, [ours]
-            ours.forward = tuned(ours)
+            ours.forward = with_kernels(ours)
             calls[ours] = 2 * (not selector.is_tuned_product(x, ours.weight))
         for found, expected in zip(results(ours, x), results(theirs, x), strict=True):
             scale = max(float(expected.abs().max()), 1)

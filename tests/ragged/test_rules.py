@@ -90,4 +90,4 @@ def test_attention_with_no_mask_keeps_the_ragged_tensor_even_if_no_output_shows_
     torch.nn.init.zeros_(block.norm2.weight)  # As if it were saturated.
     x = robust_sb.carry(padded([6, 3], 2, fill=0, dtype=torch.float32), [1, 0.5])
     robust_sb.convert(block, length_aware=True)(x)
-    assert [watch.rung for watch in record_of(block).watches.values()] == [Rung.RAGGED]
+    assert [state.rung for state in record_of(block).audits.values()] == [Rung.RAGGED]

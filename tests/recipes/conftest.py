@@ -30,8 +30,10 @@ def watch(monkeypatch):
 
     watch = SimpleNamespace(stop_at=None, trained=UserList())  # A resume would refill a list.
 
-    def is_rehearsal():
-        return any(frame.f_code.co_name == "rehearse" for frame, _ in traceback.walk_stack(None))
+    def is_preflight():
+        return any(
+            frame.f_code.co_name == "try_worst_batches" for frame, _ in traceback.walk_stack(None)
+        )
 
     def visit(brain, stage):
         place = (brain.hparams.epoch_counter.current, brain.step)
@@ -42,12 +44,12 @@ def watch(monkeypatch):
         return place
 
     def fit_batch(self, batch):
-        if not is_rehearsal():
+        if not is_preflight():
             watch.trained.append(visit(self, sb.Stage.TRAIN))
         return sb.Brain.fit_batch(self, batch)
 
     def evaluate_batch(self, batch, stage):
-        if not is_rehearsal():
+        if not is_preflight():
             visit(self, stage)
         return sb.Brain.evaluate_batch(self, batch, stage)
 

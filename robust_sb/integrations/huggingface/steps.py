@@ -19,7 +19,7 @@ from robust_sb.ragged.relative import with_frames
 from robust_sb.ragged.tensor import plain
 from robust_sb.swap import auditing
 from robust_sb.swap.batch_norm import on_own_frames
-from robust_sb.swap.packed import repays_packing, tuned
+from robust_sb.swap.packed import repays_packing, with_kernels
 from robust_sb.swap.proxy import Proxy
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "out_proj")
@@ -114,10 +114,10 @@ class _Packed(Proxy):
     def __call__(self, x: Tensor) -> Tensor:
         layer = self._target
         if not is_watched(layer, *parts_of(layer)):
-            parts = {name: tuned(part) for name, part in children(layer).items()}
+            parts = {name: with_kernels(part) for name, part in children(layer).items()}
             # An adapter may read its children's weights, where transformers' code only calls them.
             is_library = type(layer).__module__.startswith("transformers.")
-            layer = _with(layer, **parts) if is_library else tuned(layer)
+            layer = _with(layer, **parts) if is_library else with_kernels(layer)
         return self.packing.unpack(layer(self.packing.pack(x)))
 
 

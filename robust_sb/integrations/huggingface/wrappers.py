@@ -48,7 +48,7 @@ class WaveformWrapper(Layer):
         return steps.output_frames(self.model, num_frames)
 
     @classmethod
-    def _fed(cls, module: Any) -> Iterator[tuple[str, Any, int]]:
+    def _children_with_frames(cls, module: Any) -> Iterator[tuple[str, Any, int]]:
         return iter(() if _takes_frames(module.model) else [("model", module.model, 1)])
 
     def _returns_layers(self) -> bool:

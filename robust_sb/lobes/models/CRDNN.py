@@ -19,7 +19,7 @@ class CRDNN(Chain, stock.CRDNN):
         return in_groups(self, self._run_group, x, frames)
 
     def _run_group(self, x: Tensor, frames: Frames) -> Tensor:
-        """Only the convolutions split it further: a recurrent step costs as much for few rows."""
+        """Run one group. Only the CNN splits it further: an RNN's step is as slow on few rows."""
         links = dict(children(self))
         if next(iter(links), None) != "CNN":
             return super()._run(x, frames)

@@ -67,7 +67,7 @@ class _Synthesiser(Robust):
         return self.length_aware or self._is_unset
 
     @classmethod
-    def _fed(cls, module: Any) -> Iterator[tuple[str, Any, int]]:
+    def _children_with_frames(cls, module: Any) -> Iterator[tuple[str, Any, int]]:
         return iter(())
 
     def _children(self, tokens: Frames | None) -> dict[str, Any]:

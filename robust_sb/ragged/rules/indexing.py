@@ -10,7 +10,7 @@ from robust_sb.ragged.layout import Axis, Layout
 from robust_sb.ragged.operation import LostError, Operation, only_time, require, rule, without
 from robust_sb.ragged.rules.pointwise import aligned
 from robust_sb.ragged.sizes import PaddedSize
-from robust_sb.ragged.tensor import adopt, layout_of, mark
+from robust_sb.ragged.tensor import layout_of, mark, mark_in_place
 
 ALL = slice(None)
 
@@ -146,7 +146,7 @@ def _has_size(item: Any) -> bool:
 
 def _cut(op: Operation, item: Any, counts: Sequence[int], size: int) -> tuple[Axis | None, Any]:
     """The axis that ``item`` leaves, and each row's own entries if they are not stock's."""
-    op.note_sensitive()
+    op.note_may_read_padding()
     if isinstance(item, int):
         own = [i + n if i < 0 else i for i, n in zip(op.for_rows(item), counts, strict=True)]
         if any(not 0 <= i < n for i, n in zip(own, counts, strict=True) if n):
@@ -253,7 +253,7 @@ def _set(op: Operation, x: Any, index: Any, value: Any) -> None:
             require(not _has_size(item) or given.times or not isinstance(item, slice))
     op.run()
     if given.times and not isinstance(x, torch.nn.Parameter):
-        adopt(x, _after_writing(op, x, items, aligned(given, value, x[index].shape)))
+        mark_in_place(x, _after_writing(op, x, items, aligned(given, value, x[index].shape)))
 
 
 def _after_writing(op: Operation, x: Tensor, items: Any, given: Layout) -> Layout:

@@ -10,7 +10,7 @@ from torch import Tensor
 from robust_sb.core.lengths import upload
 from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.operation import Operation, require, rule
-from robust_sb.ragged.rules.reductions import crossed, own_count, widened
+from robust_sb.ragged.rules.reductions import own_count, padded_axes_in, widened
 from robust_sb.ragged.tensor import layout_of
 
 
@@ -50,7 +50,7 @@ def _standardised(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """``x`` less its mean over ``dims``, the factor for unit variance, and the two sums."""
     x = widened(x)
-    count = own_count(layout, x, dims, crossed(layout, dims)).to(x.dtype)
+    count = own_count(layout, x, dims, padded_axes_in(layout, dims)).to(x.dtype)
     total = layout.fill(x).sum(list(dims), keepdim=True)
     centred = layout.fill(torch.addcdiv(x, total, count, value=-1))
     squares = centred.square().sum(list(dims), keepdim=True)
@@ -88,7 +88,7 @@ def _instance_norm(op: Operation, input: Tensor, *_: Any, **__: Any) -> Any:
     require(all(axis.dim for axis in layout.times))
     centred, factor, total, squares = _standardised(layout, input, dims, given.eps)
     if given.running_mean is not None:
-        count = own_count(layout, input, dims, crossed(layout, dims))
+        count = own_count(layout, input, dims, padded_axes_in(layout, dims))
         moments = total / count, squares / (count - 1).clamp(min=1)
         for running, new in zip((given.running_mean, given.running_var), moments, strict=True):
             running.lerp_(new.detach().mean(0).flatten().to(running), given.momentum)
@@ -100,7 +100,7 @@ def _instance_norm(op: Operation, input: Tensor, *_: Any, **__: Any) -> Any:
 @rule("rms_norm")
 def _layer_norm(op: Operation, input: Tensor, normalized_shape: Any, *_: Any, **how: Any) -> Any:
     layout, dims = op.layout_of(input), range(input.dim() - len(normalized_shape), input.dim())
-    if not crossed(layout, dims):
+    if not padded_axes_in(layout, dims):
         return op.run_sharing(layout)
     require(op.function is F.layer_norm and how["weight"] is how["bias"] is None)
     centred, factor = _standardised(layout, input, dims, how["eps"])[:2]

@@ -99,7 +99,7 @@ def _attend(op: Operation, query: Tensor, key: Tensor, value: Tensor, *_: Any, *
             shape = query.size(steps), key.size(steps)
             attn_mask = query.new_ones(shape, dtype=torch.bool).tril()
         if attn_mask is None:  # It reads the padding, even if a saturated output hides that.
-            op.note_sensitive()
+            op.note_may_read_padding()
         padding = keys.padding(key, keys.on([steps]), least=1).mT
         attn_mask = _hiding(attn_mask, padding, true_hides=False)
     filled = queries.fill(query), keys.fill(key), keys.fill(value)
@@ -111,7 +111,7 @@ def _attend(op: Operation, query: Tensor, key: Tensor, value: Tensor, *_: Any, *
 def _attend_with_heads(
     op: Operation, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    """These are ``[time, batch, features]``, and the weights ``[batch, ..., queries, keys]``."""
+    """The inputs are ``[time, batch, features]``; the weights ``[batch, ..., queries, keys]``."""
     queries, keys = op.layout_of(query), op.merged(map(op.layout_of, (key, value)))
     require(query.dim() == 3 and not queries.on([2]) and not keys.on([2]))
     if any(own.batch and own.batch.dim == 0 for own in (queries, keys)):
@@ -122,7 +122,7 @@ def _attend_with_heads(
         padding = keys.padding(key, keys.on([0]), least=1)[..., 0].T.expand(key.size(1), -1)
         given = kwargs.get("key_padding_mask")
         if given is None and kwargs.get("attn_mask") is None:
-            op.note_sensitive()
+            op.note_may_read_padding()
         if given is None and kwargs.get("attn_mask") is not None:  # torch wants them of one type.
             given = kwargs["attn_mask"].new_zeros(())
         kwargs["key_padding_mask"] = _hiding(given, padding, true_hides=True)

@@ -51,7 +51,7 @@ def reduced(op: Operation, y: Any, x: Tensor, dims: Sequence[int], layout: Layou
     return op.result(y, gone if is_kept else without(layout, dims))
 
 
-def crossed(layout: Layout, dims: Sequence[int]) -> list[Axis]:
+def padded_axes_in(layout: Layout, dims: Sequence[int]) -> list[Axis]:
     """The padded axes that a reduction over ``dims`` would read. Across rows, that is all."""
     is_across = layout.batch is not None and layout.batch.dim in dims
     return [axis for axis in layout.times if (is_across or axis.dim in dims) and axis.is_padded]
@@ -87,13 +87,13 @@ def _reduce(op: Operation, input: Tensor, dim: Any = None, *args: Any, **kwargs:
     if len(op.tensors) > 1:  # The maximum of two tensors.
         return pointwise(op)
     layout, dims, value = op.layout, dims_of(dim, input), _NEUTRAL[op.name]
-    times = crossed(layout, dims)
+    times = padded_axes_in(layout, dims)
     has_index = "arg" in op.name or (op.name in ("max", "min") and dim is not None)
     if times and has_index:
         require(len(dims) == 1)  # An index counts from the row's start only on such an axis.
         only_time(layout, input, dims[0])
     if times and (math.isinf(value) or input.dtype == torch.bool) and op.name != "logsumexp":
-        op.note_sensitive()  # Whether the padding is the extreme depends on the values.
+        op.note_may_read_padding()  # Whether the padding is the extreme depends on the values.
     # An empty row takes its first entry, since an infinite result would spread.
     least = int(math.isinf(value) and not (layout.batch and layout.batch.dim in dims))
     if least and any(0 in axis.counts for axis in times):
@@ -105,7 +105,7 @@ def _reduce(op: Operation, input: Tensor, dim: Any = None, *args: Any, **kwargs:
 @rule("mean")
 def _mean(op: Operation, input: Tensor, dim: Any = None, keepdim: bool = False, **how: Any) -> Any:
     layout, dims = op.layout, dims_of(dim, input)
-    if not (times := crossed(layout, dims)):
+    if not (times := padded_axes_in(layout, dims)):
         return reduced(op, op.run(), input, dims, layout)
     dtype = how.get("dtype") or input.dtype
     require(dtype.is_floating_point or dtype.is_complex)
@@ -120,7 +120,7 @@ def _mean(op: Operation, input: Tensor, dim: Any = None, keepdim: bool = False, 
         return y if keepdim else y.squeeze(dims)
 
     y = reduced(op, divided(own_count(layout, input, dims, times)), input, dims, layout)
-    return means.remembering(y, layout, times[0], partial(divided, size))
+    return means.with_stock_mean(y, layout, times[0], partial(divided, size))
 
 
 @rule("var std var_mean std_mean")
@@ -135,7 +135,7 @@ def _spread(
     if isinstance(dim, bool):
         dim, unbiased = None, dim
     layout, dims = op.layout, dims_of(dim, input)
-    if not (times := crossed(layout, dims)):
+    if not (times := padded_axes_in(layout, dims)):
         return reduced(op, op.run(), input, dims, layout)
     x, count = widened(input), own_count(layout, input, dims, times)
     mean = layout.fill(x, 0, times).sum(dims, keepdim=True) / count
@@ -155,7 +155,7 @@ def _spread(
 @rule("norm linalg_norm linalg_vector_norm")
 def _norm(op: Operation, input: Tensor, p: Any = None, dim: Any = None, *_: Any, **how: Any) -> Any:
     layout, dims, p = op.layout, dims_of(dim, input), how.get("ord", p)
-    if times := crossed(layout, dims):
+    if times := padded_axes_in(layout, dims):
         is_of_matrices = op.name == "linalg_norm" and len(dims) == 2
         require(p in (None, "fro") or (p >= 0 and not is_of_matrices))
     return reduced(op, op.run(lambda x: layout.fill(x, 0, times)), input, dims, layout)
@@ -164,7 +164,7 @@ def _norm(op: Operation, input: Tensor, p: Any = None, dim: Any = None, *_: Any,
 @rule("softmax log_softmax softmin special_softmax special_log_softmax")
 def _softmax(op: Operation, input: Tensor, dim: int, *_: Any, **__: Any) -> Any:
     layout, dims = op.layout, [dim % input.dim()]
-    if not (times := crossed(layout, dims)):
+    if not (times := padded_axes_in(layout, dims)):
         return op.result(op.run(), layout)
     lowest = math.inf if op.name == "softmin" else -math.inf
     if len(times) < len(layout.times) or any(0 in axis.counts for axis in times):
@@ -205,7 +205,7 @@ def _along(op: Operation, input: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _ranked(op: Operation, axis: Axis) -> Any:
-    """The padding is made to come last. NaN would come after it, and only a CPU can look."""
+    """Sort with the padding last. NaN would sort after it, which only a CPU checks for."""
     x, layout = op.ragged[0], op.layout
     if op.name == "topk":
         given = op.named("input k dim largest", largest=True)
@@ -214,7 +214,7 @@ def _ranked(op: Operation, axis: Axis) -> Any:
     else:
         is_descending, after = op.named("input dim descending", descending=False).descending, layout
     require(x.is_floating_point() and (not x.is_cpu or layout.fill(x).isfinite().all()))
-    op.note_sensitive()
+    op.note_may_read_padding()
     filled = layout.fill(x, -math.inf if is_descending else math.inf, [axis])
     if op.name == "topk" and x.is_cpu:  # Which of two equals it takes depends on the size.
         best = filled.topk(min(given.k + 1, axis.size), axis.dim, is_descending).values
@@ -225,7 +225,7 @@ def _ranked(op: Operation, axis: Axis) -> Any:
 
 
 def _differences(op: Operation, axis: Axis) -> Any:
-    op.note_sensitive()
+    op.note_may_read_padding()
     y, fewer = op.run(), op.named("input n", n=1).n
     after = axis.recounted(y.size(axis.dim), [max(count - fewer, 0) for count in axis.counts])
     return op.result(y, op.layout.swapped(axis, after), is_shared=True)
@@ -237,7 +237,7 @@ def _normalised(op: Operation, axis: Axis) -> Any:
 
 
 def _transformed(op: Operation, axis: Axis) -> Any:
-    """With a given size. Without one, each row has a transform of its own size."""
+    """An FFT over time with a given size. Without one, each row needs its own transform."""
     require(op.named("input n", n=None).n is not None)
     return op.run_sharing(op.layout.swapped(axis, None), must_fill=True)
 

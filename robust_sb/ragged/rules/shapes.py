@@ -64,7 +64,7 @@ def _refolded(
             # Groups of frames have become one frame each, as in `view(batch, -1, 2 * width)`.
             is_whole = axis.frames and not any(n * stride % strides[dim] for n in axis.counts)
             if is_whole and (dim in free or (asked and not free)):  # A cache may give plain sizes.
-                op.note_sensitive()
+                op.note_may_read_padding()
                 counts = [count * stride // strides[dim] for count in axis.counts]
                 return Axis.ragged(dim, end // strides[dim], counts)
         return None
@@ -209,7 +209,7 @@ def _with_more_rows(op: Operation, parts: list[tuple[Tensor, Layout]], dim: int)
 
 
 def _along_time(op: Operation, y: Tensor, parts: list[tuple[Tensor, Layout]], dim: int) -> Any:
-    op.note_sensitive()
+    op.note_may_read_padding()
     rest = [own.with_times(axis for axis in own.times if axis.dim != dim) for _, own in parts]
     layout = op.merged(rest) if any(own.axes for own in rest) else op.layout.with_times(())
     require(layout.rows)

@@ -33,7 +33,7 @@ def _slid(op: Operation, x: Tensor, rank: int, recount: Recount) -> tuple[list[A
     layout, first = op.layout, x.dim() - rank
     times = [only_time(layout, x, axis.dim) for axis in layout.on(range(first, x.dim()))]
     for axis in times:
-        op.note_sensitive()
+        op.note_may_read_padding()
         counts = [recount(count, axis.dim - first) if count else 0 for count in axis.counts]
         layout.note_short(new < 1 <= old for new, old in zip(counts, axis.counts, strict=True))
         counts = [max(new, old > 0) for new, old in zip(counts, axis.counts, strict=True)]
@@ -139,7 +139,7 @@ def _windows(op: Operation, input: Tensor, dimension: int, size: int, step: int)
     if not layout.on([dim]):
         return op.result(op.run(), layout)
     axis = only_time(layout, input, dim)
-    op.note_sensitive()
+    op.note_may_read_padding()
     layout.note_short(0 < count < size for count in axis.counts)
     counts = [max((count - size) // step + 1, count > 0) for count in axis.counts]
     y = op.run_filled()
@@ -155,7 +155,7 @@ def _fold(op: Operation, input: Tensor, output_size: Any, kernel_size: Any, **ho
     along = sized.index(True)
     across = output_size[1 - along] + 2 * _entry(how["padding"], 1 - along)
     require(along == 0 or across == _entry(kernel_size, 0))
-    op.note_sensitive()
+    op.note_may_read_padding()
     size = output_size[along]
     after = Axis.ragged(last + along, size.number, op.for_rows(size))
     return op.result(op.run_filled(), layout.swapped(axis, after), is_shared=True)
@@ -178,10 +178,10 @@ def _interpolate(
 
 
 def _linearly(op: Operation, x: Tensor, size: Any, scale: Any, how: Any) -> Tensor:
-    """Each new frame lies between two of its own row's."""
+    """Linear interpolation over time, between two of each row's own frames."""
     layout, axis = op.layout, only_time(op.layout, x, 2)
     require(x.dim() == 3 and not how["recompute_scale_factor"] and min(axis.counts) > 0)
-    op.note_sensitive()
+    op.note_may_read_padding()
     if size is None:
         scale = scale if isinstance(scale, int | float) else scale[0]
         size, counts = int(axis.size * scale), [int(count * scale) for count in axis.counts]
@@ -226,7 +226,7 @@ def padded_by_row(
     axis = only_time(layout, x, dim)
     lefts, rights = map(op.for_rows, ends)
     left, right = map(int, ends)
-    op.note_sensitive() if set(lefts) == {left} else op.may_move_frames()
+    op.note_may_read_padding() if set(lefts) == {left} else op.may_move_frames()
     counts = [max(sum(row), 0) for row in zip(axis.counts, lefts, rights, strict=True)]
     size = axis.size + left + right
     require(max(counts) <= size)
@@ -275,13 +275,13 @@ def _stft(op: Operation, input: Tensor, n_fft: int, hop_length: Any = None, **ho
 
 @rule("istft", takes_sizes=True)
 def _istft(op: Operation, input: Tensor, *_: Any, **__: Any) -> Any:
-    """The batch's is divided by the overlap of all windows. Each row's own takes its place."""
+    """torch divides by the overlap of the whole batch's windows. Divide by each row's instead."""
     names = "input n_fft hop_length win_length window center normalized onesided length"
     given = op.named(names, hop_length=None, win_length=None, window=None, center=True, length=None)
     require(_is_only_ragged(op, input) and input.dim() == 3 and not op.layout.on([1]))
     layout, n_fft, hop = op.layout, given.n_fft, given.hop_length or given.n_fft // 4
     axis, y = only_time(layout, input, 2), op.run_filled()
-    op.note_sensitive()
+    op.note_may_read_padding()
     window = y.real.new_ones(given.win_length or n_fft) if given.window is None else given.window
     margin, start = n_fft - len(window), n_fft // 2 * given.center
     squares = F.pad(window.square(), (margin // 2, margin - margin // 2)).view(1, -1, 1)

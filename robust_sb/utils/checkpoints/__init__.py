@@ -135,7 +135,7 @@ class Checkpointer(stock.Checkpointer):
         super().load_checkpoint(checkpoint, *args, **kwargs)
 
     def list_checkpoints(self) -> list[Any]:
-        """As stock, which would parse every checkpoint's metadata several times for each save."""
+        """As stock, but cached: stock parses every checkpoint's metadata several times a save."""
         return [copy.deepcopy(self._checkpoint_in(f)) for f in self._list_checkpoint_dirs()]
 
     def settings_of(self, checkpoint: Any) -> Mapping[str, Any] | None:
@@ -272,7 +272,7 @@ class Checkpointer(stock.Checkpointer):
         }
 
     def _lost(self, folder: Path) -> dict[str, Any]:
-        """Those of them that were sealed into a checkpoint and are gone."""
+        """The needed files that were sealed into a checkpoint and are gone."""
         gone = seals.removed(folder, self._record(folder))
         return {name: part for name, part in self._needed().items() if name in gone}
 
