@@ -22,7 +22,7 @@ from robust_sb.ragged.notices import Scope
 from robust_sb.ragged.relative import are_own
 from robust_sb.ragged.sizes import for_rows
 from robust_sb.ragged.tensor import holds_ragged, layout_of, mark, plain
-from robust_sb.swap.given import Call
+from robust_sb.swap.given import Args, Call, Kwargs
 
 MAX_CHOICES = 12
 
@@ -37,7 +37,7 @@ class Slicing(NamedTuple):
 Slicings = tuple[Slicing, ...]  # One for each leaf of the arguments.
 
 
-def leading_layout(value: Any) -> Layout:
+def leading_layout(value: object) -> Layout:
     """The main layout among the ragged tensors in ``value``: one with padding, if any."""
     layouts = filter(None, map(layout_of, tree_leaves(value)))
     return min(
@@ -48,7 +48,7 @@ def leading_layout(value: Any) -> Layout:
 class Arguments:
     """The arguments of one call. Without a ``layout``, one of them must be a ragged tensor."""
 
-    def __init__(self, args: Any, kwargs: Any, layout: Layout | None = None) -> None:
+    def __init__(self, args: Args, kwargs: Kwargs, layout: Layout | None = None) -> None:
         self.layout = layout or leading_layout((args, kwargs))
         self.leaves, self.spec = tree_flatten((args, kwargs), is_leaf=_is_leaf)
         self._rows: dict[tuple[int, bool], list[Tensor]] = {}
@@ -77,7 +77,7 @@ class Arguments:
     def form(self) -> Hashable:
         """A key for the call's branches: its arguments' types and ranks, and its flags."""
 
-        def of(leaf: Any) -> Any:
+        def of(leaf: object) -> Any:
             if isinstance(leaf, Tensor):
                 layout = layout_of(leaf)
                 return Tensor.dim(leaf), layout and tuple(axis.dim for axis in layout.times)
@@ -135,7 +135,7 @@ class Arguments:
         leaves = [self._alone(*p, row, size) if is_cut else self._uncut(*p, row) for p in pairs]
         return tree_unflatten(leaves, self.spec)
 
-    def _slicings_of(self, leaf: Any) -> tuple[Slicing, ...]:
+    def _slicings_of(self, leaf: object) -> tuple[Slicing, ...]:
         if isinstance(leaf, list):
             return (Slicing(0), Slicing()) if len(leaf) == len(self) else (Slicing(),)
         if not isinstance(leaf, Tensor) or self._knows_its_rows(leaf) or self._is_lengths(leaf):
@@ -168,7 +168,7 @@ class Arguments:
         values = leaf.tolist() if is_vector else leaf if isinstance(leaf, list) else []
         return all(type(value) in (int, float) for value in values) and values == self.counts
 
-    def _uncut(self, leaf: Any, slicing: Slicing, row: int) -> Any:
+    def _uncut(self, leaf: object, slicing: Slicing, row: int) -> Any:
         if not isinstance(leaf, Tensor):
             return self._alone(leaf, slicing, row, 0) if isinstance(leaf, list) else leaf
         layout, x = layout_of(leaf), plain(leaf)
@@ -177,7 +177,7 @@ class Arguments:
         dim = 0 if self._is_lengths(leaf) else slicing.batch_dim
         return x if dim is None else x.narrow(dim, row, 1)
 
-    def _alone(self, leaf: Any, slicing: Slicing, row: int, size: int) -> Any:
+    def _alone(self, leaf: object, slicing: Slicing, row: int, size: int) -> Any:
         if size and self._is_counts(leaf):  # The zeros are to count as the row's own.
             count = max(size, self.counts[row])
             return plain(leaf).new_full((1,), count) if isinstance(leaf, Tensor) else [count]
@@ -207,7 +207,7 @@ class Arguments:
         return x.clone(memory_format=torch.contiguous_format)
 
 
-def _is_leaf(value: Any) -> bool:
+def _is_leaf(value: object) -> bool:
     return isinstance(value, list) and not holds_ragged(value)
 
 

@@ -87,7 +87,7 @@ class Pair(NamedTuple):
         return self if len(unknown) <= (not (layout and layout.batch)) else self._replace(own=None)
 
 
-def by_path(output: Any, kind: type = object, path: Path = ()) -> dict[Path, Any]:
+def by_path(output: object, kind: type = object, path: Path = ()) -> dict[Path, Any]:
     """The parts of nested tuples, lists, dicts and dataclasses that are of this ``kind``."""
     if isinstance(output, Mapping | tuple | list):
         items = output.items() if isinstance(output, Mapping) else enumerate(output)
@@ -98,7 +98,7 @@ def by_path(output: Any, kind: type = object, path: Path = ()) -> dict[Path, Any
     return {at: x for key, part in items for at, x in by_path(part, kind, (*path, key)).items()}
 
 
-def is_same(one: Any, other: Any) -> bool:
+def is_same(one: object, other: object) -> bool:
     """Whether two parts of outputs agree, but for rounding and for the padding of the first."""
     if isinstance(one, float | np.ndarray) and isinstance(other, float | np.ndarray):
         one, other = torch.as_tensor(one).float(), torch.as_tensor(other).float()
@@ -193,7 +193,7 @@ def axes_from(alone: Mapping[int, Any], y: Tensor, arguments: Arguments) -> Axes
 
 
 def with_lengths(
-    output: Any, axes: Mapping[Path, Axes], arguments: Arguments, scope: Scope, label: str
+    output: object, axes: Mapping[Path, Axes], arguments: Arguments, scope: Scope, label: str
 ) -> Any:
     """``output``, in which each tensor that has ``axes`` is ragged."""
     layouts = {}

@@ -69,7 +69,7 @@ class Divergence(TorchFunctionMode):
                     hooks.enter_context(clone.register_forward_hook(partial(note, module, False)))
             yield
 
-    def end_with(self, output: Any) -> None:
+    def end_with(self, output: object) -> None:
         """Take the cause from ``output``, unless an earlier result has differed."""
         if self._is_batch and not self._is_found:
             causes = map(self._causes.get, by_path(output, Tensor).values())

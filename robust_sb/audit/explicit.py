@@ -17,7 +17,7 @@ from robust_sb.ragged.layout import Layout
 from robust_sb.ragged.notices import UNOWNED, Scope, Site, are_length_warnings_off
 from robust_sb.ragged.relative import are_own, layout_for, mark_lengths
 from robust_sb.ragged.tensor import layout_of, mark_input, plain
-from robust_sb.swap.given import Call, Given, given_in
+from robust_sb.swap.given import Call, Function, Given, given_in
 
 _IS_IGNORING = ContextVar("ignores given lengths", default=False)
 _TRIES = 4  # After this many batches in which no row runs alone, the values are no lengths.
@@ -29,7 +29,7 @@ def ignoring_given_lengths() -> AbstractContextManager[bool]:
 
 
 def with_given_lengths(
-    module: Any, site: Site, function: Any, names: tuple[str, ...], call: Call
+    module: object, site: Site, function: Function, names: tuple[str, ...], call: Call
 ) -> Call:
     """``call``, in which explicit lengths have taken the place of any that a tensor carried."""
     for given in given_in(names, call):
@@ -59,7 +59,9 @@ def with_given_lengths(
     return call
 
 
-def _marked(names: Any, call: Call, given: Given, layout: Layout, frames: Frames) -> Call:
+def _marked(
+    names: tuple[str, ...], call: Call, given: Given, layout: Layout, frames: Frames
+) -> Call:
     """The arguments with a ragged tensor in them. Relative lengths are marked as its own."""
     x = mark_input(given.owner, layout)
     lengths = None
@@ -69,7 +71,7 @@ def _marked(names: Any, call: Call, given: Given, layout: Layout, frames: Frames
             on_device(exact.to(given.lengths.dtype), given.lengths.device), layout
         )
 
-    def new(name: str | None, value: Any) -> Any:
+    def new(name: str | None, value: object) -> Any:
         if name == given.name and lengths is not None and value is given.lengths:
             return lengths
         return x if value is given.owner else value
@@ -79,7 +81,12 @@ def _marked(names: Any, call: Call, given: Given, layout: Layout, frames: Frames
 
 
 def _reading_that_runs(
-    module: Any, function: Any, names: Any, call: Call, given: Given, readings: Any
+    module: object,
+    function: Function,
+    names: tuple[str, ...],
+    call: Call,
+    given: Given,
+    readings: Any,
 ) -> Frames | None:
     """Find the time axis as the one along which a row can be cut and still run. It is cached."""
     x = plain(given.owner)
@@ -93,7 +100,9 @@ def _reading_that_runs(
 
 
 @torch.no_grad()
-def _runs(function: Any, names: Any, call: Call, given: Given, frames: Frames) -> bool:
+def _runs(
+    function: Function, names: tuple[str, ...], call: Call, given: Given, frames: Frames
+) -> bool:
     x = plain(given.owner)
     padded = [(n, row) for row, n in enumerate(frames.tolist()) if n < x.size(frames.dim)]
     if not padded:

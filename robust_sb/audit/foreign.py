@@ -30,12 +30,20 @@ from robust_sb.ragged.relative import lengths_of, mark_lengths
 from robust_sb.ragged.rules.norms import on_own_entries
 from robust_sb.ragged.tensor import holds_ragged, layout_of, mark, mark_in_place, plain
 from robust_sb.swap import routes
-from robust_sb.swap.given import given_lengths, parameters, parameters_of, unwrap
+from robust_sb.swap.given import (
+    Args,
+    Function,
+    Kwargs,
+    given_lengths,
+    parameters,
+    parameters_of,
+    unwrap,
+)
 from robust_sb.swap.proxy import Proxy
 
 
 def call_foreign(
-    module: Any, site: Site, args: Any, kwargs: Any, method: str, is_outermost: bool
+    module: object, site: Site, args: Args, kwargs: Kwargs, method: str, is_outermost: bool
 ) -> Any:
     """Call a module that has no class of ours. Plain input gives plain, zero-padded output."""
     function, names = unintercepted(module, method)
@@ -67,7 +75,7 @@ def call_foreign(
 
 
 def _call_ragged(
-    module: Any, site: Site, function: Any, args: Any, kwargs: Any, method: str
+    module: object, site: Site, function: Function, args: Args, kwargs: Kwargs, method: str
 ) -> Any:
     if isinstance(module, DataParallel):
         return across_replicas(module, args, kwargs)
@@ -103,14 +111,14 @@ def _is_signal(x: Any) -> bool:
     return isinstance(x, Tensor) and x.is_floating_point()
 
 
-def zero_padded(leaf: Any) -> Any:
+def zero_padded(leaf: object) -> Any:
     """A ragged tensor as a plain one, with zeros in the padding of floats."""
     if (layout := layout_of(leaf)) is None:
         return leaf
     return layout.fill(plain(leaf)) if _is_signal(leaf) else plain(leaf)
 
 
-def _augment(module: Any, function: Any, args: Any, kwargs: Any, is_ours: bool) -> Any:
+def _augment(module: object, function: Function, args: Args, kwargs: Kwargs, is_ours: bool) -> Any:
     """Run an augmenter on the padded batch, as on stock, and keep the relative lengths."""
     x = next((leaf for leaf in tree_leaves((args, kwargs)) if layout_of(leaf)), None)
     if x is None:
@@ -154,7 +162,7 @@ def _compiled(wrapper: Any, site: Site, args: Any, kwargs: Any) -> Any:
     return (y, *rest) if isinstance(output, tuple) else y
 
 
-def across_replicas(wrapper: DataParallel[Any], args: Any, kwargs: Any) -> Any:
+def across_replicas(wrapper: DataParallel[Any], args: Args, kwargs: Kwargs) -> Any:
     """Give each replica the lengths of its own rows, and join their outputs with theirs."""
     if not wrapper.device_ids:
         return call_directly(wrapper, *args, **kwargs)

@@ -42,12 +42,17 @@ from robust_sb.ragged.notices import LostLengths, Scope, Site, suppress_length_w
 from robust_sb.ragged.operation import finite_in_padding
 from robust_sb.ragged.relative import lengths_of, mark_lengths
 from robust_sb.ragged.tensor import layout_of, mark, mark_in_place, plain
-from robust_sb.swap.given import parameters_of
+from robust_sb.swap.given import Args, Function, Kwargs, parameters_of
 from robust_sb.swap.statistics import holds_batch_statistics
 
 
 def call_on_ladder(
-    module: Any, site: Site, function: Any, args: Any, kwargs: Any, method: str = "forward"
+    module: object,
+    site: Site,
+    function: Function,
+    args: Args,
+    kwargs: Kwargs,
+    method: str = "forward",
 ) -> Any:
     """``function(*args, **kwargs)``, which is a ``method`` of ``module``, on ragged arguments."""
     layout = leading_layout((args, kwargs))
@@ -65,7 +70,7 @@ def call_on_ladder(
 
 class _Call:
     def __init__(
-        self, module: Any, site: Site, function: Any, arguments: Arguments, method: str
+        self, module: object, site: Site, function: Function, arguments: Arguments, method: str
     ) -> None:
         self.module, self.site, self._function, self.arguments = module, site, function, arguments
         self.method, self.may_extend = method, not is_extending()
@@ -215,7 +220,7 @@ class _Call:
             output = _marked(output, Layout(outer))
         return output, scope
 
-    def _checked(self, output: Any, scope: Scope) -> Any:
+    def _checked(self, output: object, scope: Scope) -> Any:
         """A ragged call's output, or a lower rung's if a row was too short or a new audit fails."""
         state, lengths = self.state, self.arguments.padded_lengths
         cleared = state.verdict.doubts if isinstance(state.verdict, Passed) else frozenset()
@@ -324,7 +329,7 @@ class _Call:
             self.site.warn_shared_statistics(self.module)
 
 
-def _children_called(module: Any) -> list[Module]:
+def _children_called(module: object) -> list[Module]:
     """The children of ``module``, with those of a list or dict of modules in its place."""
     children = module.children() if isinstance(module, Module) else ()
     return [
@@ -334,12 +339,12 @@ def _children_called(module: Any) -> list[Module]:
     ]
 
 
-def _own_part(output: Any) -> Any:
+def _own_part(output: object) -> Any:
     return internals.tree_map(lambda y: own.fill(plain(y)) if (own := layout_of(y)) else y, output)
 
 
-def _marked(output: Any, layout: Layout) -> Any:
-    def marked(leaf: Any) -> Any:
+def _marked(output: object, layout: Layout) -> Any:
+    def marked(leaf: object) -> Any:
         return mark(leaf, layout) if isinstance(leaf, Tensor) and leaf.dim() > 1 else leaf
 
     has_tensor = any(isinstance(leaf, Tensor) for leaf in internals.tree_leaves(output))

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from torch.nn.utils.rnn import pad_sequence
 
 from robust_sb.audit.arguments import Arguments
@@ -27,7 +28,7 @@ from robust_sb.core.lengths import counts_in_mask, is_capturing
 from robust_sb.ragged.notices import Site, suppress_length_warnings
 from robust_sb.ragged.relative import with_frames
 from robust_sb.ragged.tensor import holds_ragged, layout_of, plain
-from robust_sb.swap.given import Call, given_in, parameters_of
+from robust_sb.swap.given import Call, Function, given_in, parameters_of
 
 _FIRST_STEP = {
     **dict.fromkeys(("max_new_tokens", "num_beams", "num_return_sequences"), 1),
@@ -36,7 +37,7 @@ _FIRST_STEP = {
 
 
 def call_pretrained(
-    site: Site, method: str, run: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any
+    site: Site, method: str, run: Callable[..., Any], module: Module, /, *args: Any, **kwargs: Any
 ) -> Any:
     """``run(module, *args, **kwargs)``, which is the intercepted call of ``method``."""
     if is_capturing() or any(map(layout_of, tree_leaves((args, kwargs)))):
@@ -51,7 +52,7 @@ def call_pretrained(
     return _with_blanks(module, tree_map(zero_padded, output) if holds_ragged(output) else output)
 
 
-def _with_lengths_on_codes(module: Any, site: Site, names: tuple[str, ...], call: Call) -> Call:
+def _with_lengths_on_codes(module: Module, site: Site, names: tuple[str, ...], call: Call) -> Call:
     """Put lengths on a codec's codes. Its mask counts samples, and each code covers one hop."""
     values = dict(zip(names, call[0], strict=False)) | call[1]
     codes, mask = values.get(next(iter(names), "")), values.get("padding_mask")
@@ -67,7 +68,7 @@ def _with_lengths_on_codes(module: Any, site: Site, names: tuple[str, ...], call
     return tree_map(lambda leaf: ragged if leaf is codes else leaf, call)
 
 
-def _with_blanks(module: Any, output: Any) -> Any:
+def _with_blanks(module: Module, output: Any) -> Any:
     """Make a CTC model's padding, where all logits are 0, predict the blank for any decoder."""
     blank = getattr(getattr(module, "config", None), "pad_token_id", None)
     logits = getattr(output, "logits", None)
@@ -129,7 +130,7 @@ def _takes_any_length(model: Any, arguments: Arguments) -> bool:
     return False
 
 
-def _first_scores(run: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+def _first_scores(run: Function, /, *args: Any, **kwargs: Any) -> Tensor:
     return run(*plain(args), **plain(kwargs) | _FIRST_STEP).logits[0]
 
 

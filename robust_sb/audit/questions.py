@@ -36,6 +36,7 @@ from robust_sb.core.diagnosis import brief, is_too_short
 from robust_sb.ragged.joining import flattened, is_opaque
 from robust_sb.ragged.notices import UNOWNED, Doubt, Notices, Scope
 from robust_sb.ragged.tensor import layout_of
+from robust_sb.swap.given import Function
 from robust_sb.swap.statistics import holds_batch_statistics
 
 ROWS_MEET = "mixes the rows of a batch, so a row's result depends on the others"
@@ -46,7 +47,7 @@ _LET_IT_BE_COPIED = "Keep locks and open files outside it."
 class Audit:
     """The audit of ``function``, which calls ``module``. Rows of these ``lengths`` run alone."""
 
-    def __init__(self, function: Any, module: Any, arguments: Arguments, lengths: list[int]):
+    def __init__(self, function: Function, module: Any, arguments: Arguments, lengths: list[int]):
         self.module, self.arguments, self.runs = module, arguments, Runs(function, arguments)
         self.lengths, counts = lengths, arguments.counts
         self.longest = counts.index(max(counts))
@@ -193,7 +194,7 @@ class Audit:
                 break
         return choices[best.index(max(best)) if best else 0]
 
-    def _compare_alone(self, output: Any) -> Verdict:
+    def _compare_alone(self, output: object) -> Verdict:
         """Compare each tried row of a batch's ragged ``output`` with that row alone."""
         if error := self._stock.error:
             return Passed(caveat=f"cannot be audited: on plain tensors it raised {brief(error)}")
@@ -221,7 +222,7 @@ class Audit:
             return NoVerdict(f"it raised {brief(error)}", is_provisional=True)
         return Failed(f"a ragged tensor made it raise {brief(error)}")
 
-    def _axes(self, output: Any) -> dict[Path, Axes] | None:
+    def _axes(self, output: object) -> dict[Path, Axes] | None:
         """The axes of each plain output that needs lengths. None if some cannot be told."""
         if any(map(is_opaque, tree_leaves(output))):
             return None
@@ -241,7 +242,7 @@ class Audit:
             found[path] = axes
         return found
 
-    def _pairs(self, output: Any) -> Iterator[tuple[int, Pair]]:
+    def _pairs(self, output: object) -> Iterator[tuple[int, Pair]]:
         """Each row that runs alone with each output of it, but for those in which rows meet."""
         first = next(iter(by_path(output, Tensor)), None)
         for row, alone in self._alone.items():
@@ -346,7 +347,7 @@ class Audit:
         return {row: run.output for row, run in runs.items() if not run.error}
 
 
-def _agree(run: Run, output: Any, other: Run) -> bool:
+def _agree(run: Run, output: object, other: Run) -> bool:
     """Whether two runs have equal outputs and state, apart from the padding of ``output``."""
     ours, theirs = by_path((output, run.state)), by_path((other.output, other.state))
     return ours.keys() == theirs.keys() and all(is_same(ours[k], theirs[k]) for k in ours)

@@ -60,7 +60,7 @@ class ByRow:
         limit = limit_for(x, dim)
         return self._run(dim, limit, 0, lambda size: ((extend(x, dim, size),), {}), x.size(dim))
 
-    def warn_if_extended(self, site: Site, module: Any) -> None:
+    def warn_if_extended(self, site: Site, module: object) -> None:
         if self.extended:
             self.extended.warn(site, module)
 

@@ -17,7 +17,7 @@ from robust_sb.core.diagnosis import InputTooShortError, first_true, has_nan, is
 from robust_sb.core.padding import extend
 from robust_sb.ragged.notices import Site, suppress_length_warnings
 from robust_sb.ragged.tensor import plain
-from robust_sb.swap.given import Call, given_in, names_for_lengths
+from robust_sb.swap.given import Call, Function, given_in, names_for_lengths
 
 MAX_SAMPLES, MAX_FRAMES = 1 << 15, 1 << 10  # How far a waveform and other input are extended.
 _MAX_CHANNELS = 8  # Of a waveform.
@@ -37,7 +37,9 @@ class Extension(NamedTuple):
     kept: tuple[tuple[int, int | None], ...]
 
     @staticmethod
-    def find(function: Any, call_at: CallAt, dim: int, low: int, limit: int) -> "Extension | None":
+    def find(
+        function: Function, call_at: CallAt, dim: int, low: int, limit: int
+    ) -> "Extension | None":
         """Search from ``low`` to ``limit`` frames for the fewest with which ``function`` runs."""
         outputs: dict[int, list[Any] | None] = {}
 
@@ -58,7 +60,7 @@ class Extension(NamedTuple):
         kept &= set(_axes_of_size(longer, size + 1)) if longer else {(n, dim) for n, _ in kept}
         return Extension(dim, size, tuple(kept))
 
-    def run(self, function: Any, call_at: CallAt, count: int) -> Any:
+    def run(self, function: Function, call_at: CallAt, count: int) -> Any:
         """The output for ``count`` frames. Where it is as long as its input, it is cut to those."""
         args, kwargs = call_at(self.size)
         leaves, spec = internals.tree_flatten(function(*args, **kwargs))
@@ -67,7 +69,7 @@ class Extension(NamedTuple):
             leaves[number] = y.clamp(max=count) if dim is None else y.narrow(dim, 0, count)
         return internals.tree_unflatten(leaves, spec)
 
-    def warn(self, site: Site, module: Any) -> None:
+    def warn(self, site: Site, module: object) -> None:
         """Tell the user, once for each model, that ``module`` has had its input extended."""
         message = f"needs {self.size} frames or samples, and extends fewer with zeros."
         site.warn("fallback", f"{site.label(module)} {message}")
@@ -80,7 +82,12 @@ def limit_for(x: Tensor, dim: int) -> int:
 
 
 def at_any_length(
-    module: Any, site: Site, function: Any, names: tuple[str, ...], call: Call, dim: int = -1
+    module: object,
+    site: Site,
+    function: Function,
+    names: tuple[str, ...],
+    call: Call,
+    dim: int = -1,
 ) -> Any:
     """Call ``function``, a method of ``module`` whose arguments have these ``names``.
 
@@ -113,7 +120,7 @@ def at_any_length(
         return output
 
 
-def finite_on_one_frame(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def finite_on_one_frame(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Call ``function`` so that one frame's deviation is 0, as it is in a ragged tensor."""
     with _OneFrame() as mode:
         output = function(*args, **kwargs)
@@ -140,7 +147,7 @@ class _OneFrame(TorchFunctionMode):
         return y
 
 
-def _has_std_of_one_frame(function: Any, call: Call) -> bool:
+def _has_std_of_one_frame(function: Function, call: Call) -> bool:
     mode = _OneFrame()
     with suppress(UncopyableError), trial(function, call, Mode.CURRENT, False) as clone, mode:
         clone.call()
@@ -148,9 +155,9 @@ def _has_std_of_one_frame(function: Any, call: Call) -> bool:
 
 
 def _run_extended(
-    module: Any,
+    module: object,
     site: Site,
-    function: Any,
+    function: Function,
     names: tuple[str, ...],
     call: Call,
     x: Tensor,
@@ -226,7 +233,7 @@ def grown_lengths(lengths: Any, count: int, size: int) -> Any:
     return torch.full_like(lengths, 1 if is_relative else size)
 
 
-def _outputs_of_copy(function: Any, call: Call) -> list[Any] | None:
+def _outputs_of_copy(function: Function, call: Call) -> list[Any] | None:
     """The leaves of the output that a copy of ``function`` gives. None if it raises."""
     try:
         try:

@@ -26,7 +26,7 @@ from robust_sb.core.ranks import world_size
 from robust_sb.core.snapshot import GENERATORS, is_users, reachable, same_draws_after
 from robust_sb.ragged.notices import InexactError, suppress_length_warnings
 from robust_sb.ragged.tensor import Ragged, mark, plain
-from robust_sb.swap.given import Call
+from robust_sb.swap.given import Call, Function
 from robust_sb.swap.statistics import fill_in_statistics
 
 # The random generators and TF32 belong to the process, so two threads' trials must not overlap.
@@ -49,7 +49,7 @@ class CollectiveError(RuntimeError):
 
 
 @contextmanager
-def trial(function: Any, call: Call, mode: Mode, in_fp32: bool = True) -> Iterator["Copy"]:
+def trial(function: Function, call: Call, mode: Mode, in_fp32: bool = True) -> Iterator["Copy"]:
     """Yield a copy of ``function`` and of the arguments of its ``call``, to be called in here.
 
     Every trial starts from the same random state. It has no gradients, logs nothing, may not talk
@@ -81,7 +81,7 @@ def trial(function: Any, call: Call, mode: Mode, in_fp32: bool = True) -> Iterat
 
 
 def find_divergence(
-    divergence: Divergence, function: Any, alone: Call, batch: Call, mode: Mode
+    divergence: Divergence, function: Function, alone: Call, batch: Call, mode: Mode
 ) -> None:
     """Fill in ``divergence``, by trying ``function`` on a row ``alone`` and on its ``batch``."""
     for call in alone, batch:
@@ -108,7 +108,7 @@ def _refuse_collectives(name: str, _: Any) -> None:
         raise CollectiveError(f"it calls {name}")
 
 
-def _set_mode(module: Any, mode: Mode) -> None:
+def _set_mode(module: Module, mode: Mode) -> None:
     if mode == Mode.EVAL or (mode == Mode.OWN_CODE and not is_users(type(module).__module__)):
         for part in module.modules() if isinstance(module, torch.jit.ScriptModule) else [module]:
             part.training = False
@@ -159,7 +159,7 @@ class Copy:
     reaches through a global variable is not copied. ``modules`` pairs each module with its copy.
     """
 
-    def __init__(self, function: Any, call: Call, in_fp32: bool) -> None:
+    def __init__(self, function: Function, call: Call, in_fp32: bool) -> None:
         parts = [part for _, part in reachable((function, call), _held_by)]
         self._memo: dict[int, Any] = {}
         cells: list[CellType] = []
@@ -215,7 +215,7 @@ class Copy:
             weight.data = weight.new_empty(0)
 
 
-def _held_by(part: Any) -> dict[Any, Any]:
+def _held_by(part: object) -> dict[Any, Any]:
     if isinstance(part, dict | list | tuple):
         return dict(enumerate(part.values() if isinstance(part, dict) else part))
     if isinstance(part, Module):

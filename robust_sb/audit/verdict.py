@@ -154,7 +154,7 @@ class Record:
         return max([Rung.RAGGED, *found], key=list(Rung).index)
 
 
-def record_of(module: Any) -> Record:
+def record_of(module: object) -> Record:
     """A module's record. ``DataParallel``'s replicas share their original's."""
     original = getattr(module, "__dict__", {}).get("_original")
     module = module if original is None else original
@@ -163,6 +163,6 @@ def record_of(module: Any) -> Record:
     return record
 
 
-def share_record(module: Any, clone: Any) -> None:
+def share_record(module: object, clone: Any) -> None:
     """Have a copy of ``module`` run on the same rungs."""
     _RECORDS[clone] = record_of(module)

@@ -342,7 +342,7 @@ def search_in_every_epoch(brain: Brain) -> None:
 
 
 @contextmanager
-def without_checkpoints(brain: Any) -> Iterator[None]:
+def without_checkpoints(brain: Brain) -> Iterator[None]:
     """Within this, the Brain wraps no module, and its checkpointers have an empty folder."""
     held = [brain.checkpointer, *hparams_of(brain).values()]
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as patches:

@@ -200,7 +200,7 @@ def _fields(pairs: Any) -> dict[str, Any]:
     return _plain(tuple((key.strip().lower(), item) for key, item in pairs), 2)
 
 
-def _plain(value: Any, depth: int) -> Any:
+def _plain(value: object, depth: int) -> Any:
     """Turn parsed JSON into dicts and lists, within the limits."""
     if isinstance(value, str) and len(value) > MAX_FIELD_LENGTH:
         raise ManifestError(f"a field is over the limit of {MAX_FIELD_LENGTH} characters.")

@@ -197,7 +197,7 @@ def fill_variables(manifest: Manifest, replacements: Mapping[str, Any]) -> None:
                 raise MissingReplacementError(f"{manifest.where(entry)}: {error}") from None
 
 
-def _replace(value: Any, format: str, replacements: Mapping[str, Any], is_path: bool) -> Any:
+def _replace(value: object, format: str, replacements: Mapping[str, Any], is_path: bool) -> Any:
     if isinstance(value, dict):
         return {key: _replace(item, format, replacements, is_path) for key, item in value.items()}
     if isinstance(value, list):

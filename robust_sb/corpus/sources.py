@@ -126,12 +126,12 @@ def _bounds(entry: Mapping[str, Any]) -> dict[str, Any]:
     return {name: bound for name, bound in (("start", start), ("stop", stop)) if bound is not None}
 
 
-def _time(value: Any) -> Any:
+def _time(value: object) -> Any:
     """``value`` as ``Seconds``. What is no number is left for ``Segment`` to refuse."""
     return value if math.isnan(number := as_number(value)) else Seconds(number)
 
 
-def _bound(path: Any, name: str, value: Any) -> float | None:
+def _bound(path: Any, name: str, value: object) -> float | None:
     if value is None or value == "":
         return None
     number = as_number(value)
@@ -150,7 +150,7 @@ def _samples(bound: float, rate: int) -> int:
     return round(bound * rate) if isinstance(bound, Seconds) else int(bound)
 
 
-def _channel_index(value: Any) -> int | None:
+def _channel_index(value: object) -> int | None:
     """A channel's number from 0, or None if the value is something else, such as a broadcaster."""
     if isinstance(value, str) and value.upper() in ("A", "B"):
         return "AB".index(value.upper())

@@ -110,7 +110,7 @@ class Constants(TorchFunctionMode):
 def _for_each_row(op: Operation, earlier: Any, rows: tuple[int, ...]) -> list[list[Any]]:
     """The tensors that ``op`` gives with each row's own sizes and ``earlier`` constants."""
 
-    def alone(row: int, value: Any) -> Any:
+    def alone(row: int, value: object) -> Any:
         if isinstance(value, PaddedSize):
             return for_rows(value, rows)[row]
         if id(value) not in earlier:

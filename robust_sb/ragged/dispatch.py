@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -47,7 +47,7 @@ _CUTS = frozenset(["getitem", "setitem", "narrow", "select"])
 _USE_AN_OPERATOR = "An operator such as x.mean(1) knows each row's own count."
 
 
-def run_operator(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def run_operator(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """What ``Ragged.__torch_function__`` does."""
     if (name := _pointwise_name(function)) and (
         y := _pointwise_fast_path(name, function, args, kwargs)
@@ -69,13 +69,13 @@ def run_operator(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
 
 
 @lru_cache(4096)
-def _pointwise_name(function: Any) -> str | None:
+def _pointwise_name(function: Callable[..., Any]) -> str | None:
     name, is_in_place = name_of(function)
     return name if not is_in_place and name != "where" and rule_for(name) is RULES["add"] else None
 
 
 def _pointwise_fast_path(
-    name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     """The pointwise rule, for most calls: where the result has the first argument's layout."""
     x = args[0] if args else None
@@ -256,7 +256,9 @@ def _lose(op: Operation, y: Any, reason: str) -> Any:
     return op.result(y, layout)
 
 
-def _differentiate(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _differentiate(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     """Start a backward pass with ragged tensors still in force, as a checkpoint's pass needs."""
     args, kwargs = list(args), dict(kwargs)
     holder, key = (args, 1) if function is torch.autograd.grad else (kwargs, "inputs")

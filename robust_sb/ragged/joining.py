@@ -121,17 +121,17 @@ def joined(results: list[Any], layout: Layout, dims: Sequence[int | None] | None
     return tree_unflatten(outputs, spec)
 
 
-def flattened(output: Any) -> tuple[list[Any], Any]:
+def flattened(output: object) -> tuple[list[Any], Any]:
     """The leaves of an output. A list or dict that holds no tensor is one leaf."""
     return tree_flatten(output, is_leaf=_is_text)
 
 
-def is_opaque(leaf: Any) -> bool:
+def is_opaque(leaf: object) -> bool:
     """Whether a leaf of an output may hold rows that we cannot mark or join."""
     return not isinstance(leaf, Tensor | Number | str | list | Mapping | None)
 
 
-def _is_text(value: Any) -> bool:
+def _is_text(value: object) -> bool:
     is_container = isinstance(value, list | Mapping)
     return is_container and not any(isinstance(leaf, Tensor) for leaf in tree_leaves(value))
 

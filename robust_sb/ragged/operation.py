@@ -89,7 +89,9 @@ def require(condition: Any) -> None:
 class Operation:
     """The operator with its arguments. ``ragged`` lists those with a layout, time axes first."""
 
-    def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs
         self.name, is_in_place = name_of(function)
         self.is_in_place = is_in_place or bool(kwargs.get("inplace"))
@@ -117,7 +119,7 @@ class Operation:
         """The layout of an argument, which has no axes if the argument is plain."""
         return layout_of(x) or Layout(self.layout.scope)
 
-    def for_rows(self, value: Any) -> Sequence[Any]:
+    def for_rows(self, value: object) -> Sequence[Any]:
         return for_rows(value, self.layout.rows)
 
     def named(self, names: str, **defaults: Any) -> Any:
@@ -140,11 +142,11 @@ class Operation:
         new = {key: change(value) for key, value in given.items()}
         return _replaced(self.args, new), {k: _replaced(v, new) for k, v in self.kwargs.items()}
 
-    def run_filled(self, value: Any = 0) -> Any:
+    def run_filled(self, value: object = 0) -> Any:
         """``run`` with ``value`` in the padding of each ragged argument."""
         return self.run(lambda x: x.row_layout.fill(x, value) if layout_of(x) else x)
 
-    def run_sharing(self, layout: Layout, must_fill: bool = False, value: Any = 0) -> Any:
+    def run_sharing(self, layout: Layout, must_fill: bool = False, value: object = 0) -> Any:
         """``run`` for an operator whose gradient sums over frames, such as that of a weight.
 
         Zero times NaN is NaN, so the padding needs both finite values and no gradient.
@@ -226,7 +228,7 @@ class Operation:
                 self._collect((value.start, value.stop, value.step))
 
 
-def _replaced(value: Any, new: dict[int, Any]) -> Any:
+def _replaced(value: object, new: dict[int, Any]) -> Any:
     """``value`` with ``new`` objects by ID. A recursive closure would keep tensors alive."""
     if isinstance(value, slice):
         return slice(*_replaced((value.start, value.stop, value.step), new))

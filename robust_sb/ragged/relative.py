@@ -180,7 +180,7 @@ def run_on_lengths(op: Operation) -> Any:
 def _moved(op: Operation, y: Any, layout: Layout) -> Any:
     """Repeat the operator on the entries' places, to see where each went."""
 
-    def place(value: Any) -> Any:
+    def place(value: object) -> Any:
         if not isinstance(value, Tensor):
             return value
         return value.cpu() if getattr(value, "row_index", None) is None else value.row_index  # type: ignore[attr-defined]
@@ -211,7 +211,9 @@ def _keeping_layouts(function: Callable[..., Any], arguments: Any) -> Callable[.
     return partial(_recompute, function, known, copy_context())
 
 
-def _recompute(function: Any, known: Any, context: Context, /, *args: Any, **kwargs: Any) -> Any:
+def _recompute(
+    function: Callable[..., Any], known: Any, context: Context, /, *args: Any, **kwargs: Any
+) -> Any:
     rest, constants = iter(known), context.get(CONSTANTS)
 
     def restored(x: Tensor) -> Tensor:

@@ -74,7 +74,7 @@ class Padded:
     def __round__(self, digits: Any = None, /) -> Any:
         return self._combine(lambda size, _: round(size, digits), 0)
 
-    def __divmod__(self, other: Any) -> Any:
+    def __divmod__(self, other: object) -> Any:
         return self // other, self % other  # type: ignore[operator]
 
     def _plainly(self, kind: str) -> Any:
@@ -82,7 +82,7 @@ class Padded:
             self.scope.hint(f"the padded size becomes a plain {kind}", _KEEP_THE_SIZE)
         return self.number
 
-    def _combine(self, function: Callable[[Any, Any], Any], other: Any) -> Any:
+    def _combine(self, function: Callable[[Any, Any], Any], other: object) -> Any:
         if not isinstance(other := _builtin(other), int | float):
             return NotImplemented
         value = function(self.number, getattr(other, "number", other))
@@ -96,7 +96,7 @@ class Padded:
         made.rows, made.scope, made.source = self.rows, self.scope, self.source
         return made
 
-    def _compare(self, function: Callable[[Any, Any], bool], other: Any) -> Any:
+    def _compare(self, function: Callable[[Any, Any], bool], other: object) -> Any:
         if not isinstance(other := _builtin(other), int | float):
             return NotImplemented
         number = getattr(other, "number", other)
@@ -137,7 +137,7 @@ class PaddedRatio(Padded, float):
     kind = float
 
 
-def for_rows(value: Any, rows: tuple[int, ...]) -> Sequence[Any]:
+def for_rows(value: object, rows: tuple[int, ...]) -> Sequence[Any]:
     """What ``value`` would be for each of ``rows`` alone."""
     if isinstance(value, Padded):
         if value.rows == rows:
@@ -149,19 +149,19 @@ def for_rows(value: Any, rows: tuple[int, ...]) -> Sequence[Any]:
     return [value] * len(rows)
 
 
-def _builtin(value: Any) -> Any:
+def _builtin(value: object) -> Any:
     """A hop is often NumPy's, from ``np.prod(strides)``."""
     return value.item() if isinstance(value, np.number) else value
 
 
 def _add_operators() -> None:
-    def method(way: Any, function: Any) -> Any:
+    def method(way: Any, function: Callable[..., Any]) -> Any:
         return lambda self, other=0: way(self, function, other)
 
-    def reflected(function: Any) -> Any:
+    def reflected(function: Callable[..., Any]) -> Any:
         return lambda size, other: function(other, size)
 
-    def unary(function: Any) -> Any:
+    def unary(function: Callable[..., Any]) -> Any:
         return lambda size, _: function(size)
 
     for name in ("add", "sub", "mul", "floordiv", "truediv", "mod"):

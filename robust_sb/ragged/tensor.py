@@ -141,12 +141,12 @@ def mark_input(x: Tensor, layout: Layout) -> Tensor:
     return x
 
 
-def layout_of(value: Any) -> Layout | None:
+def layout_of(value: object) -> Layout | None:
     """The layout of a ragged batch. None for anything else, also for relative lengths."""
     return value.row_layout if isinstance(value, Ragged) and value.row_index is None else None
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """``value`` with a plain view in place of each ragged tensor in it."""
     if isinstance(value, Ragged):
         with as_plain_tensors():
@@ -156,7 +156,7 @@ def plain(value: Any) -> Any:
     return value
 
 
-def holds_ragged(value: Any) -> bool:
+def holds_ragged(value: object) -> bool:
     """Whether there is a ragged batch in nested tuples, lists and dicts. Dynamo can trace this."""
     if isinstance(value, Tensor):
         return isinstance(value, Ragged) and value.row_index is None

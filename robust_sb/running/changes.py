@@ -90,7 +90,7 @@ class Changes:
                 snapshot.refill(part, self.before[route])
         snapshot.set_random_state(self.random_state)
 
-    def _inside(self, part: Any) -> dict[Any, Any]:
+    def _inside(self, part: object) -> dict[Any, Any]:
         if id(part) in self.covered:
             return {}
         if isinstance(part, Checkpointer):  # The rest describes a folder, which may have changed.
@@ -98,7 +98,7 @@ class Changes:
         # A wrapper's own state, such as DDP's buckets, belongs to its process.
         return held_by(part) if (inner := wrapped_by(part)) is None else {"wrapped": inner}
 
-    def _mark(self, part: Any) -> Any:
+    def _mark(self, part: object) -> Any:
         """A fingerprint that changes when ``part`` does, or ``None`` if it is immutable."""
         if type(part) is np.ndarray and part.dtype != object:
             return part.shape, zlib.crc32(part.flat[:: part.size // _SAMPLED + 1].tobytes())
@@ -127,7 +127,7 @@ class Changes:
         }
         return updates, [key for key in before if key not in now]
 
-    def _can_pickle(self, part: Any) -> bool:
+    def _can_pickle(self, part: object) -> bool:
         """Whether ``part`` itself can be pickled. The objects inside it are tested separately."""
         held = {id(child) for child in self._inside(part).values()} - {id(part)}
         try:
@@ -151,7 +151,7 @@ class Changes:
             part = self._inside(part).get(key)
         return part if type(part).__name__ == kind else _MISSING
 
-    def _is_whole(self, value: Any) -> bool:
+    def _is_whole(self, value: object) -> bool:
         """Whether every object in ``value`` was found again. Else it is left out, as on stock."""
         inner = reachable(value, lambda part: {} if id(part) in self.routes else held_by(part))
         return all(part is not _MISSING for _, part in inner)
@@ -162,7 +162,7 @@ class _Pickler(pickle.Pickler):
         super().__init__(file)
         self.reference = reference
 
-    def persistent_id(self, part: Any) -> Any:
+    def persistent_id(self, part: object) -> Any:
         # As text, or the route's own tuples would be looked up in their turn.
         reference = self.reference(id(part))
         return reference and pickle.dumps(reference).hex()

@@ -56,7 +56,7 @@ class Converter:
         ):
             yield
 
-    def _convert_interface(self, interface: Any) -> None:
+    def _convert_interface(self, interface: Pretrained) -> None:
         self.has_seen_an_interface, report = True, plan_conversion(interface)
         policy = self.flags.over(recorded_with_weights(interface) or Policy())
         if not hasattr(robust_class(interface), "_min_samples"):
@@ -123,7 +123,7 @@ class Converter:
         return result
 
 
-def _summary(model: Any, report: ConversionReport) -> Iterator[str]:
+def _summary(model: object, report: ConversionReport) -> Iterator[str]:
     counts = [f"{n} {name}" for name, n in Counter(report.changed.values()).most_common()]
     if counts or not any(isinstance(part, Robust) for _, part in walk(model)):
         yield f"Made robust in {type(model).__name__}: {_some(counts) or 'nothing'}."
@@ -160,7 +160,7 @@ def seeing_interfaces(on_built: Callable[[Any], None]) -> Iterator[None]:
             return
 
         @wraps(build)
-        def build_and_report(interface: Any, *args: Any, **kwargs: Any) -> None:
+        def build_and_report(interface: Pretrained, *args: Any, **kwargs: Any) -> None:
             if id(interface) in building:
                 return build(interface, *args, **kwargs)
             building.add(id(interface))

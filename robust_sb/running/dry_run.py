@@ -158,7 +158,7 @@ def gaps(brain: Brain, split: preflight.Split, policy: Policy) -> Iterator[str]:
         yield f"  {name}: {gap}"
 
 
-def _gap(brain: Any, stage: Stage, collate: Any, examples: list[Any]) -> str:
+def _gap(brain: Brain, stage: Stage, collate: Any, examples: list[Any]) -> str:
     paths: dict[Any, str] = {part: path for path, part in walk(brain) if isinstance(part, Module)}
     for module in paths:
         module.training = False

@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from robust_sb.check.preflight import Split
 from robust_sb.compat.upstream import check_names
 from robust_sb.core.context import patched
+from robust_sb.swap.given import Args, Kwargs
 
 Method = Callable[..., Any]
 
@@ -84,12 +85,12 @@ def notes_on(brain: Brain) -> dict[str, Any]:
     return _NOTES.setdefault(brain, {})
 
 
-def arguments_of(method: str, args: Any, kwargs: Any) -> dict[str, Any]:
+def arguments_of(method: str, args: Args, kwargs: Kwargs) -> dict[str, Any]:
     """By name, the arguments of a call of ``Brain``'s ``"fit"`` or ``"evaluate"``."""
     return dict(list(_SIGNATURES[method].bind(None, *args, **kwargs).arguments.items())[1:])
 
 
-def splits_of(method: str, args: Any, kwargs: Any) -> list[Split]:
+def splits_of(method: str, args: Args, kwargs: Kwargs) -> list[Split]:
     """The data among the arguments of such a call."""
     given, found = arguments_of(method, args, kwargs), ((s, s.name.lower()) for s in Stage)
     splits = [(s, given.get(f"{n}_set"), given.get(f"{n}_loader_kwargs")) for s, n in found]

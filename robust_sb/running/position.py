@@ -13,6 +13,7 @@ from typing import Any
 from speechbrain import Brain
 from speechbrain.dataio.dataloader import LoopedLoader, SaveableDataLoader
 from speechbrain.utils import checkpoints
+from speechbrain.utils.checkpoints import Checkpoint, Checkpointer
 from torch.optim import Optimizer
 from torch.utils.data import Subset
 
@@ -43,7 +44,7 @@ def unsaved_parts(loader: Any, recoverables: Mapping[str, Any]) -> dict[str, Any
 
 
 def save_from_now_on(
-    checkpointer: Any, parts: Mapping[str, Any], checkpoint: Any, end_of_epoch: bool
+    checkpointer: Checkpointer, parts: Mapping[str, Any], checkpoint: Checkpoint, end_of_epoch: bool
 ) -> None:
     """Make ``parts`` recoverables once the recipe has recovered, and load those that it saved."""
     for name, part in parts.items():
@@ -53,7 +54,9 @@ def save_from_now_on(
             load(part, checkpoint.paramfiles[name], end_of_epoch)
 
 
-def is_same_epoch(checkpoint: Any, saved: Mapping[str, Any] | None, now: Mapping[str, Any]) -> bool:
+def is_same_epoch(
+    checkpoint: Checkpoint, saved: Mapping[str, Any] | None, now: Mapping[str, Any]
+) -> bool:
     """Whether the batches are those among which ``checkpoint`` was saved. Says so if not."""
     if saved is None:
         logger.warning(
@@ -70,7 +73,9 @@ def is_same_epoch(checkpoint: Any, saved: Mapping[str, Any] | None, now: Mapping
     return True
 
 
-def warn_if_no_position(checkpoint: Any, loader: Any, recoverables: Mapping[str, Any]) -> None:
+def warn_if_no_position(
+    checkpoint: Checkpoint, loader: Any, recoverables: Mapping[str, Any]
+) -> None:
     """Say that a loader whose place is not in the checkpoint starts over, as it does on stock."""
     if not any(part is loader or part is innermost(loader) for part in recoverables.values()):
         logger.warning(
@@ -113,7 +118,7 @@ def restore_position(looped: Any, sets_epoch: bool) -> None:
         looped.iterator = iter(inner)
 
 
-def _load_nothing(part: Any, path: Any, end_of_epoch: bool) -> None:
+def _load_nothing(part: object, path: Any, end_of_epoch: bool) -> None:
     """A load hook that does nothing, so that no sampler refuses a later load of the weights."""
 
 
@@ -189,7 +194,7 @@ def _digest(values: list[Any]) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def _without_folders(value: Any) -> Any:
+def _without_folders(value: object) -> Any:
     """Cut paths to their last part, since clusters put the corpus in a new place for each job."""
     if isinstance(value, str):
         return re.split(r"[/\\]", value)[-1] if _is_path(value) else value

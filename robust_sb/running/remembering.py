@@ -135,7 +135,9 @@ class _Recorder:
         self.current = self.policy
 
 
-def _save(recorder: _Recorder, checkpointer: Any, path: Path, *args: Any, **kwargs: Any) -> Any:
+def _save(
+    recorder: _Recorder, checkpointer: Checkpointer, path: Path, *args: Any, **kwargs: Any
+) -> Any:
     """Write the policy and then the metadata, so that no checkpoint is found without it."""
     recorder.write(Path(path).parent)
     return type(checkpointer)._save_checkpoint_metafile(checkpointer, path, *args, **kwargs)

@@ -52,7 +52,7 @@ def with_trained_brain(
     fitted: list[tuple[Any, Any]] = []
     results: list[T] = []
 
-    def finish(brain: Any, loader: Any) -> None:
+    def finish(brain: sb.Brain, loader: Any) -> None:
         guards.close()
         fitted.clear()
         with _loaded(brain, keys, box.shown):
@@ -75,7 +75,7 @@ def with_trained_brain(
             finish(brain, fitted[-1][1])
         raise Stop
 
-    def on_built(brain: Any) -> None:
+    def on_built(brain: sb.Brain) -> None:
         vars(brain).update(BrainHooks(fit=fit, evaluate=evaluate).above(brain))
 
     # The caller gives the Brain a policy.
@@ -94,7 +94,7 @@ def with_trained_brain(
 
 
 @contextmanager
-def _loaded(brain: Any, keys: dict[str, str], shown: Callable[[Any], str]) -> Iterator[None]:
+def _loaded(brain: sb.Brain, keys: dict[str, str], shown: Callable[[Any], str]) -> Iterator[None]:
     """The Brain as it is in validation, with the weights that the recipe's test would load."""
     checkpointer = brain.checkpointer
     if checkpointer is None:
@@ -114,7 +114,7 @@ def _loaded(brain: Any, keys: dict[str, str], shown: Callable[[Any], str]) -> It
         yield
 
 
-def _start_evaluating(brain: Any, keys: dict[str, str]) -> str:
+def _start_evaluating(brain: sb.Brain, keys: dict[str, str]) -> str:
     """Call ``on_evaluate_start``, and say which checkpoints it read, since it may average some."""
     checkpointer, stock_open = brain.checkpointer, open
     chosen, load = checkpointer.find_checkpoint(**keys), checkpointer.load_checkpoint

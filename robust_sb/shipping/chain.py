@@ -88,7 +88,7 @@ def title_of(event: Event) -> str:
     return getattr(event.target, "__name__", type(event.target).__name__)
 
 
-def _floats(value: Any) -> Iterator[Tensor]:
+def _floats(value: object) -> Iterator[Tensor]:
     return (x for x in by_path(value, Tensor).values() if x.is_floating_point())
 
 

@@ -54,7 +54,7 @@ def export(script: Path, arguments: Sequence[str], folder: Path, overwrite: bool
 
 
 def export_brain(
-    brain: Any, loader: Any, hparams_file: str, overrides: str, policy: Policy, folder: Path
+    brain: sb.Brain, loader: Any, hparams_file: str, overrides: str, policy: Policy, folder: Path
 ) -> str:
     """Export a Brain that has the weights of its test. ``loader`` has the utterances of the proof.
 
@@ -95,7 +95,7 @@ def run_folder_of(path: Path) -> Path | None:
     return next((folder for folder in nearby if (folder / HYPERPARAMS).is_file()), path)
 
 
-def _chains(brain: Any, loader: Any, recipe: Recipe) -> list[Chain]:
+def _chains(brain: sb.Brain, loader: Any, recipe: Recipe) -> list[Chain]:
     """Trace a sample of utterances. The longest, the least likely special case, comes first."""
     brain.on_stage_start(sb.Stage.TEST, None)
     brain.modules.eval()

@@ -11,6 +11,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.tag import Tag
+from speechbrain import Brain
 from speechbrain.utils.checkpoints import DEFAULT_SAVE_HOOKS, get_default_hook
 from torch import nn
 
@@ -27,7 +28,7 @@ HYPERPARAMS = "hyperparams.yaml"
 class Recipe:
     """A recipe's YAML, and the modules that were built from it. It can be written once."""
 
-    def __init__(self, brain: Any, yaml: Hparams) -> None:
+    def __init__(self, brain: Brain, yaml: Hparams) -> None:
         self.yaml, values = yaml, dict(hparams_of(brain))
         self.kept = list(brain.checkpointer.recoverables.values())
         # The folder has a `modules` of its own, so what the recipe builds in there gets a key.

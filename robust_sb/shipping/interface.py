@@ -132,7 +132,7 @@ def _layer_for(link: Link, path: str) -> Any:
             if is_close(plain(y), link.y):
                 return entry
 
-    def argument(value: Any) -> str:
+    def argument(value: object) -> str:
         if isinstance(value, Tensor) and (_is_lengths(value) or torch.equal(value, link.x)):
             return LENGTHS if _is_lengths(value) else INPUT
         return _constant(value, title_of(event))
@@ -164,11 +164,11 @@ def _stock_layers(link: Link, path: str) -> Iterator[tuple[Any, nn.Module]]:
         yield f"!ref <{path}>", module
 
 
-def _is_lengths(value: Any) -> bool:
+def _is_lengths(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point() and value.tolist() == [1]
 
 
-def _constant(value: Any, reader: str = "its searcher") -> str:
+def _constant(value: object, reader: str = "its searcher") -> str:
     if isinstance(value, list | tuple):
         items = f"[{', '.join(_constant(item, reader) for item in value)}]"
         return items if isinstance(value, list) else f"!new:tuple [{items}]"

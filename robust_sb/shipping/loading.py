@@ -31,7 +31,7 @@ PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat
 
 
 def load_recogniser(
-    model: Any, device: str | None, precision: str = "fp32", language: str | None = None
+    model: object, device: str | None, precision: str = "fp32", language: str | None = None
 ) -> recognisers.Recogniser:
     """From a folder, a hub name, or a SpeechBrain interface that is loaded already."""
     if precision not in PRECISIONS:

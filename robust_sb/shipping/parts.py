@@ -39,7 +39,7 @@ class Call(nn.Module):
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         values = {INPUT: x, LENGTHS: lengths, ROWS: len(x)}
 
-        def filled(value: Any) -> Any:
+        def filled(value: object) -> Any:
             return values.get(value, value) if isinstance(value, str) else value
 
         kwargs = {name: filled(value) for name, value in self.kwargs.items()}

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from speechbrain.inference import ASR as stock
+from speechbrain.inference.interfaces import Pretrained
 from speechbrain.utils.data_utils import batch_pad_right
 from torch import Tensor
 
@@ -69,7 +70,7 @@ class _SkipsSilence(Recogniser):
 
 
 class SpeechBrain(Recogniser):
-    def __init__(self, interface: Any) -> None:
+    def __init__(self, interface: Pretrained) -> None:
         self.interface, tokenizer = interface, interface.tokenizer
         normalizer = getattr(interface.hparams, "audio_normalizer", None)
         self.sample_rate = normalizer.sample_rate if normalizer else round(sample_rate(interface))

@@ -54,7 +54,7 @@ class Trace(NamedTuple):
     output: Any
 
 
-def trace(brain: Any, loader: Any, index: int, known: Container[int]) -> Trace:
+def trace(brain: Brain, loader: Any, index: int, known: Container[int]) -> Trace:
     """Load an utterance and test on it, in fp32. ``known`` holds the IDs of the YAML's modules."""
     watcher, outputs = _Watcher(known), []
 
@@ -103,7 +103,7 @@ class _Watcher(TorchFunctionMode):
         finally:
             self.inside = None
 
-    def on_loading(self, frame: FrameType, kind: str, value: Any) -> None:
+    def on_loading(self, frame: FrameType, kind: str, value: object) -> None:
         match kind, value:
             # torchaudio, soundfile, librosa and SpeechBrain all return a file in this form.
             case "return", tuple((Tensor() | np.ndarray() as samples, int(rate))) if rate >= 1000:
@@ -111,7 +111,7 @@ class _Watcher(TorchFunctionMode):
             case "call", _ if isinstance(owner := frame.f_locals.get("self"), VOCABULARIES):
                 self.events.append(Event(owner, frame.f_code.co_name, (), {}))
 
-    def on_testing(self, frame: FrameType, kind: str, value: Any) -> None:
+    def on_testing(self, frame: FrameType, kind: str, value: object) -> None:
         if kind == "return" and frame is self.inside:
             self._note(value)
             self.inside = None
@@ -130,7 +130,7 @@ class _Watcher(TorchFunctionMode):
         self.inside = inside
         self.events.append(event._replace(args=_copied(event.args), kwargs=_copied(event.kwargs)))
 
-    def _note(self, output: Any) -> None:
+    def _note(self, output: object) -> None:
         self.events[-1] = self.events[-1]._replace(output=_copied(output))
 
 
@@ -140,7 +140,7 @@ def _arguments(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return values.get(rest or "", ()), named | values.get(keywords or "", {})
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: object) -> Any:
     return tree_map(lambda x: plain(x).detach().clone() if isinstance(x, Tensor) else x, value)
 
 

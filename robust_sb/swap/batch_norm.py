@@ -14,6 +14,7 @@ from torch import Tensor
 from robust_sb.compat.torch_internals import BatchNorm, call_directly, is_intercepted
 from robust_sb.core.frames import Frames
 from robust_sb.core.lengths import is_capturing, is_plain_cpu
+from robust_sb.swap.given import Function
 from robust_sb.swap.proxy import Proxy
 
 
@@ -60,7 +61,7 @@ def lacks_statistics(norm: Any, x: Tensor) -> bool:
     )
 
 
-def _with_norm(layer: Any, function: Any, x: Tensor) -> Tensor:
+def _with_norm(layer: Any, function: Function, x: Tensor) -> Tensor:
     if isinstance(layer, BatchNorm):
         return function(layer, x)
     stock = getattr(layer, "_stock", type(layer))

@@ -19,6 +19,7 @@ from robust_sb.ragged.means import PHASE, Phase
 from robust_sb.ragged.notices import UNOWNED, Notices
 from robust_sb.ragged.relative import carry_both
 from robust_sb.ragged.tensor import Ragged, plain
+from robust_sb.swap.given import Args, Kwargs
 from robust_sb.swap.plan import hparams_of
 from robust_sb.swap.statistics import statistics_frozen
 
@@ -30,7 +31,7 @@ _WAVEFORM = re.compile(
 )
 
 
-def is_waveform(name: str, value: Any) -> bool:
+def is_waveform(name: str, value: object) -> bool:
     """Whether a field of a batch or of an example holds audio, going by its name and type."""
     return isinstance(value, Tensor) and value.is_floating_point() and bool(_WAVEFORM.search(name))
 
@@ -184,7 +185,7 @@ def _validating(brain: PreparesBatches) -> AbstractContextManager[None]:
 
 
 def _call_prepared(
-    brain: PreparesBatches, method: Callable[..., Any], args: Any, kwargs: Any
+    brain: PreparesBatches, method: Callable[..., Any], args: Args, kwargs: Kwargs
 ) -> Any:
     if brain._robust_sb_min_samples:
         args, kwargs = with_silence((args, kwargs), brain._robust_sb_min_samples)

@@ -149,7 +149,7 @@ def check_options(options: dict[str, Any]) -> None:
 
 
 def apply_options(
-    model: Any, options: dict[str, Any], unset: bool | None = None, fallback: str = FALLBACKS[0]
+    model: object, options: dict[str, Any], unset: bool | None = None, fallback: str = FALLBACKS[0]
 ) -> None:
     """Swap classes. Where ``options`` is silent, each part keeps what it has.
 
@@ -178,7 +178,7 @@ def apply_options(
     _open_to_lengths(model, dict(zip(map(id, parts), chosen, strict=True)), notices)
 
 
-def revert(model: Any) -> None:
+def revert(model: object) -> None:
     """Give each robust object its stock class, to see what stock makes of the same weights."""
     apply_options(model, {"length_aware": False})
     stock_classes = {robust: stock for stock, robust in REGISTRY.items()}
@@ -190,7 +190,7 @@ def revert(model: Any) -> None:
             vars(part).pop(defaults.CHOICE, None)
 
 
-def _convert_brain(brain: Any, options: dict[str, Any], notices: Notices) -> None:
+def _convert_brain(brain: Brain, options: dict[str, Any], notices: Notices) -> None:
     hparams = hparams_of(brain)
     hparams.update({key: robust_function(value) for key, value in hparams.items()})
     if options.get("length_aware"):
@@ -202,7 +202,7 @@ def _convert_brain(brain: Any, options: dict[str, Any], notices: Notices) -> Non
             brain._robust_sb_carries_lengths = options["length_aware"]
 
 
-def _notices_of(part: Any) -> Notices | None:
+def _notices_of(part: object) -> Notices | None:
     state = getattr(part, "__dict__", {})
     site = state.get("_site") or next(iter(getattr(interceptor_of(part), "args", ())), None)
     return site.notices if isinstance(site, Site) else state.get("_robust_sb_notices")
@@ -229,7 +229,7 @@ def _check_upstream(kind: type) -> None:
         check_class(stock, REGISTRY[stock])
 
 
-def _open_to_lengths(model: Any, chosen: dict[int, str], notices: Notices) -> None:
+def _open_to_lengths(model: object, chosen: dict[int, str], notices: Notices) -> None:
     """Intercept the calls of the modules that a ragged tensor goes into."""
     foreign = foreign_modules(model)
     for path, part in walk(model):
@@ -255,7 +255,7 @@ def _intercept(module: Any, site: Site, is_outermost: bool, choice: str | None) 
     vars(module)[defaults.CHOICE] = choice
 
 
-def _audited_methods(module: Any) -> list[str]:
+def _audited_methods(module: object) -> list[str]:
     """The methods to intercept. In an interface, those are the public ones that take lengths."""
     kind, names = type(module), list(AUDITED_METHODS)
     if isinstance(module, Pretrained):

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from speechbrain import Brain
+
 from robust_sb.compat import stored
 from robust_sb.compat.torch_internals import is_intercepted
 from robust_sb.swap.plan import walk
@@ -40,7 +42,7 @@ def choices(parts: list[Any], asked: bool | None, unset: bool | None = None) -> 
         if id(part) not in by_default and is_pretrained(part) and not refuses(part):
             by_default.update(id(inner) for _, inner in walk(part))
 
-    def choose(part: Any) -> str:
+    def choose(part: object) -> str:
         choice = choice_of(part)
         if choice in (ON, OFF):
             return choice
@@ -51,7 +53,7 @@ def choices(parts: list[Any], asked: bool | None, unset: bool | None = None) -> 
     return list(map(choose, parts))
 
 
-def for_a_new_run(brain: Any) -> bool | None:
+def for_a_new_run(brain: Brain) -> bool | None:
     """True, unless the recipe asks for stock's arithmetic somewhere. Its YAML then stands."""
     return None if refuses(brain) else True
 
@@ -66,11 +68,11 @@ def choice_of(part: Any) -> str:
     return ON if state and is_intercepted(part) else UNSET
 
 
-def choices_in(model: Any) -> set[str]:
+def choices_in(model: object) -> set[str]:
     return {choice_of(part) for _, part in walk(model)}
 
 
-def refuses(model: Any) -> bool:
+def refuses(model: object) -> bool:
     """Whether any part was given ``length_aware=False``."""
     return OFF in choices_in(model)
 
@@ -80,7 +82,7 @@ def is_any_on(found: Iterable[str]) -> bool:
     return not {ON, ON_BY_DEFAULT}.isdisjoint(found)
 
 
-def is_pretrained(part: Any) -> bool:
+def is_pretrained(part: object) -> bool:
     """Whether it is an inference interface, a pretrained encoder or a model of transformers."""
     homes = ((sys.modules.get(home), name) for home, name in _PRETRAINED.items())
     return any(isinstance(part, vars(home).get(name, ())) for home, name in homes if home)

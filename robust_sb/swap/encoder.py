@@ -117,7 +117,7 @@ class EncoderLayer(EncoderPart):
     """One layer. Its attention gets the mask, and its other children the frames."""
 
     @classmethod
-    def _children_with_frames(cls, module: Any) -> Iterator[tuple[str, Any, int]]:
+    def _children_with_frames(cls, module: object) -> Iterator[tuple[str, Any, int]]:
         return iter([fed for fed in super()._children_with_frames(module) if fed[0] not in MIXERS])
 
     def _mixer(self) -> Any:

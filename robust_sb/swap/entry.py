@@ -22,6 +22,7 @@ from robust_sb.ragged.tensor import holds_ragged, layout_of, mark, mark_input, p
 from robust_sb.swap import auditing, given, routes
 from robust_sb.swap.defaults import CHOICE, OFF, UNSET, choice_of
 from robust_sb.swap.following import detach_frames, first_tensor, read_frames, with_first
+from robust_sb.swap.given import Args, Function, Kwargs
 
 
 def forward_with_lengths(
@@ -72,14 +73,16 @@ def _within(outer: Layout, frames: Frames, x: Tensor) -> Tensor:
     return mark_input(x, layout_for(x, frames, outer.scope, outer.rows))
 
 
-def intercepted(site: Site, is_outermost: bool, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+def intercepted(
+    site: Site, is_outermost: bool, module: object, /, *args: Any, **kwargs: Any
+) -> Any:
     """What ``convert`` puts in place of the call of a module that has no class of ours."""
     if is_capturing() or is_extending() or holds_ragged((args, kwargs)):
         return _forward(site, is_outermost, module, *args, **kwargs)
     return _at_any_length(module, site, partial(_forward, site, is_outermost), args, kwargs)
 
 
-def intercepted_method(site: Site, name: str, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+def intercepted_method(site: Site, name: str, module: object, /, *args: Any, **kwargs: Any) -> Any:
     """The call of a method such as ``encode``, in a module that has no class of ours."""
     if is_capturing() or is_extending() or holds_ragged((args, kwargs)):
         return _method(site, name, module, *args, **kwargs)
@@ -88,7 +91,7 @@ def intercepted_method(site: Site, name: str, module: Any, /, *args: Any, **kwar
 
 @never_compiled
 def _at_any_length(
-    module: Any, site: Site, run: Any, args: Any, kwargs: Any, method: str = "forward"
+    module: object, site: Site, run: Function, args: Args, kwargs: Kwargs, method: str = "forward"
 ) -> Any:
     names = given.parameters_of(module, method)
     return auditing.at_any_length(module, site, partial(run, module), names, (args, kwargs))
@@ -115,7 +118,7 @@ def _forward(site: Site, is_outermost: bool, module: Any, /, *args: Any, **kwarg
     return call_directly(module, *args, **kwargs)
 
 
-def _method(site: Site, name: str, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _method(site: Site, name: str, module: object, /, *args: Any, **kwargs: Any) -> Any:
     choice = getattr(module, CHOICE, None)
     if choice == OFF or ((is_capturing() or choice == UNSET) and not holds_ragged((args, kwargs))):
         return getattr(type(module), name)(module, *args, **kwargs)
@@ -170,7 +173,7 @@ def enter(
 
 
 def _frames_of(
-    module: Any, callee: Any, x: Tensor, layout: Layout | None, args: Any, kwargs: Any
+    module: Any, callee: Any, x: Tensor, layout: Layout | None, args: Args, kwargs: Kwargs
 ) -> Frames | None:
     """Explicit lengths, else the carried ones. None if ``module`` cannot take those."""
     dim = module._time_dim

@@ -18,7 +18,7 @@ from robust_sb.ragged.relative import layout_for, with_frames
 from robust_sb.ragged.tensor import layout_of, mark_input, plain
 from robust_sb.swap import auditing, routes
 from robust_sb.swap.batch_norm import on_own_frames
-from robust_sb.swap.given import unwrap, with_lengths
+from robust_sb.swap.given import Args, Kwargs, unwrap, with_lengths
 from robust_sb.swap.routes import output_frames
 
 Followed = tuple[Any, Frames]
@@ -75,17 +75,17 @@ def bind(layer: Any, site: Site, frames: Frames) -> Any:
     return partial(_output_of, layer, site, frames)
 
 
-def attach_frames(output: Any, frames: Frames) -> Any:
+def attach_frames(output: object, frames: Frames) -> Any:
     """Attach the output's ``frames`` to its first tensor, for the caller to read."""
     return output if is_capturing() else with_first(output, lambda y: with_frames(y, frames))
 
 
-def for_caller(output: Any, num_frames: Any) -> Any:
+def for_caller(output: object, num_frames: Any) -> Any:
     """The output for ``forward`` to return. It keeps its frames only if the caller passed some."""
     return output if isinstance(num_frames, Frames) or is_capturing() else plain(output)
 
 
-def detach_frames(output: Any, layer: Any, frames: Frames) -> Followed:
+def detach_frames(output: object, layer: Any, frames: Frames) -> Followed:
     """A layer's plain output and its frames: those that were attached, else its rule's."""
     y = None if is_capturing() else first_tensor(output)
     if y is None or (layout := layout_of(y)) is None:
@@ -93,7 +93,7 @@ def detach_frames(output: Any, layer: Any, frames: Frames) -> Followed:
     return plain(output), _frames_in(plain(y), layout, frames)
 
 
-def read_frames(output: Any, x: Tensor, frames: Frames) -> Followed:
+def read_frames(output: object, x: Tensor, frames: Frames) -> Followed:
     """The plain output of a call on ragged ``x``, and the frames that it has come to carry."""
     if (y := first_tensor(output)) is None:
         return output, frames
@@ -104,12 +104,12 @@ def read_frames(output: Any, x: Tensor, frames: Frames) -> Followed:
     return plain(output), _frames_in(y, layout, frames)
 
 
-def first_tensor(output: Any) -> Tensor | None:
+def first_tensor(output: object) -> Tensor | None:
     """The first tensor in a module's output."""
     return next(tensors_in(output), None)
 
 
-def with_first(output: Any, change: Callable[[Tensor], Tensor]) -> Any:
+def with_first(output: object, change: Callable[[Tensor], Tensor]) -> Any:
     """``output``, with ``change`` applied to the tensor that it is or starts with."""
     if isinstance(output, Tensor):
         return change(output)
@@ -164,7 +164,7 @@ def _follow_chain(chain: Any, site: Site, frames: Frames, x: Tensor) -> Followed
     return internals.call_with_forward(chain, forward, x) if watched else forward(x), results[0][1]
 
 
-def _follow_ragged(layer: Any, site: Site, frames: Frames, args: Any, kwargs: Any) -> Followed:
+def _follow_ragged(layer: Any, site: Site, frames: Frames, args: Args, kwargs: Kwargs) -> Followed:
     x: Any = first_tensor(args)
     args, kwargs = with_lengths(layer, args, kwargs, frames.relative(x))
     args = with_first(args, lambda x: mark_input(x, layout_for(x, frames, Scope(site.notices))))
@@ -175,7 +175,9 @@ def _follow_ragged(layer: Any, site: Site, frames: Frames, args: Any, kwargs: An
     return read_frames(output, x, frames)
 
 
-def _follow_as_stock(layer: Any, site: Site, frames: Frames, args: Any, kwargs: Any) -> Followed:
+def _follow_as_stock(
+    layer: Any, site: Site, frames: Frames, args: Args, kwargs: Kwargs
+) -> Followed:
     """Call a layer with no ragged tensor, as in a graph. Its ``output_frames`` gives the counts."""
     x, inner = args[0], unwrap(layer)
     if getattr(inner, "_time_dim", 1) != 1 and not site.exact:

@@ -32,7 +32,7 @@ _OF_TARGETS = re.compile(r"^(tok|tgt|target|label|text|txt|out|dec|phn|phon|char
 _MAIN = re.compile(r"^(xs?|src|inputs?|wavs?|sig|audio|speech|feat\w*|noisy|mix\w*)$")
 
 
-def unwrap(module: Any) -> Any:
+def unwrap(module: object) -> Any:
     """The module inside any DDP, DataParallel, compile and checkpoint wrappers."""
     inner = wrapped_by(module)
     return module if inner is None else unwrap(inner)
@@ -55,7 +55,7 @@ def parameters(callee: Any) -> tuple[str, ...]:
         return ()
 
 
-def parameters_of(module: Any, method: str) -> tuple[str, ...]:
+def parameters_of(module: object, method: str) -> tuple[str, ...]:
     """``parameters`` for one method of a module, less ``self``."""
     is_call = method == "forward"
     return parameters(module) if is_call else parameters(getattr(type(module), method))[1:]
@@ -68,7 +68,7 @@ def forward_parameters(kind: type) -> tuple[str, ...]:
 
 
 @lru_cache(4096)
-def _names(function: Any) -> tuple[str, ...]:
+def _names(function: Function) -> tuple[str, ...]:
     return tuple(inspect.signature(function).parameters)
 
 

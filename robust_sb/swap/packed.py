@@ -10,6 +10,7 @@ from speechbrain.nnet.attention import PositionalwiseFeedForward
 from speechbrain.nnet.containers import ModuleList
 from speechbrain.nnet.linear import Linear
 from torch import Tensor
+from torch.nn import Module
 
 from robust_sb.compat.torch_internals import children, count_weights, is_watched, parts_of
 from robust_sb.core.frames import Frames
@@ -78,7 +79,7 @@ def with_kernels(module: Any) -> Any:
     return fast_dropout(module)
 
 
-def by_group(module: Any, site: Site, packing: Packing) -> Callable[..., Tensor]:
+def by_group(module: Module, site: Site, packing: Packing) -> Callable[..., Tensor]:
     """``module`` as a function of packed frames, which calls it once for each group."""
 
     def run(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -89,7 +90,9 @@ def by_group(module: Any, site: Site, packing: Packing) -> Callable[..., Tensor]
     return run
 
 
-def groups_for(module: Any, x: Tensor, frames: Frames, work: float | None = None) -> Groups | None:
+def groups_for(
+    module: Module, x: Tensor, frames: Frames, work: float | None = None
+) -> Groups | None:
     """The rows of each group, or None if the batch stays whole. This is every model's rule.
 
     ``work`` is about how many multiply-adds one frame of input takes. With it, a CPU makes each

@@ -89,7 +89,7 @@ def plan_conversion(model: object) -> ConversionReport:
     return report
 
 
-def walk(part: Any, path: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
+def walk(part: object, path: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
     """Each module, container and other part that ``convert`` reaches, once, with its path."""
     if seen is None:
         seen = set()
@@ -101,11 +101,11 @@ def walk(part: Any, path: str = "", seen: set[int] | None = None) -> Iterator[tu
             yield from walk(child, f"{path}.{name}" if path else str(name), seen)
 
 
-def foreign_modules(model: Any) -> dict[int, bool]:
+def foreign_modules(model: object) -> dict[int, bool]:
     """The modules that a ragged tensor goes into, by ``id``, and whether each is outermost."""
     found: dict[int, bool] = {}
 
-    def visit(part: Any, is_outermost: bool, dim: int | None = None) -> None:
+    def visit(part: object, is_outermost: bool, dim: int | None = None) -> None:
         """``dim`` is set within a class of ours, which calls its children by their routes."""
         if _is_holder(part):
             for _, child in _held_by(part):
@@ -145,17 +145,17 @@ def _likely_ndim(module: torch.nn.Module) -> int:
     return 2 + max(1, *spans)
 
 
-def hparams_of(brain: Any) -> dict[str, Any]:
+def hparams_of(brain: Brain) -> dict[str, Any]:
     """The table behind ``brain.hparams``, which a Brain need not have."""
     return vars(brain.hparams) if hasattr(brain, "hparams") else {}
 
 
-def is_pipeline(part: Any) -> bool:
+def is_pipeline(part: object) -> bool:
     """Whether it is a pipeline of transformers."""
     return isinstance(part, getattr(sys.modules.get("transformers.pipelines.base"), "Pipeline", ()))
 
 
-def _is_holder(part: Any) -> bool:
+def _is_holder(part: object) -> bool:
     if isinstance(part, torch.jit.ScriptModule) or wrapped_by(part) is not None:
         return False
     if isinstance(part, torch.nn.Module):
@@ -185,7 +185,7 @@ def _held_by(part: Any) -> list[tuple[Any, Any]]:
     return held
 
 
-def _is_at_risk(part: Any) -> bool:
+def _is_at_risk(part: object) -> bool:
     return (
         isinstance(part, (torch.jit.ScriptModule, *REFLECTION_PADS, *REGISTRY))
         or getattr(part, "padding_mode", None) == "reflect"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from speechbrain import Brain
+from speechbrain.inference.interfaces import Pretrained
 from torch.nn import Module
 
 from robust_sb.core.context import setting
@@ -42,7 +43,7 @@ class Policy:
         """This policy, with ``other``'s settings where it has none."""
         return replace(other, **{k: v for k, v in asdict(self).items() if v is not None})
 
-    def apply(self, model: Any, unset: bool | None = False) -> None:
+    def apply(self, model: object, unset: bool | None = False) -> None:
         """Convert a Brain or an interface, and have its short waveforms extended.
 
         Where neither this nor a layer has ``length_aware``, it is ``unset``: by default, off.
@@ -63,7 +64,7 @@ class Policy:
                 "its features, and call robust_sb.convert."
             )
 
-    def min_samples(self, model: Any) -> int:
+    def min_samples(self, model: object) -> int:
         """``silence`` at the model's sample rate."""
         return round(self.silence * sample_rate(model)) if self.silence else 0
 
@@ -123,7 +124,7 @@ def convert_as_trained(model: T, checkpoint: str | Path) -> T:
     return model
 
 
-def recorded_with_weights(interface: Any) -> Policy | None:
+def recorded_with_weights(interface: Pretrained) -> Policy | None:
     """The record in the folder from which an interface's pretrainer took a module's weights."""
     pretrainer: Any = hparams_of(interface).get("pretrainer")
     for name, part in getattr(pretrainer, "loadables", {}).items():
@@ -147,7 +148,7 @@ def policy_from_command(brain: Brain) -> Policy | None:
     return function(brain) if function else None
 
 
-def sample_rate(model: Any) -> float:
+def sample_rate(model: object) -> float:
     """The rate that the YAML or the feature extractor names, or else SpeechBrain's usual one."""
     names = ("sample_rate", "sampling_rate")
     rates = [rate for key, rate in hparams_of(model).items() if key.lower() in names]

@@ -10,6 +10,7 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 from robust_sb.compat.upstream import explaining_imports
+from robust_sb.swap.given import Function
 
 OPTIONS = ("fallback", "length_aware")  # None, their default, leaves them unset.
 REGISTRY: dict[type, type] = {}
@@ -66,7 +67,7 @@ def robust_class(part: object) -> Any:
     return REGISTRY.get(type(part), type(part))
 
 
-def robust_function(value: Any) -> Any:
+def robust_function(value: object) -> Any:
     """Our replacement for a stock function, also inside YAML's partials. Else ``value``."""
     if isinstance(value, FunctionType):
         load_twins(value)
@@ -81,7 +82,7 @@ def robust_function(value: Any) -> Any:
     )
 
 
-def _renamed(function: Any, name: str) -> Any:
+def _renamed(function: Function, name: str) -> Any:
     """TorchScript cannot compile ``super().forward``, but it can compile a copy by another name."""
     twin = FunctionType(
         function.__code__, function.__globals__, name, function.__defaults__, function.__closure__

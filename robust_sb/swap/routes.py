@@ -60,7 +60,7 @@ def route(module: Any, dim: int = 1, ndim: int = 3) -> str:
     return CHAIN if rule == CHAIN else FOREIGN
 
 
-def is_frame_wise(module: Any, x: Tensor, layout: Layout) -> bool:
+def is_frame_wise(module: object, x: Tensor, layout: Layout) -> bool:
     """Whether ``module`` is known to treat each frame of a ragged tensor by itself."""
     frames = layout.frames(x)
     return frames is not None and route(module, frames.dim, x.dim()) == FRAME_WISE
@@ -72,7 +72,7 @@ def takes_frames(module: Any, method: Any = None) -> bool:
     return is_ours and module._takes_frames()
 
 
-def uses_lengths(module: Any) -> bool:
+def uses_lengths(module: object) -> bool:
     """Whether ``module`` is of a class of ours, and has not been told to ignore lengths."""
     return getattr(module, "length_aware", False) or getattr(module, "_is_unset", False)
 

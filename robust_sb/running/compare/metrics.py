@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from speechbrain import Brain
 from speechbrain.utils import metric_stats as stock
 from torch import Tensor
 
@@ -52,7 +53,7 @@ class Metric:
         amount = sum(score.amount for score in scores)
         return (100 if self.is_percent else 1) * amount / weight if weight else None
 
-    def take_scores(self, brain: Any) -> dict[str, Score]:
+    def take_scores(self, brain: Brain) -> dict[str, Score]:
         """Each utterance's score by ID, of those that came since the last call."""
         stats = _holders(brain)[str(self.attribute)]
         scores = dict(zip(map(str, stats.ids), _scores(stats), strict=False))
@@ -60,7 +61,7 @@ class Metric:
         return scores
 
 
-def choose_metric(brain: Any, keys: dict[str, str]) -> Metric:
+def choose_metric(brain: Brain, keys: dict[str, str]) -> Metric:
     """Of the metrics that a batch has just filled, the one that picks the recipe's checkpoint.
 
     Failing that, a word error rate comes before other error rates, and those before the rest.
@@ -91,7 +92,7 @@ def fingerprint(output: Tensor, shape: torch.Size) -> Tensor:
     return own.detach()[:: len(own) // _KEPT_VALUES + 1].float().cpu().clone()
 
 
-def _holders(brain: Any) -> dict[str, Any]:
+def _holders(brain: Brain) -> dict[str, Any]:
     held = (hparams_of(brain) | vars(brain)).items()
     return {name: value for name, value in held if isinstance(value, stock.MetricStats)}
 

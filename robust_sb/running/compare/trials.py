@@ -105,7 +105,7 @@ class Utterances:
 
 
 def run_trials(
-    brain: Any,
+    brain: Brain,
     utterances: Utterances,
     keys: dict[str, str],
     silence: float | None,
@@ -146,7 +146,7 @@ def run_trials(
     return Comparison(decoder.metric, trials, policies, count, size, scored, recorded)
 
 
-def alone_and_in_own_batches(brain: Any, loader: Any, keys: dict[str, str]) -> str | None:
+def alone_and_in_own_batches(brain: Brain, loader: Any, keys: dict[str, str]) -> str | None:
     """Say so if a sample of the validation batches scores worse when each utterance is alone."""
     batches = list(loader.batch_sampler)
     batches = batches[:: sum(map(len, batches)) // SAMPLE + 1]
@@ -169,7 +169,7 @@ def alone_and_in_own_batches(brain: Any, loader: Any, keys: dict[str, str]) -> s
 class Decoder:
     """Runs ``evaluate_batch`` as validation does, but never ``on_stage_end``, which saves."""
 
-    def __init__(self, brain: Any, utterances: Utterances) -> None:
+    def __init__(self, brain: Brain, utterances: Utterances) -> None:
         self.brain, self.utterances = brain, utterances
         self.metric = Metric()
         self._shapes: dict[int, torch.Size] = {}
