@@ -93,7 +93,8 @@ class Conv2d(Convolution2d, stock.Conv2d):
     """
 
     def _is_tuned_for(self, x: Tensor) -> bool:
-        plain = self.skip_transpose or self.max_norm is not None
+        # With swap, stock's order in memory follows its input's, and training needs that order.
+        plain = self.skip_transpose or self.max_norm is not None or (self.swap and self.training)
         fits = not plain and x.dim() == 4 - self.unsqueeze
         return fits and can_replace(self.conv, x) and is_front_end(self.conv)
 

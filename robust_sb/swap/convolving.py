@@ -16,6 +16,7 @@ class Convolution(Layer):
     """Picks the route: a tuned kernel, stock's ``forward``, or our padding and then stock's sum."""
 
     if TYPE_CHECKING:  # TorchScript would take these for the attributes' types.
+        training: bool
         padding: str
         padding_mode: str
         kernel_size: Any
@@ -41,7 +42,10 @@ class Convolution(Layer):
             if y is not None:
                 return y
             if self._is_tuned_for(x):
-                return self._convolve_tuned(self._pad(x, frames))
+                y = self._convolve_tuned(self._pad(x, frames))
+                if frames is None and self.training:  # A later dropout draws in memory order.
+                    return y.transpose(1, -1).contiguous().transpose(1, -1)
+                return y
             if frames is None and self._stock_can_pad(x):
                 return self._stock_forward(x)
             y = self._convolve(self._pad(x, frames))

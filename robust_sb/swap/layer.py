@@ -224,5 +224,8 @@ class Composite(Layer):
 class PacksChildren(Composite):
     """A module whose own code treats each frame by itself, so it runs on packed frames."""
 
+    def _run(self, x: Tensor, frames: Frames, *args: Any, **kwargs: Any) -> Any:
+        return super()._run(*frames.clean(x), *args, **kwargs)
+
     def _packed(self, packing: Packing) -> Callable[..., Tensor]:
         return partial(self._stock.forward, self._with_packing(packing))

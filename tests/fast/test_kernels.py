@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -92,9 +93,11 @@ def test_a_gradient_penalty_equals_stocks():
 
 
 @pytest.mark.parametrize("rows", [3, 60], ids=["plain", "tuned"])
-@pytest.mark.parametrize("linear", [False, True])
-def test_dropout_draws_stocks_mask_from_the_same_seed(rows, linear):
-    (theirs, ours), x = units(dropout=0.3, use_linear_after_conv=linear), torch.randn(rows, 20, 64)
+@pytest.mark.parametrize(
+    "options", [{}, {"use_linear_after_conv": True}, {"activation": partial(torch.nn.Softmax, 2)}]
+)
+def test_dropout_draws_stocks_mask_from_the_same_seed(rows, options):
+    (theirs, ours), x = units(dropout=0.3, **options), torch.randn(rows, 20, 64)
     assert_within_rounding(results(ours, x), results(theirs, x))
 
 
@@ -163,10 +166,28 @@ def test_tuned_unit_is_batch_invariant_under_checkpointing():
     ],
 )
 def test_other_tuned_convolutions_are_within_rounding_of_stock(build, shape, monkeypatch):
-    theirs, x = build(shape), torch.randn(shape)
+    theirs, x = build(shape).eval(), torch.randn(shape)
     ours, expected = convert(copy.deepcopy(theirs)), results(theirs, x)
     monkeypatch.setattr(ours.conv, "_conv_forward", None)  # The plain path would call it.
     assert_within_rounding(results(ours, x), expected)
+
+
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (lambda s: Conv1d(64, 9, s, groups=64), (4, 600, 64)),
+        (lambda s: Conv1d(64, 5, s, groups=64, padding="valid"), (8, 70, 64)),
+        *(
+            (partial(Conv2d, 16, (3, 5), padding=padding, swap=swap), shape)
+            for padding in ("same", "valid", "causal")
+            for swap in (False, True)
+            for shape in ((8, 210, 80), (4, 55, 20, 32))
+        ),
+    ],
+)
+def test_dropout_after_a_tuned_convolution_draws_stocks_mask(build, shape):
+    theirs, x = torch.nn.Sequential(build(shape), torch.nn.Dropout()), torch.randn(shape)
+    assert_within_rounding(results(convert(copy.deepcopy(theirs)), x), results(theirs, x))
 
 
 def test_depthwise_output_may_be_changed_in_place():

@@ -3,14 +3,11 @@
 from speechbrain.lobes.models import convolution as stock
 from torch import Tensor
 
-from robust_sb.compat.torch_internals import is_watched
 from robust_sb.core.frames import Frames
-from robust_sb.core.lengths import is_plain_cpu
 from robust_sb.nnet.containers import BuiltByRunning, Chain
 from robust_sb.swap.following import output_frames
 from robust_sb.swap.layer import PacksChildren
 from robust_sb.swap.packed import in_groups
-from robust_sb.swap.proxy import Proxy
 from robust_sb.swap.registry import drop_in
 
 FRONT_END_WORK = 2500  # For each value of the input, in multiply-adds or what takes as long.
@@ -26,19 +23,6 @@ class ConvolutionalSpatialGatingUnit(PacksChildren, stock.ConvolutionalSpatialGa
     >>> ConvolutionalSpatialGatingUnit(64)(torch.rand(12, 13, 64)).shape
     torch.Size([12, 13, 32])
     """
-
-    def _route(self, x: Tensor, frames: Frames | None) -> Tensor:
-        if frames is not None:
-            return self._run(*frames.clean(x))
-        is_dropping = self.dropout.training and not self.use_linear_after_conv
-        if not (is_dropping and is_plain_cpu(x) and not is_watched(self.dropout)):
-            return self._stock_forward(x)
-
-        def drop(y: Tensor) -> Tensor:
-            """Dropout draws in memory order, and the tuned convolution leaves another."""
-            return y * self.dropout(y.new_ones(y.mT.shape).mT)
-
-        return self._stock.forward(Proxy(self, dropout=drop), x)
 
 
 @drop_in

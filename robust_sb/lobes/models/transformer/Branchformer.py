@@ -1,9 +1,7 @@
 """Branchformer from one frame up. If length-aware, it takes its lengths from the padding mask."""
 
 from speechbrain.lobes.models.transformer import Branchformer as stock
-from torch import Tensor
 
-from robust_sb.core.frames import Frames
 from robust_sb.swap.encoder import Encoder, EncoderLayer
 from robust_sb.swap.layer import PacksChildren
 from robust_sb.swap.registry import drop_in
@@ -12,9 +10,6 @@ from robust_sb.swap.registry import drop_in
 @drop_in
 class ConvolutionBranch(PacksChildren, stock.ConvolutionBranch):
     """The branch that holds the gating unit."""
-
-    def _run(self, x: Tensor, frames: Frames) -> Tensor:  # type: ignore[override]
-        return super()._run(*frames.clean(x))
 
 
 @drop_in
