@@ -81,6 +81,7 @@ def test_what_run_trained_is_tested_and_exported_alike_by_python(
             assert asr.transcribe_file(str(corpus / f"{name}.wav")) == hypothesis
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("yaml", ["demo.yaml", "branchformer_large.yaml"])
 def test_our_recipe_passes_every_audit_under_run(corpus, output, yaml):
     words = arguments(corpus, output, RECIPE / "hparams" / yaml, number_of_epochs=1)

@@ -41,6 +41,7 @@ def test_it_follows_torchs_to_the_precision_of_bf16(muon):
     assert_close(ours, theirs, rtol=0, atol=0.005)
 
 
+@pytest.mark.slow
 def test_both_optimisers_share_the_weights_and_the_schedule_and_resume(corpus, output, watch):
     yaml = "branchformer_large.yaml"
     settings = STEADY | {"muon": True, "dynamic_batching": False, "preflight": False}

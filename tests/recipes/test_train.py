@@ -117,6 +117,7 @@ def test_odd_utterances_are_survived_named_and_scored(tmp_path, output, yaml, ba
             assert re.search(f"{split}: {kind}, .*'{split}_{name}'", log(output))
 
 
+@pytest.mark.slow
 @BOTH
 def test_hypotheses_do_not_depend_on_the_batch_size(corpus, output, yaml):
     together = run(corpus, output, yaml, eval_batch_size=5, number_of_epochs=1).results

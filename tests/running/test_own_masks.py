@@ -17,7 +17,9 @@ def test_there_are_over_a_hundred_cases():
     assert len(CASES) > 100
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.slow) if i % 4 else n for i, n in enumerate(CASES)]
+)
 def test_losses_and_weights_are_pythons_in_a_module_and_in_the_brain(name, tmp_path):
     is_off_by_one = compute_length_mask(torch.ones(1, 13), torch.tensor([7 / 13])).sum() > 7
     if is_off_by_one and name.startswith("loss: SpeechBrain's"):
