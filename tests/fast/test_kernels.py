@@ -50,7 +50,7 @@ def test_full_width_gating_unit_is_within_rounding_of_stock(shape):
 
 
 @draws(
-    30,
+    60,
     counts=lambda rng: rng.choices([0, 1, 2, 15, 16, *range(3, 70, 9)], k=rng.randint(1, 5)),
     kernel=[3, 7, 31],
     fallback=["zeros", "replicate"],
@@ -63,14 +63,15 @@ def test_the_tuned_unit_gives_the_plain_paths_results_under_nan_padding(counts, 
 
     def own_results():
         torch.manual_seed(1)
-        y = ours(x.masked_fill(~own, torch.nan).requires_grad_(), counts / 70) * own
-        return y, *torch.autograd.grad(y.sin().sum(), list(ours.parameters()))
+        padded = x.masked_fill(~own, torch.nan).requires_grad_()
+        y = ours(padded, counts / 70) * own
+        return y, *torch.autograd.grad(y, [padded, *ours.parameters()], torch.randn(y.shape))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ours.conv.conv, "_conv_forward", None)  # The plain path would call it.
         found = own_results()
     with torch.backends.mkldnn.flags(enabled=False):
-        assert_close(found, own_results(), rtol=1e-3, atol=2e-2)
+        assert_within_rounding(found, own_results())
 
 
 def doubles(*shapes):
@@ -166,7 +167,8 @@ def test_tuned_unit_is_batch_invariant_under_checkpointing():
     ],
 )
 def test_other_tuned_convolutions_are_within_rounding_of_stock(build, shape, monkeypatch):
-    theirs, x = build(shape).eval(), torch.randn(shape)
+    theirs, x = build(shape), torch.randn(shape)
+    theirs.train(not getattr(theirs, "swap", False))  # Swapped, training takes the plain path.
     ours, expected = convert(copy.deepcopy(theirs)), results(theirs, x)
     monkeypatch.setattr(ours.conv, "_conv_forward", None)  # The plain path would call it.
     assert_within_rounding(results(ours, x), expected)

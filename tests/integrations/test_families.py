@@ -131,6 +131,9 @@ def test_a_short_row_is_finite_and_what_it_is_alone(size):
     assert not stock(x[1:, :3000]).embeddings.isfinite().all()
     expected = torch.cat([stock(x[:1]).embeddings, ours(x[1:, :size]).embeddings])
     assert expected.isfinite().all()
+    if size == 3000:  # One frame is pooled, whose deviation is NaN in stock and 0 here.
+        with stock.feature_extractor.register_forward_pre_hook(lambda _, a: a[0].nan_to_num()):
+            assert_close(expected[1:], stock(x[1:, :size]).embeddings, rtol=1e-4, atol=1e-4)
     assert_close(ours(x, attention_mask=mask).embeddings, expected, rtol=1e-4, atol=1e-4)
 
 
