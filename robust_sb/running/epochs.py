@@ -118,9 +118,7 @@ class Epochs:
                 self.private.failure = _without_numbers(cause)
             if not self.is_resuming or is_out_of_memory(error) or not self.private.path.exists():
                 raise
-            if (
-                _without_numbers(cause) == self.private.failure
-            ):  # The first run failed the same way.
+            if _without_numbers(cause) == self.private.failure:  # The first run failed so too.
                 raise
             if world_size() > 1:  # The other processes cannot be called back.
                 self.private.remove()

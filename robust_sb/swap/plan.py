@@ -145,9 +145,9 @@ def _likely_ndim(module: torch.nn.Module) -> int:
     return 2 + max(1, *spans)
 
 
-def hparams_of(brain: Brain) -> dict[str, Any]:
-    """The table behind ``brain.hparams``, which a Brain need not have."""
-    return vars(brain.hparams) if hasattr(brain, "hparams") else {}
+def hparams_of(model: object) -> dict[str, Any]:
+    """The table behind ``model.hparams``, which a Brain or an interface need not have."""
+    return vars(model.hparams) if hasattr(model, "hparams") else {}
 
 
 def is_pipeline(part: object) -> bool:
